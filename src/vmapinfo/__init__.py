@@ -1,0 +1,65 @@
+"""Shows what is inside a PyTorch model whose weights are stacked and run under vmap."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if _TYPE_CHECKING:
+    from vmapinfo.api import summarize
+    from vmapinfo.checkpoint import summarize_checkpoint
+    from vmapinfo.compare import Diff, diff
+    from vmapinfo.errors import TraceError, VmapinfoError
+    from vmapinfo.export import export_onnx
+    from vmapinfo.layer import Layer, Note
+    from vmapinfo.members.transfer import assign, extract
+    from vmapinfo.members.unstack import unstack
+    from vmapinfo.resolve.registry import register_resolver
+    from vmapinfo.summary import Summary
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Diff",
+    "Layer",
+    "Note",
+    "Summary",
+    "TraceError",
+    "VmapinfoError",
+    "assign",
+    "diff",
+    "export_onnx",
+    "extract",
+    "register_resolver",
+    "summarize",
+    "summarize_checkpoint",
+    "unstack",
+]
+
+# Names load on first use, so that the command line and saved summaries work without torch.
+_HOMES = {
+    "Diff": "compare",
+    "Layer": "layer",
+    "Note": "layer",
+    "Summary": "summary",
+    "TraceError": "errors",
+    "VmapinfoError": "errors",
+    "assign": "members.transfer",
+    "diff": "compare",
+    "export_onnx": "export",
+    "extract": "members.transfer",
+    "register_resolver": "resolve.registry",
+    "summarize": "api",
+    "summarize_checkpoint": "checkpoint",
+    "unstack": "members.unstack",
+}
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in ("testing", "torchinfo"):
+            return _import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,48 @@
+"""The library's own exceptions."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vmapinfo.summary import Summary
+
+
+class VmapinfoError(Exception):
+    """Base class of the errors that vmapinfo raises about a model or a file."""
+
+
+class UnfitError(VmapinfoError, ValueError):
+    """An argument, model or file that cannot be used as it is."""
+
+
+class OutOfRangeError(UnfitError, IndexError):
+    """An index past the members of a stack."""
+
+
+class MissingExtraError(VmapinfoError, ImportError):
+    """An optional part is not installed."""
+
+    @classmethod
+    def naming(cls, extra: str, need: str) -> MissingExtraError:
+        return cls(
+            f"{need}. Install the '{extra}' extra, vmapinfo[{extra}]: "
+            f'in a clone of the project, run pip install ".[{extra}]"'
+        )
+
+
+class TraceError(VmapinfoError, RuntimeError):
+    """The model's forward failed.
+
+    ``path`` is the innermost layer that was running, and ``summary`` holds what was known by then.
+    """
+
+    path: str
+    summary: Summary
+
+
+class UnknownPathError(KeyError):
+    """A path that names no layer."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would print the message in quotes
