@@ -1,0 +1,125 @@
+"""Finds layers by path, and derives those that are not stored: single members and second places."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from math import prod
+from typing import Any
+
+from vmapinfo.errors import UnknownPathError
+from vmapinfo.layer import ALL_MEMBERS, Layer, Stats, Weight, join_path
+
+
+def find(root: Layer, path: str) -> Layer:
+    if not isinstance(path, str):
+        raise TypeError(f"a path is text, such as 'agent_networks.0', not {type(path).__name__}")
+    layer = root
+    for name in path.split(".") if path else ():
+        if layer.stack and name != ALL_MEMBERS:
+            if not (name.isdecimal() and int(name) < layer.stack.size):
+                raise _unknown(root, path, layer)
+            layer = member(layer, int(name))
+            continue
+        child = next((child for child in children_of(root, layer) if child.name == name), None)
+        if child is None:
+            raise _unknown(root, path, layer)
+        layer = child
+    return layer
+
+
+def children_of(root: Layer, layer: Layer) -> tuple[Layer, ...]:
+    """The children of a layer, also where they are stored only at the module's first place."""
+    if layer.same_as is None:
+        return layer.children
+    return tuple(_second_place(child, layer) for child in find(root, layer.same_as).children)
+
+
+def _second_place(first: Layer, parent: Layer) -> Layer:
+    weights = tuple(
+        replace(w, count=0, nbytes=0, stats=None, tied_to=join_path(first.path, w.name))
+        for w in first.weights
+    )
+    return replace(
+        first,
+        path=join_path(parent.path, first.name),
+        same_as=first.path if first.same_as is None else first.same_as,
+        weights=weights,
+        children=(),
+        input_shapes=(),
+        output_shapes=(),
+        calls=0,
+        own_macs=None,
+    )
+
+
+def member(stack: Layer, index: int) -> Layer:
+    """Member ``index`` of a stack, as a layer of its own."""
+    return _select(stack.children[0], stack.path, str(index), len(stack.stacks), index)
+
+
+def member_path(path: str, sizes: Sequence[int], position: int) -> str:
+    """``path`` with its stars filled in for the member at a flat position in these stacks."""
+    names = path.split(".")
+    stars = [at for at, name in enumerate(names) if name == ALL_MEMBERS]
+    for at, size in zip(reversed(stars), reversed(sizes), strict=False):
+        position, index = divmod(position, size)
+        names[at] = str(index)
+    return ".".join(names)
+
+
+def _select(layer: Layer, parent_path: str, name: str, axis: int, index: int) -> Layer:
+    path = join_path(parent_path, name)
+    sizes = [stack.size for stack in layer.stacks]
+    macs = layer.own_macs
+    return replace(
+        layer,
+        name=name,
+        path=path,
+        stacks=layer.stacks[:axis] + layer.stacks[axis + 1 :],
+        weights=tuple(_select_weight(weight, sizes, axis, index) for weight in layer.weights),
+        children=tuple(_select(child, path, child.name, axis, index) for child in layer.children),
+        own_macs=None if macs is None else _share(macs, sizes[axis], index),
+    )
+
+
+def _share(total: int, parts: int, index: int) -> int:
+    """An even share, with the remainder on the first parts so that the shares add up."""
+    return total // parts + (index < total % parts)
+
+
+def _select_weight(weight: Weight, sizes: list[int], axis: int, index: int) -> Weight:
+    stored = weight.stored[axis]
+    counts_here = index < stored  # a weight that members share counts at the first of them
+    return replace(
+        weight,
+        count=_share(weight.count, stored, index) if counts_here else 0,
+        nbytes=_share(weight.nbytes, stored, index) if counts_here else 0,
+        stored=weight.stored[:axis] + weight.stored[axis + 1 :],
+        tied_to=weight.tied_to or (None if counts_here else "member 0"),
+        stats=weight.stats and _select_stats(weight.stats, sizes, axis, index),
+    )
+
+
+def _select_stats(stats: Stats, sizes: list[int], axis: int, index: int) -> Stats:
+    inner = prod(sizes[axis + 1 :])
+    starts = range(index * inner, prod(sizes), sizes[axis] * inner)
+
+    def pick(values: tuple[Any, ...] | None) -> Any:
+        return values and tuple(value for at in starts for value in values[at : at + inner])
+
+    return Stats(*(pick(getattr(stats, column.name)) for column in fields(Stats)))
+
+
+def _unknown(root: Layer, path: str, reached: Layer) -> UnknownPathError:
+    import difflib
+
+    message = f"no layer at {path!r}."
+    if reached.stack:
+        last = reached.stack.size - 1
+        members = f"members 0 to {last}" if last else "one member, 0"
+        message += f" {reached.path or 'The model'} has {members}; '*' stands for all."
+    known = [layer.path for layer in root.walk() if layer.path]
+    nearest = difflib.get_close_matches(path, known, n=3, cutoff=0.4)
+    nearest = nearest or [child.path for child in reached.children[:3]] or [reached.path]
+    return UnknownPathError(f"{message} Nearest paths: {', '.join(map(repr, nearest))}")

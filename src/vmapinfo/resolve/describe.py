@@ -1,0 +1,70 @@
+"""Reads how a module presents itself: its type, configuration and TensorDict keys."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from torch import nn
+
+from vmapinfo import internals
+from vmapinfo.layer import Shape
+
+_ADDRESS = re.compile(r" (?:object )?at 0x[0-9a-fA-F]+")
+
+
+def type_name(module: nn.Module) -> str:
+    return str(module._get_name())
+
+
+def config(module: nn.Module) -> str:
+    """The text between the brackets of the module's repr, without memory addresses."""
+    try:
+        text = module.extra_repr()
+        custom_repr = type(module).__repr__ is not nn.Module.__repr__
+        if not text and custom_repr and not module._modules and not is_tensordict_module(module):
+            own = repr(module)
+            text = own[own.index("(") + 1 : -1] if own.endswith(")") and "\n" not in own else ""
+        return _ADDRESS.sub("", text) if "0x" in text else text
+    except Exception:  # a broken repr must not cost the user the counts
+        return ""
+
+
+def key_text(key: Any) -> str:
+    return ".".join(map(key_text, key)) if isinstance(key, tuple) else str(key)
+
+
+def is_tensordict_module(module: nn.Module) -> bool:
+    return internals.is_instance(module, "tensordict.nn", "TensorDictModuleBase")
+
+
+def tensordict_keys(module: nn.Module) -> tuple[list[Any], list[Any]]:
+    """in_keys and out_keys, where they are fixed. A loss works its keys out, and caches them."""
+    if not is_tensordict_module(module) or internals.is_instance(
+        module, "torchrl.objectives", "LossModule"
+    ):
+        return [], []
+    try:
+        in_keys, out_keys = module.in_keys, module.out_keys
+    except (AttributeError, NotImplementedError):
+        return [], []
+    if not isinstance(in_keys, (list, tuple)):
+        return [], []
+    return list(in_keys), list(out_keys) if isinstance(out_keys, (list, tuple)) else []
+
+
+def kernel_size(module: nn.Module) -> Shape:
+    size = vars(module).get("kernel_size")
+    if isinstance(size, (tuple, list)) and all(isinstance(side, int) for side in size):
+        return tuple(size)
+    return (size,) if isinstance(size, int) else ()
+
+
+def prints_as_list(module: nn.Module) -> bool:
+    return type(module).__repr__ is nn.ModuleList.__repr__
+
+
+def none_children(module: nn.Module) -> tuple[tuple[int, str], ...]:
+    """Children set to None, with their positions: ``print(model)`` lists them."""
+    children = module._modules.items()
+    return tuple((at, name) for at, (name, child) in enumerate(children) if child is None)

@@ -1,0 +1,115 @@
+"""Finds the modules and tensors that a module holds outside of its registered tables."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from vmapinfo import internals
+from vmapinfo.internals import ATOMS
+
+_NOT_HOLDINGS = internals.MODULE_TABLES | internals.MIRRORS
+_MAX_NESTING = 12
+
+
+class Held(NamedTuple):
+    """A module, tensor, TensorDict or container of these, and the way to it from its owner."""
+
+    names: tuple[str, ...]
+    value: Any
+    parts: tuple[Held, ...] = ()
+    captured: bool = False  # by a function, as opposed to being kept in an attribute
+
+    def walk(self) -> Iterator[Held]:
+        yield self
+        for part in self.parts:
+            yield from part.walk()
+
+
+def is_layer(value: object) -> bool:
+    """A module other than TensorDictParams, which is a store."""
+    return isinstance(value, nn.Module) and "_param_td" not in value.__dict__
+
+
+def holdings(module: nn.Module) -> list[Held]:
+    if isinstance(module, torch.jit.ScriptModule) or internals.wrapped_child(module):
+        return []
+    state = module.__dict__
+    entries = [
+        (name, value)
+        for name, value in state.items()
+        if name not in _NOT_HOLDINGS and type(value) not in ATOMS
+    ]
+    return _search(entries, (), {id(module)}, captured=False) if entries else []
+
+
+def _search(
+    entries: Iterable[tuple[Any, Any]], names: tuple[str, ...], seen: set[int], captured: bool
+) -> list[Held]:
+    found = []
+    for key, value in entries:
+        kind = type(value)
+        if kind in ATOMS or (kind in (tuple, list) and ATOMS.issuperset(map(type, value))):
+            continue
+        here = (*names, str(key))
+        if isinstance(value, (nn.Module, Tensor)) or internals.is_tensordict(value):
+            found.append(Held(here, value, (), captured))
+        elif id(value) not in seen and len(here) < _MAX_NESTING:
+            seen.add(id(value))
+            if isinstance(value, (FunctionType, MethodType, functools.partial)):
+                found += _search(_captures(value), names, seen, captured=True)
+            elif parts := _search(_contents(value), here, seen, captured):
+                found.append(Held(here, value, tuple(parts), captured))
+    return found
+
+
+def _contents(value: object) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return dict.items(value)
+    if isinstance(value, (list, tuple, deque)):
+        return enumerate(value)
+    if isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value)):
+        return getattr(value, "__dict__", {}).items()
+    return ()
+
+
+def _captures(function: Any) -> Iterator[tuple[str, Any]]:
+    """What a callable carries with it, by variable name."""
+    if isinstance(function, MethodType):
+        yield "module", function.__self__
+    elif isinstance(function, functools.partial):
+        yield "module", function.func
+        yield from (("module", argument) for argument in function.args)
+        yield from function.keywords.items()
+    else:
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # the cell is still empty
+                yield name, cell.cell_contents
+        positional = reversed(code.co_varnames[: code.co_argcount])
+        yield from zip(positional, reversed(function.__defaults__ or ()), strict=False)
+        for name in code.co_names:
+            if isinstance(value := function.__globals__.get(name), nn.Module):
+                yield name, value
+
+
+def registered_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Like named_modules, which users' attributes and TensorDictParams can break."""
+    seen = set()
+    pending = [("", root)]
+    while pending:
+        prefix, module = pending.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield prefix, module
+            for name, child in reversed(list(module._modules.items())):
+                if child is not None:
+                    pending.append((f"{prefix}{name}.", child))

@@ -1,0 +1,163 @@
+"""Counts each stored element once, however many tensors view it. Reads metadata only."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from math import gcd, prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vmapinfo import internals
+from vmapinfo.internals import is_lazy
+from vmapinfo.resolve.node import Slot
+
+_ROLE_ORDER = {"param": 0, "target": 1, "buffer": 2}
+
+
+class _Extent(NamedTuple):
+    """The bytes that a slot's tensor lies in. ``solid`` says that it fills them exactly once."""
+
+    start: int
+    end: int
+    order: int
+    solid: bool
+    slot: Slot
+
+
+def count(slots: list[Slot]) -> None:
+    spaces: dict[object, list[_Extent]] = defaultdict(list)
+    opaque: dict[int, Slot] = {}
+    for order, slot in enumerate(slots):
+        tensor = slot.tensor
+        dense = internals.is_dense(tensor)
+        if slot.axes:
+            slot.stored = _stored_copies(slot, dense)
+        if not dense:
+            _count_opaque(slot, opaque)
+        elif tensor.numel():
+            space = internals.storage_id(tensor) if tensor.is_meta else tensor.device
+            spaces[space].append(_extent(slot, order))
+    for extents in spaces.values():
+        extents.sort()
+        cluster: list[_Extent] = []
+        end = -1
+        for extent in extents:
+            if cluster and extent.start >= end:
+                _count_cluster(cluster)
+                cluster = []
+            cluster.append(extent)
+            end = max(end, extent.end)
+        _count_cluster(cluster)
+
+
+def _stored_copies(slot: Slot, dense: bool) -> tuple[int, ...]:
+    strides = iter(slot.tensor.stride() if dense else [1] * len(slot.axes))
+    return tuple(
+        stack.size if present and next(strides) else 1
+        for stack, present in zip(slot.node.stacks, slot.axes, strict=True)
+    )
+
+
+def _count_opaque(slot: Slot, seen: dict[int, Slot]) -> None:
+    """Lazy, quantized, sparse and wrapper tensors, which can be tied only by being the same."""
+    tensor = slot.tensor
+    first = seen.setdefault(id(tensor), slot)
+    if first is not slot:
+        slot.tied_to = first
+    elif not is_lazy(tensor):
+        if tensor.layout is torch.sparse_coo:
+            tensor = tensor.detach().coalesce().values()
+        elif "sparse" in str(tensor.layout):
+            tensor = tensor.detach().values()
+        slot.count = tensor.numel()
+        bits = {torch.quint4x2: 4, torch.quint2x4: 2}.get(tensor.dtype, 8 * tensor.element_size())
+        slot.nbytes = slot.count * bits // 8
+
+
+def _real_dims(tensor: Tensor) -> list[tuple[int, int]]:
+    """Stride and size of the dimensions that move through memory, innermost first."""
+    pairs = zip(tensor.stride(), tensor.shape, strict=True)
+    return sorted((stride, size) for stride, size in pairs if stride and size > 1)
+
+
+def _extent(slot: Slot, order: int) -> _Extent:
+    tensor = slot.tensor
+    width = tensor.element_size()
+    start = int(tensor.storage_offset()) * width if tensor.is_meta else tensor.data_ptr()
+    if tensor.is_contiguous():
+        return _Extent(start, start + tensor.numel() * width, order, True, slot)
+    span, solid = 1, True
+    for stride, size in _real_dims(tensor):
+        solid = solid and stride == span
+        span += stride * (size - 1)
+    return _Extent(start, start + span * width, order, solid, slot)
+
+
+def _distinct(extent: _Extent) -> int | None:
+    """How many elements a tensor has in memory, or None if it may overlap itself."""
+    tensor = extent.slot.tensor
+    if extent.solid:
+        return (extent.end - extent.start) // tensor.element_size()
+    span = 1
+    for stride, size in (dims := _real_dims(tensor)):
+        if stride < span:
+            return None
+        span += stride * (size - 1)
+    return prod(size for _, size in dims)
+
+
+def _claim(slot: Slot, elements: int) -> None:
+    slot.count, slot.nbytes = elements, elements * slot.tensor.element_size()
+
+
+def _precedence(extent: _Extent) -> tuple[object, ...]:
+    """Shared elements count where they train, then in a stack, then where first met."""
+    slot = extent.slot
+    unstacked = prod(slot.stored) == 1
+    size = extent.end - extent.start
+    return _ROLE_ORDER[slot.role], not slot.trainable, unstacked, -size, extent.order
+
+
+def _count_cluster(cluster: list[_Extent]) -> None:
+    if len(cluster) > 1:
+        cluster.sort(key=_precedence)
+    first, *others = cluster
+    elements = _distinct(first)
+    if elements is None or not all(_covers(first, other) for other in others):
+        _count_by_marking(cluster)
+        return
+    _claim(first.slot, elements)
+    for other in others:
+        other.slot.tied_to = first.slot
+
+
+def _covers(outer: _Extent, inner: _Extent) -> bool:
+    if outer.solid:
+        return outer.start <= inner.start and inner.end <= outer.end
+    same_dims = _real_dims(outer.slot.tensor) == _real_dims(inner.slot.tensor)
+    return outer[:2] == inner[:2] and same_dims
+
+
+def _count_by_marking(cluster: list[_Extent]) -> None:
+    """Views that overlap in part or interleave: ticks off elements in a mask of the region."""
+    start = min(extent.start for extent in cluster)
+    unit = gcd(*(n for e in cluster for n in (e.slot.tensor.element_size(), e.start - start)))
+    length = (max(extent.end for extent in cluster) - start) // unit
+    taken = torch.zeros(length, dtype=torch.bool, device="cpu")
+    for position, extent in enumerate(cluster):
+        slot = extent.slot
+        width = slot.tensor.element_size() // unit
+        dims = [(1, width), *((stride * width, size) for stride, size in _real_dims(slot.tensor))]
+        strides, sizes = zip(*dims, strict=True)
+        region = taken[(extent.start - start) // unit : (extent.end - start) // unit]
+        marks = region.as_strided(sizes, strides)
+        overlaps, before = bool(marks.any()), int(region.count_nonzero())
+        marks.fill_(True)
+        _claim(slot, (int(region.count_nonzero()) - before) // width)
+        if overlaps:
+            earlier = cluster[:position]
+            slot.tied_to = next(
+                e.slot for e in earlier if e.start < extent.end and extent.start < e.end
+            )

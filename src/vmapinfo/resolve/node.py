@@ -1,0 +1,144 @@
+"""The nominal tree while it still points at live modules and tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from vmapinfo.internals import is_lazy
+from vmapinfo.layer import Note, Role, Shape, Stack, join_path
+
+
+def is_trained_kind(tensor: Tensor) -> bool:
+    """Whether a tensor is the kind that an optimizer takes, frozen or not."""
+    return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+
+@dataclass(eq=False)
+class Binding:
+    """A template and the weights that it runs with. This is what a resolver finds.
+
+    ``lead`` is the stack dimensions of the weights. ``stacks`` describes them, and may add the
+    one-member stack of a shared net. ``spent`` holds objects that the binding stands in for,
+    which are then not shown on their own.
+    """
+
+    name: str
+    template: nn.Module
+    weights: dict[str, Tensor]
+    lead: Shape
+    stacks: tuple[Stack, ...]
+    store_name: str = ""
+    spent: list[object] = field(default_factory=list)
+    owner_tags: tuple[str, ...] = ()
+
+
+class Bound(NamedTuple):
+    """A stored tensor, and for each enclosing stack whether it has that dimension."""
+
+    tensor: Tensor
+    axes: tuple[bool, ...]
+    key: str
+
+
+@dataclass(eq=False)
+class Scope:
+    """What stands in for a template's own tensors under one binding."""
+
+    parent: Scope | None
+    binding: Binding
+    by_place: dict[tuple[int, str], Bound] = field(default_factory=dict)
+    by_identity: dict[int, Bound] = field(default_factory=dict)
+
+    def lookup(self, tensor: Tensor, place: tuple[int, str] | None = None) -> Bound | None:
+        found = (place and self.by_place.get(place)) or self.by_identity.get(id(tensor))
+        if found is None and self.parent and (outer := self.parent.lookup(tensor, place)):
+            return outer._replace(axes=outer.axes + (False,) * len(self.binding.stacks))
+        return found
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """One weight of a node. The ledger fills in what it counts for."""
+
+    node: Node
+    name: str
+    tensor: Tensor
+    role: Role
+    axes: tuple[bool, ...]
+    key: str | None = None  # its name in the store, when it comes from one
+    packed: bool = False
+    count: int = 0
+    nbytes: int = 0
+    stored: tuple[int, ...] = ()
+    tied_to: Slot | None = None
+
+    @property
+    def path(self) -> str:
+        return join_path(self.node.path, self.name)
+
+    @property
+    def shape(self) -> Shape | None:
+        return None if is_lazy(self.tensor) else tuple(self.tensor.shape)[sum(self.axes) :]
+
+    @property
+    def trainable(self) -> bool:
+        return self.role == "param" and self.tensor.requires_grad and not self.packed
+
+
+def select_member(tensor: Tensor, axes: tuple[bool, ...], index: tuple[int, ...]) -> Tensor:
+    """A view of the member at ``index`` in the outermost stacks, outside of autograd."""
+    return tensor.detach()[tuple(at for at, present in zip(index, axes, strict=False) if present)]
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One place in the un-stacked model. Stacks and plain containers have no ``module``."""
+
+    name: str
+    path: str
+    parent: Node | None
+    module: nn.Module | None
+    scope: Scope | None
+    stacks: tuple[Stack, ...]
+    depth: int
+    container: str = ""  # the type name of a node without a module
+    stack: Stack | None = None
+    binding: Binding | None = None  # set on the outermost node that a binding made
+    first: Node | None = None  # the module's first place, if this is a later one
+    tags: tuple[str, ...] = ()
+    slots: list[Slot] = field(default_factory=list)
+    children: list[Node] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Node]:
+        pending = [self]
+        while pending:
+            node = pending.pop()
+            yield node
+            pending.extend(reversed(node.children))
+
+    def all_slots(self) -> Iterator[Slot]:
+        return (slot for node in self.walk() for slot in node.slots)
+
+
+@dataclass(eq=False)
+class Resolved:
+    """A model's nominal tree, counted."""
+
+    root: Node
+    nodes: list[Node]
+    slots: list[Slot]
+    notes: list[Note]
+    displaced: list[Tensor]  # templates' own tensors, which count for nothing
+
+    @property
+    def lazy(self) -> bool:
+        return any(is_lazy(slot.tensor) for slot in self.slots)
+
+    @property
+    def has_stores(self) -> bool:
+        """Whether any weights live in a store instead of in their layers."""
+        return any(node.binding or node.container == "TensorDictParams" for node in self.nodes)

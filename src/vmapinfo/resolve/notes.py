@@ -1,0 +1,174 @@
+"""Says what the counts alone do not, above all why they differ from ``model.parameters()``."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from math import prod
+
+import torch
+from torch import Tensor
+
+from vmapinfo.internals import is_lazy, view_base
+from vmapinfo.layer import RAW_WEIGHTS, UNREGISTERED, Note
+from vmapinfo.resolve.node import Node, Slot, is_trained_kind
+
+_NOT_SEEN = "are unregistered, so the optimizer, state_dict() and .to() will not see them"
+_CURES = {
+    "list": "Keep layers in an nn.ModuleList, and tensors in an nn.ParameterList.",
+    "dict": "Keep layers in an nn.ModuleDict, and tensors in an nn.ParameterDict.",
+    "stack": "Keep them in a TensorDictParams or an nn.ParameterDict.",
+    "tensor": "Wrap each in nn.Parameter and assign it as an attribute of the module.",
+    "module": "Assign the layer as an attribute, or keep it in an nn.ModuleList or nn.ModuleDict.",
+}
+
+
+def counting_notes(
+    nodes: list[Node],
+    slots: list[Slot],
+    registered: dict[int, Tensor],
+    displaced: list[tuple[Node, Tensor]],
+) -> list[Note]:
+    """``registered`` is what ``parameters()`` lists, by id."""
+    reasons = [
+        *lazy_notes(slots),
+        *_missed_by_parameters(slots, registered),
+        *_templates(displaced, registered),
+        *tie_notes(nodes),
+        *_registered_non_params(slots, registered),
+    ]
+    ours = sum(slot.count for slot in slots if slot.role == "param")
+    theirs = sum(tensor.numel() for tensor in registered.values() if not is_lazy(tensor))
+    if ours != theirs and not reasons:
+        message = f"parameters() lists {theirs:,} elements; {ours:,} are stored and computed with."
+        reasons.append(Note("count-differs", "", message))
+    return [*reasons, *_raw_stores(nodes)]
+
+
+def _by_node(slots: Iterator[Slot]) -> dict[Node, list[Slot]]:
+    grouped = defaultdict(list)
+    for slot in slots:
+        grouped[slot.node].append(slot)
+    return grouped
+
+
+def lazy_notes(slots: list[Slot]) -> Iterator[Note]:
+    for node in _by_node(slot for slot in slots if is_lazy(slot.tensor) and not slot.tied_to):
+        yield Note(
+            "lazy",
+            node.path,
+            "its weights have no shape yet, so totals are lower bounds. An input resolves it: "
+            "pass one, or input_size=.",
+        )
+
+
+def _keeper(slot: Slot) -> tuple[Node, str]:
+    """The node whose way of keeping a weight hides it from parameters(), and that way."""
+    found = (slot.node, "tensor")
+    node: Node | None = slot.node
+    while node is not None:
+        if UNREGISTERED in node.tags:
+            by_key = "dict" if "dict" in node.container.lower() else "list"
+            found = (node, "module" if node.module is not None else by_key)
+        elif node.binding and slot.key is not None:
+            found = (node, "stack")
+        node = node.parent
+    return found
+
+
+def _missed_by_parameters(slots: list[Slot], registered: dict[int, Tensor]) -> Iterator[Note]:
+    missed: dict[tuple[Node, str], int] = defaultdict(int)
+    for slot in slots:
+        if slot.role != "param" or not slot.count or id(slot.tensor) in registered:
+            continue
+        if id(view_base(slot.tensor)) in registered and slot.tensor.requires_grad:
+            continue
+        if slot.packed:
+            missed[slot.node, "packed"] += slot.count
+        elif slot.key is not None and not is_trained_kind(slot.tensor):
+            missed[_keeper(slot)[0], "frozen"] += slot.count
+        else:
+            missed[_keeper(slot)] += slot.count
+    for (node, way), count in missed.items():
+        if way == "packed":
+            message = f"{count:,} packed weights count as frozen params; parameters() omits them."
+            yield Note("quantized", node.path, message)
+        elif way == "frozen":
+            message = (
+                f"{count:,} weights are kept as plain tensors or buffers. They count as frozen "
+                f"params, but parameters() and the optimizer do not see them. {_CURES['stack']}"
+            )
+            yield Note("unregistered", node.path, message)
+        else:
+            yield Note("unregistered", node.path, f"{count:,} params {_NOT_SEEN}. {_CURES[way]}")
+
+
+def _templates(
+    displaced: list[tuple[Node, Tensor]], registered: dict[int, Tensor]
+) -> Iterator[Note]:
+    listed: dict[Node, int] = defaultdict(int)
+    stale: dict[Node, int] = defaultdict(int)
+    for node, tensor in displaced:
+        if id(tensor) in registered:
+            listed[node] += 0 if is_lazy(tensor) else tensor.numel()
+        elif is_trained_kind(tensor) and not (tensor.is_meta or is_lazy(tensor)) and node.stack:
+            stale[node] += tensor.numel()
+    for node, count in listed.items():
+        message = f"parameters() also lists {count:,} weights of a template, which never train."
+        yield Note("unused-template", node.path, f"{message} They are not counted.")
+    for node, count in stale.items():
+        store = node.binding.store_name if node.binding else node.name
+        yield Note(
+            "unused-template",
+            node.path,
+            f"the module that this stack was built from is only a template: its own {count:,} "
+            f"weights are stale, never train and are not counted. Training updates {store}.",
+        )
+
+
+def tie_notes(nodes: list[Node]) -> Iterator[Note]:
+    has_params: dict[Node, bool] = {}
+    for node in nodes:
+        if node.first is not None:
+            if node.first not in has_params:
+                has_params[node.first] = any(s.role == "param" for s in node.first.all_slots())
+            if has_params[node.first]:
+                first = node.first.path or "the model itself"
+                yield Note("tied", node.path, f"the same module as {first}, and counted there.")
+            continue
+        weights = [slot for slot in node.slots if slot.role != "buffer"]
+        if tied := [f"{s.name} with {s.tied_to.path}" for s in weights if s.tied_to]:
+            yield Note("tied", node.path, f"shares {' and '.join(tied)}; counted once, there.")
+        if expanded := [s.name for s in weights if not s.tied_to and _repeats_elements(s)]:
+            names = " and ".join(expanded)
+            yield Note("tied", node.path, f"{names}: one stored copy serves several; counted once.")
+
+
+def _repeats_elements(slot: Slot) -> bool:
+    if not slot.count or slot.tensor.layout is not torch.strided:
+        return False
+    copies = prod(stack.size for stack in slot.node.stacks)
+    return slot.count < copies * prod(slot.shape or ())
+
+
+def _registered_non_params(slots: list[Slot], registered: dict[int, Tensor]) -> Iterator[Note]:
+    targets = [slot for slot in slots if slot.role == "target" and id(slot.tensor) in registered]
+    if targets:
+        count = sum(slot.count for slot in targets)
+        message = f"parameters() also lists {count:,} target weights, which count as target_params."
+        yield Note("target", _keeper(targets[0])[0].path, message)
+    for node in _by_node(
+        s for s in slots if s.role == "param" and "sparse" in str(s.tensor.layout)
+    ):
+        yield Note("sparse", node.path, "only the stored values of a sparse weight are counted.")
+
+
+def _raw_stores(nodes: list[Node]) -> Iterator[Note]:
+    for node in nodes:
+        if RAW_WEIGHTS in node.tags and any(slot.role == "param" for slot in node.slots):
+            yield Note(
+                "unmatched-store",
+                node.path,
+                "no template fits these weights, so they are counted as they are. If they are a "
+                "stack, use summarize(template, params=...) or register_resolver.",
+            )

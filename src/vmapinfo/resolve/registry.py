@@ -1,0 +1,74 @@
+"""The seam between the walk and the ways of stacking: one resolver per module class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+
+from vmapinfo.errors import UnfitError
+from vmapinfo.resolve.holdings import Held
+from vmapinfo.resolve.loose import LooseStack
+from vmapinfo.resolve.multi_agent import name_agents
+from vmapinfo.resolve.node import Binding
+from vmapinfo.resolve.structural import find_bindings, stacks_for
+from vmapinfo.resolve.template import batch_size_of, fit, flatten_weights
+
+Resolver = Callable[[Any, list[Held]], list[Binding]]
+UserResolver = TypeVar("UserResolver", bound=Callable[[Any], Any])
+
+_RESOLVERS: dict[type, Resolver] = {nn.Module: find_bindings}
+
+
+def register_resolver(cls: type[nn.Module]) -> Callable[[UserResolver], UserResolver]:
+    """Teaches vmapinfo how ``cls`` and its subclasses stack their weights.
+
+    The decorated function takes the module and returns ``{name: (template, weights)}``, one entry
+    per stack. ``weights`` maps the template's weight names to the stacked tensors, or to views of
+    them, in any form that ``summarize(template, params=...)`` takes.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise TypeError(
+            f"register_resolver takes an nn.Module subclass, not {cls!r}: "
+            "write @register_resolver(MyEnsemble) above the function"
+        )
+
+    def register(resolver: UserResolver) -> UserResolver:
+        _RESOLVERS[cls] = lambda module, _held: _checked(resolver(module), type(module).__name__)
+        return resolver
+
+    return register
+
+
+def bindings_of(module: nn.Module, held: list[Held]) -> list[Binding]:
+    resolver = next(_RESOLVERS[cls] for cls in type(module).__mro__ if cls in _RESOLVERS)
+    bindings = resolver(module, held)
+    if bindings:
+        name_agents(module, bindings)
+    return bindings
+
+
+def _checked(found: object, owner: str) -> list[Binding]:
+    if not isinstance(found, Mapping) or not all(
+        isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[0], nn.Module)
+        for pair in found.values()
+    ):
+        raise TypeError(f"the resolver for {owner} must return {{name: (template, weights)}}")
+    bindings = []
+    for name, (template, store) in found.items():
+        if not isinstance(name, str) or not name or "." in name:
+            raise UnfitError(f"the resolver for {owner} named a stack {name!r}; use a module name")
+        weights = flatten_weights(store)
+        try:
+            lead = fit(template, weights, batch_size_of(store))
+        except UnfitError as error:
+            raise UnfitError(f"the weights of {owner}'s {name!r} do not fit: {error}") from None
+        stacks = stacks_for(name, lead)
+        bindings.append(Binding(name, template, weights, lead, stacks, name, [template, store]))
+    return bindings
+
+
+@register_resolver(LooseStack)
+def _loose_stack(module: LooseStack) -> dict[str, tuple[nn.Module, Any]]:
+    return {"params": (module.template, module.store)}

@@ -1,0 +1,129 @@
+"""Lists what a module holds that could be a store of weights, or a template for one."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from torch import Tensor, nn
+
+from vmapinfo import internals
+from vmapinfo.layer import Shape
+from vmapinfo.resolve.holdings import Held, is_layer
+from vmapinfo.resolve.template import (
+    Place,
+    batch_size_of,
+    find_place,
+    flatten_weights,
+    own_places,
+    places,
+)
+
+_TARGET_WORD = re.compile(r"(?<![a-z])(target|targ|tgt)(?![a-z])|Target")
+_SEPARATORS = re.compile(r"[\W_]dot[\W_]|[\W_]", re.IGNORECASE)
+
+
+def says_target(name: str) -> bool:
+    return _TARGET_WORD.search(name) is not None
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A module that may turn out to be a template."""
+
+    name: str
+    module: nn.Module
+    registered: bool
+
+    @cached_property
+    def places(self) -> dict[str, Place]:
+        return places(self.module)
+
+    @cached_property
+    def keys_by_spelling(self) -> dict[str, str]:
+        """Names without their separators, which ParameterDict and register_buffer force out."""
+        spelled = {_SEPARATORS.sub("", key): key for key in self.places}
+        return spelled if len(spelled) == len(self.places) else {}
+
+
+@dataclass(eq=False)
+class Store:
+    """Tensors that go by name, by order, or among the owner's own ("own") weights."""
+
+    name: str
+    holder: object
+    tensors: dict[str, Tensor]
+    keyed: Literal["name", "order", "own"]
+    registered: bool
+    batch_size: Shape = ()
+
+    def named_for(self, candidate: Candidate, kind: str = "param") -> dict[str, Tensor] | None:
+        """The tensors under the candidate's names, or None if some have no place there."""
+        if self.keyed == "order":
+            keys = [key for key, place in candidate.places.items() if place.kind == kind]
+            same_length = len(keys) == len(self.tensors)
+            return dict(zip(keys, self.tensors.values(), strict=True)) if same_length else None
+        named = {}
+        for name, tensor in self.tensors.items():
+            if find_place(candidate.module, name):
+                named[name] = tensor
+            elif key := candidate.keys_by_spelling.get(_SEPARATORS.sub("", name)):
+                named[key] = tensor
+            elif self.keyed != "own":
+                return None
+        return named or (None if self.tensors else {})
+
+
+def stores_of(module: nn.Module, held: list[Held]) -> list[Store]:
+    found = []
+    for name, child in module._modules.items():
+        if isinstance(child, (nn.ParameterDict, nn.ParameterList)):
+            tensors = {place.name: place.tensor for place in own_places(child)}
+            by_name = isinstance(child, nn.ParameterDict)
+            found.append(Store(name, child, tensors, "name" if by_name else "order", True))
+        elif child is not None and not is_layer(child):
+            found.append(
+                Store(name, child, flatten_weights(child), "name", True, batch_size_of(child))
+            )
+    for item in (part for top in held for part in top.walk()):
+        name, value = "_".join(item.names), item.value
+        if internals.is_tensordict(value):
+            found.append(
+                Store(name, value, flatten_weights(value), "name", False, batch_size_of(value))
+            )
+        elif isinstance(value, dict) and _only_tensors(item):
+            tensors = {
+                ".".join(part.names[len(item.names) :]): part.value
+                for part in item.walk()
+                if not part.parts
+            }
+            found.append(Store(name, value, tensors, "name", False))
+        elif item.parts and all(isinstance(part.value, Tensor) for part in item.parts):
+            tensors = {part.names[-1]: part.value for part in item.parts}
+            found.append(Store(name, value, tensors, "order", False))
+    if (held or module._modules) and (own := {p.name: p.tensor for p in own_places(module)}):
+        found.append(Store("", None, own, "own", True))
+    return found
+
+
+def _only_tensors(item: Held) -> bool:
+    return all(isinstance(part.value, (Tensor, dict)) for part in item.walk())
+
+
+def candidates_of(module: nn.Module, held: list[Held]) -> list[Candidate]:
+    found = {
+        id(child): Candidate(name, child, True)
+        for name, child in module._modules.items()
+        if child is not None and _may_be_template(child)
+    }
+    for item in (part for top in held for part in top.walk()):
+        if item.value is not module and _may_be_template(item.value):
+            name = "_".join(step for step in item.names if not step.isdecimal())
+            found.setdefault(id(item.value), Candidate(name.replace(".", "_"), item.value, False))
+    return list(found.values())
+
+
+def _may_be_template(value: object) -> bool:
+    return is_layer(value) and not isinstance(value, (nn.ParameterDict, nn.ParameterList))

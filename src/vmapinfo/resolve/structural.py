@@ -1,0 +1,165 @@
+"""Recognises stacks by structure: a store whose names and shapes fit a template beside it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from vmapinfo import internals
+from vmapinfo.errors import UnfitError
+from vmapinfo.layer import Shape, Stack
+from vmapinfo.resolve.evidence import swaps_weights
+from vmapinfo.resolve.holdings import Held
+from vmapinfo.resolve.node import Binding
+from vmapinfo.resolve.stores import Candidate, Store, candidates_of, says_target, stores_of
+from vmapinfo.resolve.template import Place, find_place, left_out, stack_dims
+
+_CRITIC = re.compile(r"critic|value|(?<![a-z])qs?(?![a-z])|qnet", re.IGNORECASE)
+
+
+@dataclass(eq=False)
+class _Match:
+    store: Store
+    candidate: Candidate
+    weights: dict[str, Tensor]
+    lead: Shape
+    emptied: bool
+
+
+def stacks_for(name: str, lead: Shape) -> tuple[Stack, ...]:
+    noun = "critics" if _CRITIC.search(name) else "members"
+    return tuple(Stack(size, noun if level == 0 else "members") for level, size in enumerate(lead))
+
+
+def find_bindings(owner: nn.Module, held: list[Held]) -> list[Binding]:
+    stores = stores_of(owner, held)
+    if not stores:
+        return []
+    candidates = candidates_of(owner, held)
+    bindings: list[Binding] = []
+    unmatched = []
+    # Online stores choose first, so that a target gets the template that is left for it.
+    for store in sorted(stores, key=lambda store: says_target(store.name)):
+        matches = [m for candidate in candidates if (m := _match(owner, store, candidate))]
+        if not matches:
+            unmatched.append(store)
+        elif twin := next((b for b in bindings if _is_alias(store, b, matches)), None):
+            twin.spent.append(store.holder)
+        else:
+            bindings.append(_bind(matches, bindings))
+    for binding in bindings:
+        _add_buffers(binding, unmatched)
+    return bindings
+
+
+def _names_link(store: Store, candidate: Candidate) -> bool:
+    name = candidate.name
+    in_a_loss = store.name in (f"{name}_params", f"target_{name}_params")
+    return in_a_loss or (store.name == "params" and name.startswith("_empty"))
+
+
+def _match(owner: nn.Module, store: Store, candidate: Candidate) -> _Match | None:
+    weights = store.named_for(candidate)
+    if weights is None or not (weights or _names_link(store, candidate)):
+        return None
+    template = candidate.module
+    try:
+        lead = stack_dims(template, weights, store.batch_size)
+    except UnfitError:
+        return None
+    filled = [
+        (place, tensor) for key, tensor in weights.items() if (place := find_place(template, key))
+    ]
+    emptied = any(_is_emptied(place, tensor) for place, tensor in filled)
+    missing = [place for place in left_out(template, weights).values() if place.kind != "buffer"]
+    # An emptied template may keep real layers that all members share.
+    if missing and not (emptied and not any(place.tensor.is_meta for place in missing)):
+        return None
+    match = _Match(store, candidate, weights, lead, emptied)
+    if store.keyed != "name" and not lead:
+        return None
+    if emptied or _names_link(store, candidate):
+        return match
+    if all(place.kind == "buffer" for place, _ in filled):
+        return None
+    if all(place.tensor is tensor for place, tensor in filled):
+        return match if internals.is_tensordict(store.holder) else None
+    if not lead:  # a second set of one model's weights: a snapshot, unless it is named a target
+        return match if says_target(store.name) else None
+    hidden_template = not candidate.registered and store.keyed == "name"
+    return match if hidden_template or swaps_weights(owner) else None
+
+
+def _is_emptied(place: Place, stored: Tensor) -> bool:
+    return place.tensor.is_meta and (place.kind == "attribute" or not stored.is_meta)
+
+
+def _is_alias(store: Store, binding: Binding, matches: list[_Match]) -> bool:
+    """Whether a store only views, detached or not, weights that the template already runs with."""
+    best = next((m for m in matches if _names_link(store, m.candidate)), None)
+    return any(
+        match.candidate.module is binding.template
+        and match.weights.keys() == binding.weights.keys()
+        and all(
+            internals.storage_id(tensor) == internals.storage_id(binding.weights[key])
+            for key, tensor in match.weights.items()
+        )
+        for match in ([best] if best else matches)
+    ) and not (best and not store.name.startswith("target_"))
+
+
+def _bind(matches: list[_Match], earlier: list[Binding]) -> Binding:
+    store = matches[0].store
+    used = {id(binding.template) for binding in earlier}
+
+    def preference(match: _Match) -> tuple[object, ...]:
+        candidate = match.candidate
+        shared_words = set(candidate.name.split("_")) & set(store.name.split("_")) - {""}
+        return (
+            _names_link(store, candidate),
+            match.emptied,
+            says_target(candidate.name) == says_target(store.name),
+            len(shared_words),
+            id(candidate.module) not in used,
+            not candidate.registered,
+        )
+
+    best = max(matches, key=preference)
+    name = best.candidate.name
+    second_use = any(binding.name == name for binding in earlier)
+    if says_target(store.name) and not says_target(name):
+        name = f"target_{name.lstrip('_')}"
+    elif second_use:
+        name = store.name.removesuffix("_params") or name
+    spent: list[object] = [store.holder]
+    # A target borrows its template, which may be a working layer.
+    if best.emptied or best.lead or not says_target(store.name):
+        spent.append(best.candidate.module)
+    # Spare templates, and the modules that the stack was made from, are no part of the model.
+    spent += [
+        match.candidate.module
+        for match in matches
+        if match.emptied or (best.lead and not match.candidate.registered)
+    ]
+    stacks = stacks_for(f"{name} {store.name}", best.lead)
+    return Binding(name, best.candidate.module, best.weights, best.lead, stacks, store.name, spent)
+
+
+def _add_buffers(binding: Binding, unmatched: list[Store]) -> None:
+    """stack_module_state returns buffers apart from parameters."""
+    candidate = Candidate(binding.name, binding.template, False)
+    for store in list(unmatched):
+        if says_target(store.name) != says_target(binding.store_name):
+            continue
+        extra = store.named_for(candidate, "buffer")
+        if extra and extra.keys() <= left_out(binding.template, binding.weights).keys():
+            try:
+                fits = stack_dims(binding.template, extra, store.batch_size) == binding.lead
+            except UnfitError:
+                continue
+            if fits:
+                binding.weights.update(extra)
+                binding.spent.append(store.holder)
+                unmatched.remove(store)

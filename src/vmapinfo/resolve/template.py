@@ -1,0 +1,147 @@
+"""Fits named weights to a template: do the names resolve, and which stack dimensions are left?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from vmapinfo import internals
+from vmapinfo.errors import UnfitError
+from vmapinfo.internals import is_lazy
+from vmapinfo.layer import Shape
+from vmapinfo.resolve.holdings import is_layer, registered_modules
+
+Kind = Literal["param", "buffer", "attribute"]
+
+
+class Place(NamedTuple):
+    """Where a template keeps a tensor. An emptied template keeps meta tensors as attributes."""
+
+    holder: nn.Module
+    name: str
+    tensor: Tensor
+    kind: Kind
+
+
+def own_places(module: nn.Module) -> Iterator[Place]:
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            yield Place(module, name, parameter, "param")
+    for name, buffer in module._buffers.items():
+        if buffer is not None:
+            yield Place(module, name, buffer, "buffer")
+
+
+def attribute_places(module: nn.Module) -> Iterator[Place]:
+    for name, value in module.__dict__.items():
+        if isinstance(value, Tensor):
+            yield Place(module, name, value, "attribute")
+
+
+def places(template: nn.Module) -> dict[str, Place]:
+    """The tensors that a store for this template would hold, in the order of its parameters."""
+    found = {}
+    inner_stack = None
+    for prefix, module in registered_modules(template):
+        if inner_stack is not None and not prefix.startswith(inner_stack):
+            inner_stack = None
+        # Below a module with a store of its own, emptied layers get their weights from that store.
+        if inner_stack is None and any(map(internals.is_tensordict, module._modules.values())):
+            inner_stack = prefix
+        found.update({prefix + place.name: place for place in own_places(module)})
+        if inner_stack is None and not any(True for _ in own_places(module) if _.kind == "param"):
+            emptied = (place for place in attribute_places(module) if place.tensor.is_meta)
+            found.update({prefix + place.name: place for place in emptied})
+    return found
+
+
+def find_place(template: nn.Module, key: str) -> Place | None:
+    module, name = template, key
+    while is_layer(module) and "." in name:
+        step, name = name.split(".", 1)
+        if step not in module._modules or (child := module._modules[step]) is None:
+            return None
+        module = child
+    if not is_layer(module):
+        tensor = dict(internals.tensordict_leaves(module)).get(name)
+        if tensor is None:
+            return None
+        return Place(module, name, tensor, "param" if name in module._parameters else "buffer")
+    found = (*own_places(module), *attribute_places(module))
+    return next((place for place in found if place.name == name), None)
+
+
+def flatten_weights(weights: Any, prefix: str = "") -> dict[str, Tensor]:
+    """Dotted names and tensors from a TensorDict, a nested dict or a (params, buffers) pair."""
+    if internals.is_tensordict(weights):
+        return dict(internals.tensordict_leaves(weights, prefix))
+    if isinstance(weights, (tuple, list)) and len(weights) == 2 and not prefix:
+        if not isinstance(weights[0], Tensor):
+            return {**flatten_weights(weights[0]), **flatten_weights(weights[1])}
+    if not isinstance(weights, (Mapping, nn.ParameterDict)):
+        where = f" at {prefix[:-1]!r}" if prefix else ""
+        raise TypeError(
+            "weights must be a TensorDict, a dict of tensors or a (params, buffers) pair of "
+            f"these; found {type(weights).__name__}{where}"
+        )
+    flat = {}
+    for key, value in weights.items():
+        name = prefix + (".".join(key) if isinstance(key, tuple) else str(key))
+        flat.update(
+            {name: value} if isinstance(value, Tensor) else flatten_weights(value, name + ".")
+        )
+    return flat
+
+
+def batch_size_of(store: Any) -> Shape:
+    return tuple(store.batch_size) if internals.is_tensordict(store) else ()
+
+
+def stack_dims(template: nn.Module, weights: Mapping[str, Tensor], batch_size: Shape) -> Shape:
+    """The dimensions that all weights have in front of the template's shapes."""
+    lead: Shape | None = None
+    first = ""
+    for key, stacked in weights.items():
+        place = find_place(template, key)
+        if place is None:
+            known = ", ".join(list(places(template))[:6]) or "none"
+            raise UnfitError(f"{key!r} is not a weight of the template, whose weights are: {known}")
+        if is_lazy(stacked) or _has_no_shape(place.tensor):
+            continue
+        shape, own = tuple(stacked.shape), tuple(place.tensor.shape)
+        extra = len(shape) - len(own)
+        if extra < 0 or shape[extra:] != own:
+            raise UnfitError(
+                f"{key!r} has shape {list(shape)}, which does not end in the template's {list(own)}"
+            )
+        # Equal shapes under a batch size: the template holds the stacked tensors themselves.
+        dims = shape[:extra] or batch_size
+        if lead is not None and dims != lead:
+            raise UnfitError(
+                f"{key!r} has stack dimensions {list(dims)}, but {first!r} has {list(lead)}"
+            )
+        if lead is None:
+            lead, first = dims, key
+    return batch_size if lead is None else lead
+
+
+def _has_no_shape(tensor: Tensor) -> bool:
+    # Emptying a lazy layer leaves a meta tensor of shape [0], which stays after the first forward.
+    return is_lazy(tensor) or (tensor.is_meta and tuple(tensor.shape) == (0,))
+
+
+def left_out(template: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Place]:
+    """The template's places that these weights do not fill."""
+    filled = {id(place.tensor) for key in weights if (place := find_place(template, key))}
+    return {key: p for key, p in places(template).items() if id(p.tensor) not in filled}
+
+
+def fit(template: nn.Module, weights: Mapping[str, Tensor], batch_size: Shape = ()) -> Shape:
+    """The stack dimensions of weights that must fill all of the template's parameters."""
+    lead = stack_dims(template, weights, batch_size)
+    for key, place in left_out(template, weights).items():
+        if place.kind != "buffer":
+            raise UnfitError(f"the template's weight {key!r} is missing")
+    return lead

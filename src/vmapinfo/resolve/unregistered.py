@@ -1,0 +1,124 @@
+"""Adds the layers and weights that a model keeps where ``parameters()`` does not look."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from vmapinfo import internals
+from vmapinfo.layer import UNREGISTERED
+from vmapinfo.resolve.holdings import Held, holdings, is_layer, registered_modules
+from vmapinfo.resolve.node import Node, is_trained_kind
+from vmapinfo.resolve.template import Place, own_places
+from vmapinfo.resolve.walk import Walk
+
+
+def add_unregistered(walk: Walk, root: Node) -> None:
+    """Runs after the registered tree, so that a mere second reference to a layer adds nothing."""
+    if not walk.unexplored:
+        return
+    tensors = [slot.tensor for slot in root.all_slots()]
+    finder = _Finder(walk, root, has_real_weights=not all(t.is_meta for t in tensors))
+    while walk.unexplored:
+        node, held = walk.unexplored.popleft()
+        for item in held:
+            if finder.is_new(item):
+                finder.add(node, item, top=True)
+
+
+class _Finder:
+    def __init__(self, walk: Walk, root: Node, has_real_weights: bool) -> None:
+        self.walk = walk
+        self.root = root
+        self.has_real_weights = has_real_weights
+        self.dismissed: set[int] = set()
+
+    def is_new(self, item: Held) -> bool:
+        value = item.value
+        if id(value) in self.walk.spent:
+            return False
+        if item.parts:
+            return any(map(self.is_new, item.parts))
+        if is_layer(value):
+            return self._has_new_weights(value)
+        return any(self._is_new_weight(tensor) for tensor in _tensors(value).values())
+
+    def _is_new_weight(self, tensor: Tensor) -> bool:
+        return is_trained_kind(tensor) and self._is_unseen(tensor)
+
+    def _is_unseen(self, tensor: Tensor) -> bool:
+        is_template = tensor.is_meta and self.has_real_weights
+        return id(tensor) not in self.walk.accounted and not is_template
+
+    def _has_new_weights(self, module: nn.Module) -> bool:
+        if id(module) in self.walk.visited or id(module) in self.dismissed:
+            return False
+        if any(part is self.root.module for _, part in registered_modules(module)):
+            self.dismissed.add(id(module))  # the model's own parent
+            return False
+        seen = {id(module)}
+        pending = [module]
+        while pending:
+            part = pending.pop()
+            loose = [item.value for top in holdings(part) for item in top.walk() if not item.parts]
+            if (
+                any(self._is_unseen(place.tensor) for place in own_places(part))
+                or any(self._is_new_weight(t) for v in loose for t in _tensors(v).values())
+                or internals.packed_weights(part)
+            ):
+                return True
+            for value in (*part._modules.values(), *loose):
+                known = id(value) in seen or id(value) in self.walk.visited
+                if isinstance(value, nn.Module) and not known:
+                    seen.add(id(value))
+                    pending.append(value)
+        self.dismissed |= seen
+        return False
+
+    def add(self, parent: Node, item: Held, top: bool = False) -> None:
+        value, name = item.value, item.names[-1]
+        if isinstance(value, Tensor):
+            if self._is_new_weight(value):
+                holder = nn.Module() if parent.module is None else parent.module
+                self.walk.add_slot(parent, Place(holder, name, value, "param"))
+            return
+        name = name.replace(".", "_") or "_"
+        if top or not name.isdecimal():
+            taken = {child.name for child in parent.children}
+            while name in taken:
+                name += "_"
+        node = self.walk.add_node(parent, name, value if is_layer(value) else None)
+        node.tags += (UNREGISTERED,) if top else ()
+        if node.module is not None:
+            self.walk.visit(node)
+            return
+        node.container = type(value).__name__
+        if not item.parts or (isinstance(value, dict) and _holds_only_tensors(item)):
+            tensors = dict(_flat_tensors(item)) if item.parts else _tensors(value)
+            self.walk.add_raw_weights(
+                node, {k: t for k, t in tensors.items() if self._is_unseen(t)}
+            )
+            return
+        for part in item.parts:
+            weightless = is_layer(part.value) and not any(
+                next(own_places(module), None) for _, module in registered_modules(part.value)
+            )
+            if self.is_new(part) or weightless or id(part.value) in self.walk.visited:
+                self.add(node, part)
+
+
+def _tensors(value: object) -> dict[str, Tensor]:
+    if isinstance(value, Tensor):
+        return {"": value}
+    return dict(internals.tensordict_leaves(value)) if internals.is_tensordict(value) else {}
+
+
+def _holds_only_tensors(item: Held) -> bool:
+    return all(part.parts or isinstance(part.value, Tensor) for part in item.walk())
+
+
+def _flat_tensors(item: Held) -> Iterator[tuple[str, Tensor]]:
+    for part in item.walk():
+        if not part.parts:
+            yield ".".join(part.names[len(item.names) :]), part.value

@@ -1,0 +1,196 @@
+"""Walks a model and lays out its nominal tree, with one subtree per template."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from torch import Tensor, nn
+
+from vmapinfo import internals
+from vmapinfo.errors import UnfitError
+from vmapinfo.layer import ALL_MEMBERS, RAW_WEIGHTS, Role, Stack, join_path
+from vmapinfo.resolve.holdings import Held, holdings, is_layer
+from vmapinfo.resolve.node import Binding, Bound, Node, Scope, Slot, is_trained_kind
+from vmapinfo.resolve.registry import bindings_of
+from vmapinfo.resolve.template import Place, attribute_places, find_place, own_places
+
+MAX_DEPTH = 100
+MAX_MODULES = 200_000
+
+
+def too_many_modules() -> UnfitError:
+    return UnfitError(
+        f"the model has more than {MAX_MODULES:,} distinct modules; summarize a part of it"
+    )
+
+
+class Walk:
+    def __init__(self) -> None:
+        self.first_places: dict[tuple[int, int], Node] = {}
+        self.visited: set[int] = set()
+        self.accounted: set[int] = set()  # tensors that are shown, or that a store displaced
+        self.spent: set[int] = set()  # stores and templates that a binding stands in for
+        self.plugged: set[int] = set()  # stored tensors that found their place in a template
+        self.displaced: list[tuple[Node, Tensor]] = []
+        self.unexplored: deque[tuple[Node, list[Held]]] = deque()
+
+    def add_node(self, parent: Node | None, name: str, module: nn.Module | None = None) -> Node:
+        if parent is None:
+            return Node(name, "", None, module, None, (), 0)
+        path = join_path(parent.path, name)
+        if parent.depth >= MAX_DEPTH:
+            raise UnfitError(
+                f"the model is nested deeper than {MAX_DEPTH} levels, below {path[:60]!r}; "
+                "summarize a part of it"
+            )
+        stacks = (*parent.stacks, parent.stack) if parent.stack else parent.stacks
+        node = Node(name, path, parent, module, parent.scope, stacks, parent.depth + 1)
+        parent.children.append(node)
+        return node
+
+    def visit(self, node: Node) -> None:
+        """Fills in the weights and children of a node whose module is set."""
+        module = node.module
+        assert module is not None
+        first = self.first_places.setdefault((id(module), id(node.scope)), node)
+        if first is not node:
+            node.first = first
+            for slot in first.slots:
+                axes = (*slot.axes, *[False] * len(node.stacks))[: len(node.stacks)]
+                node.slots.append(Slot(node, slot.name, slot.tensor, slot.role, axes, slot.key))
+            return
+        self.visited.add(id(module))
+        if len(self.visited) > MAX_MODULES:
+            raise too_many_modules()
+        if not is_layer(module):
+            node.container = "TensorDictParams"
+            self.add_raw_weights(node, dict(internals.tensordict_leaves(module)))
+            return
+        for place in own_places(module):
+            self.add_slot(node, place)
+        if node.scope:
+            for place in attribute_places(module):
+                self.add_slot(node, place)
+        if packed := internals.packed_weights(module):
+            axes = (False,) * len(node.stacks)
+            node.slots += [Slot(node, n, t, "param", axes, packed=True) for n, t in packed.items()]
+            return
+        held = holdings(module)
+        bindings = bindings_of(module, held) if held or module._modules or node.slots else []
+        if bindings:
+            self._add_children_and_stacks(node, module, bindings)
+        else:
+            for name, child in module._modules.items():
+                if child is not None:
+                    self.visit(self.add_node(node, name, child))
+        if held:
+            self.unexplored.append((node, held))
+
+    def add_slot(self, node: Node, place: Place) -> None:
+        tensor, kind, scope = place.tensor, place.kind, node.scope
+        bound = scope and scope.lookup(tensor, (id(place.holder), place.name))
+        role: Role
+        if bound:
+            role = "param" if kind == "param" or is_trained_kind(bound.tensor) else "buffer"
+            role = "param" if bound.tensor.requires_grad else role
+            node.slots.append(Slot(node, place.name, bound.tensor, role, bound.axes, bound.key))
+        elif kind != "attribute" and not (scope and _is_leftover(tensor, scope)):
+            role = "param" if kind == "param" else "buffer"
+            node.slots.append(Slot(node, place.name, tensor, role, (False,) * len(node.stacks)))
+            self.accounted.add(id(tensor))
+
+    def add_raw_weights(self, node: Node, tensors: dict[str, Tensor]) -> None:
+        node.tags += (RAW_WEIGHTS,)
+        holder = nn.Module() if node.module is None else node.module
+        for name, tensor in tensors.items():
+            self.add_slot(
+                node, Place(holder, name, tensor, "param" if is_trained_kind(tensor) else "buffer")
+            )
+
+    def _add_children_and_stacks(
+        self, node: Node, owner: nn.Module, bindings: list[Binding]
+    ) -> None:
+        """Each stack takes the position of its store or template, whichever comes first."""
+        spent = {id(part) for binding in bindings for part in binding.spent if part is not None}
+        self.spent |= spent
+        waiting = list(bindings)
+        for name, child in owner._modules.items():
+            if child is not None and id(child) not in spent:
+                self.visit(self.add_node(node, name, child))
+                continue
+            if child is not None and is_layer(child):
+                self._displace(node, child, bindings)
+            for binding in [
+                b for b in waiting if any(part is child for part in b.spent if part is not None)
+            ]:
+                waiting.remove(binding)
+                self.add_binding(node, binding)
+        for binding in waiting:
+            self.add_binding(node, binding)
+
+    def _displace(self, node: Node, spare: nn.Module, bindings: list[Binding]) -> None:
+        """Records a registered template that no binding took, since parameters() lists it."""
+        if all(binding.template is not spare for binding in bindings):
+            stored = {id(t) for binding in bindings for t in binding.weights.values()}
+            self.displaced += [
+                (node, t) for t in nn.Module.parameters(spare) if id(t) not in stored
+            ]
+
+    def add_binding(self, owner: Node | None, binding: Binding) -> Node:
+        name = binding.name
+        if owner is not None:
+            owner.tags += binding.owner_tags
+            registered = owner.module._modules if owner.module is not None else {}
+            taken = {child.name for child in owner.children}
+            taken |= {n for n, child in registered.items() if id(child) not in self.spent}
+            while name in taken:
+                name += "_"
+        top = node = self.add_node(owner, name if owner else "")
+        top.binding = binding
+        scope, leftovers = self._plug(top, binding)
+        top.scope = scope
+        for stack in binding.stacks:
+            node.container, node.stack = "ModuleList", stack
+            node = self.add_node(node, ALL_MEMBERS)
+        node.module = binding.template
+        self.visit(node)
+        for key, bound in leftovers.items():
+            role: Role = "param" if is_trained_kind(bound.tensor) else "buffer"
+            node.slots.append(Slot(node, key, bound.tensor, role, bound.axes, bound.key))
+        return top
+
+    def _plug(self, top: Node, binding: Binding) -> tuple[Scope | None, dict[str, Bound]]:
+        """Maps the template's tensors to the stored ones. Also returns those without a place."""
+        outer = top.scope
+        scope = Scope(outer, binding)
+        own_axes = _axes(binding.stacks)
+        leftovers = {}
+        changes_something = bool(binding.stacks)
+        for key, stored in binding.weights.items():
+            place = find_place(binding.template, key)
+            assert place is not None
+            found = (outer and outer.lookup(stored)) or Bound(
+                stored, (False,) * len(top.stacks), key
+            )
+            bound = Bound(found.tensor, found.axes + own_axes, found.key)
+            # A layer that the template uses twice is stored twice, and runs with the first entry.
+            taken = scope.by_place.setdefault((id(place.holder), place.name), bound)
+            if taken.tensor is not bound.tensor:
+                leftovers[key] = bound
+            scope.by_identity.setdefault(id(place.tensor), bound)
+            self.accounted.update((id(stored), id(place.tensor)))
+            if place.tensor is not stored:
+                changes_something = True
+                self.displaced.append((top, place.tensor))
+            if place.tensor is not stored or binding.stacks:
+                self.plugged.add(id(stored))
+        return (scope if changes_something else outer), leftovers
+
+
+def _axes(stacks: tuple[Stack, ...]) -> tuple[bool, ...]:
+    return tuple(stack.shared_by is None for stack in stacks)
+
+
+def _is_leftover(tensor: Tensor, scope: Scope) -> bool:
+    """A meta tensor that a template keeps although its real weights are stored elsewhere."""
+    return tensor.is_meta and not all(t.is_meta for t in scope.binding.weights.values())
