@@ -1,0 +1,247 @@
+"""Copies a model's object graph, leaving to the caller what becomes of each tensor.
+
+``copy.deepcopy`` cannot serve: TensorDict ignores its memo, and closures and bound methods in the
+copy would still call the original.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import enum
+import functools
+import itertools
+import random
+import sys
+import weakref
+from collections import Counter, OrderedDict, UserDict, UserList, defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from vmapinfo import internals
+from vmapinfo.internals import ATOMS
+
+T = TypeVar("T")
+
+_MAPPINGS = (OrderedDict, defaultdict, Counter, dict)
+_COLLECTIONS = (*_MAPPINGS, list, set, deque)
+_PLAIN_STDLIB = (SimpleNamespace, argparse.Namespace, UserDict, UserList)
+_SELF_CONTAINED = (random.Random, bytearray, itertools.count)
+_LIBRARIES = frozenset({"torch", "tensordict", "torchrl", *sys.stdlib_module_names})
+
+
+class Copier:
+    """Objects are made empty and filled from a queue, so cycles and long chains need no care."""
+
+    def __init__(self, copy_tensor: Callable[[Tensor], Tensor]) -> None:
+        self.copy_tensor = copy_tensor
+        self.modules: list[nn.Module] = []
+        self._copies: dict[int, Any] = {}
+        self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
+        self._unfilled: list[tuple[Callable[[Any, Any], None], Any, Any]] = []
+
+    def copy(self, value: T) -> T:
+        result: T = self._start(value)
+        while self._unfilled:
+            fill, original, twin = self._unfilled.pop()
+            fill(original, twin)
+        return result
+
+    def copy_of(self, value: T) -> T | None:
+        """The copy that was made of ``value``, if any."""
+        return self._copies.get(id(value))
+
+    def _start(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in ATOMS:
+            return value
+        twin = self._copies.get(id(value))
+        if twin is None:
+            is_empty = kind in (OrderedDict, dict, set) and not value  # most of a module's state
+            twin = kind() if is_empty else self._make(value)
+            self._copies[id(value)] = twin
+            self._originals.append(value)
+        return twin
+
+    def _later(self, fill: Callable[[Any, Any], None], original: Any, twin: Any) -> Any:
+        self._unfilled.append((fill, original, twin))
+        return twin
+
+    def _make(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if kind is tuple:
+            return value if ATOMS.issuperset(map(type, value)) else tuple(map(self._start, value))
+        if issubclass(kind, Tensor):
+            return self.copy_tensor(value)
+        if issubclass(kind, nn.Module):
+            return self._make_module(value)
+        if issubclass(kind, _COLLECTIONS):
+            return self._later(self._fill_collection, value, _empty_like(value))
+        if issubclass(kind, tuple):
+            with suppress(TypeError):  # torch's own result tuples have no constructor for this
+                return tuple.__new__(kind, map(self._start, value))
+            return value
+        if kind in (FunctionType, MethodType, BuiltinMethodType, functools.partial):
+            return self._make_callable(value)
+        if kind is CellType:
+            return self._later(self._fill_cell, value, CellType())
+        if kind is weakref.ReferenceType:
+            return value if (target := value()) is None else weakref.ref(self._start(target))
+        if _is_plain_object(kind):
+            with suppress(TypeError):  # it extends a class written in C
+                new = (
+                    SimpleNamespace.__new__ if issubclass(kind, SimpleNamespace) else object.__new__
+                )
+                return self._later(self._fill_object, value, new(kind))
+        return _copy_foreign(value)
+
+    def _make_module(self, module: nn.Module) -> nn.Module:
+        if isinstance(module, torch.jit.ScriptModule):  # its state lives in C++
+            with torch.enable_grad():
+                twin = copy.deepcopy(module)
+        else:
+            twin = self._later(self._fill_object, module, object.__new__(type(module)))
+        self.modules.append(twin)
+        return twin
+
+    def _make_callable(self, value: Any) -> Any:
+        if isinstance(value, FunctionType):
+            return self._make_function(value)
+        if isinstance(value, MethodType):
+            return MethodType(self._start(value.__func__), self._start(value.__self__))
+        if isinstance(value, functools.partial):
+            keywords = {name: self._start(item) for name, item in value.keywords.items()}
+            twin = functools.partial(self._start(value.func), *self._start(value.args), **keywords)
+            vars(twin).update(vars(value))
+            return twin
+        if isinstance(value.__self__, _COLLECTIONS):  # such as a list's append, used as a hook
+            return getattr(self._start(value.__self__), value.__name__)
+        return value
+
+    def _make_function(self, function: FunctionType) -> Any:
+        if (plain := internals.uncompiled(function)) is not None:
+            return self._start(plain)
+        names = _stateful_globals(function)
+        if not (names or function.__closure__ or function.__defaults__ or function.__kwdefaults__):
+            return function
+        scope = dict(function.__globals__) if names else function.__globals__
+        cells = tuple(map(self._start, function.__closure__ or ()))
+        twin = FunctionType(function.__code__, scope, function.__name__, None, cells or None)
+        vars(twin).update(vars(function))
+
+        def fill(original: FunctionType, twin: FunctionType) -> None:
+            twin.__defaults__ = self._start(original.__defaults__)
+            twin.__kwdefaults__ = self._start(original.__kwdefaults__)
+            for name in names:
+                scope[name] = self._start(scope[name])
+
+        return self._later(fill, function, twin)
+
+    def _fill_cell(self, cell: CellType, twin: CellType) -> None:
+        with suppress(ValueError):  # the cell is still empty
+            twin.cell_contents = self._start(cell.cell_contents)
+
+    def _fill_collection(self, original: Any, twin: Any) -> None:
+        start = self._start
+        if isinstance(original, dict):
+            base: Any = OrderedDict if isinstance(original, OrderedDict) else dict
+            for key, item in list(base.items(original)):
+                base.__setitem__(twin, self._key(key), start(item))
+        elif isinstance(original, set):
+            set.update(twin, map(self._key, original))
+        else:
+            base = list if isinstance(original, list) else deque
+            base.extend(twin, [start(item) for item in base.__iter__(original)])
+        if type(original) not in _COLLECTIONS:
+            self._fill_object(original, twin)
+
+    def _key(self, key: Any) -> Any:
+        # Other keys may hash by their content, which an unfilled copy does not have yet.
+        return (
+            self._start(key)
+            if type(key) is not str and isinstance(key, (nn.Module, Tensor))
+            else key
+        )
+
+    def _fill_object(self, original: Any, twin: Any) -> None:
+        kind: Any = type(original)
+        if kind.__dictoffset__:
+            state = dict(object.__getattribute__(original, "__dict__"))
+            if "_cache" in state or "_last_op" in state:
+                state.update(internals.tensordict_resets(original))
+            start = self._start
+            object.__getattribute__(twin, "__dict__").update(
+                {name: v if type(v) in ATOMS else start(v) for name, v in state.items()}
+            )
+        for member in _slots(kind):
+            with suppress(AttributeError):  # the slot is not set
+                member.__set__(twin, self._start(member.__get__(original)))
+
+
+def _empty_like(value: Any) -> Any:
+    kind = type(value)
+    base: Any = next(base for base in _COLLECTIONS if issubclass(kind, base))
+    twin = base.__new__(kind)
+    if base is defaultdict:
+        twin.default_factory = value.default_factory
+    elif base is deque:
+        deque.__init__(twin, (), value.maxlen)
+    return twin
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: type) -> tuple[MemberDescriptorType, ...]:
+    slotted = [vars(cls) for cls in kind.__mro__ if "__slots__" in vars(cls)]
+    return tuple(m for cls in slotted for m in cls.values() if isinstance(m, MemberDescriptorType))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plain_object(kind: type) -> bool:
+    """False for singletons, and for handles on resources that a copy would close or split."""
+    if issubclass(kind, _PLAIN_STDLIB):
+        return True
+    if issubclass(kind, (type, enum.Enum, ModuleType)) or hasattr(kind, "__del__"):
+        return False
+    module = str(kind.__module__)
+    is_stdlib = module.partition(".")[0] in sys.stdlib_module_names
+    return not (is_stdlib or module.startswith(("torch._", "numpy")))
+
+
+def _copy_foreign(value: Any) -> Any:
+    """Copies the state of arrays and random generators. Anything else is shared."""
+    if isinstance(value, torch.Generator):
+        return torch.Generator(value.device).set_state(value.get_state())
+    if isinstance(value, _SELF_CONTAINED) and not isinstance(value, random.SystemRandom):
+        return copy.copy(value)
+    numpy = sys.modules.get("numpy")
+    if numpy and type(value) is numpy.ndarray:
+        return value.copy(order="K")
+    if str(type(value).__module__).startswith("numpy.random"):
+        return copy.deepcopy(value)
+    return value
+
+
+def _stateful_globals(function: FunctionType) -> list[str]:
+    """Globals through which a user's lambda or hook would reach the original, or keep records."""
+    scope = function.__globals__
+    if str(scope.get("__name__")).partition(".")[0] in _LIBRARIES:
+        return []
+    return [
+        name
+        for name in function.__code__.co_names
+        if isinstance(value := scope.get(name), (nn.Module, Tensor, *_COLLECTIONS))
+        or internals.is_tensordict(value)
+    ]

@@ -1,0 +1,74 @@
+"""Tells which place in the tree a call belongs to, for modules that have several."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from torch import nn
+
+from vmapinfo import internals
+from vmapinfo.copier import Copier
+from vmapinfo.internals import is_lazy
+from vmapinfo.resolve.node import Node, Scope
+from vmapinfo.resolve.template import find_place
+
+
+class Places:
+    def __init__(self, nodes: list[Node], copier: Copier) -> None:
+        self.copier = copier
+        self.of_module: dict[int, list[Node]] = defaultdict(list)
+        self.modules: list[nn.Module] = []
+        for node in nodes:
+            twin = None if node.module is None else copier.copy_of(node.module)
+            if twin is not None:
+                if id(twin) not in self.of_module:
+                    self.modules.append(twin)
+                self.of_module[id(twin)].append(node)
+        # Places below each ancestor, by scope. Only the nearest ones can be called from there.
+        self._below: dict[tuple[Node | None, int], dict[Scope | None, list[Node]]] = {}
+        for key, places in self.of_module.items():
+            for place in places if len(places) > 1 else ():
+                self._index(key, place)
+
+    def _index(self, key: int, place: Node) -> None:
+        ancestor: Node | None = place
+        while ancestor is not None:
+            ancestor = ancestor.parent
+            peers = self._below.setdefault((ancestor, key), {}).setdefault(place.scope, [])
+            if peers and place.depth < peers[0].depth:
+                peers.clear()
+            if not peers or place.depth == peers[0].depth:
+                peers.append(place)
+
+    def locate(self, module: nn.Module, callers: Iterable[tuple[Node, dict[int, int]]]) -> Node:
+        """``callers`` are the running layers, innermost first, each with its count of turns."""
+        key = id(module)
+        places = self.of_module[key]
+        if len(places) == 1:
+            return places[0]
+        for caller, turns in (*callers, (None, {})):
+            if by_scope := self._below.get((caller, key)):
+                scope = (
+                    max(by_scope, key=self._score) if len(by_scope) > 1 else next(iter(by_scope))
+                )
+                turns[key] = turn = turns.get(key, -1) + 1
+                return by_scope[scope][turn % len(by_scope[scope])]
+        raise AssertionError("every place is indexed under None")
+
+    def _score(self, scope: Scope | None) -> int:
+        """A template serves its online and its target stack: the weights in it tell which runs."""
+        if scope is None:
+            return 0
+        if scope.parent is not None:
+            return self._score(scope.parent)
+        template = self.copier.copy_of(scope.binding.template)
+        weights = list(scope.binding.weights.items())
+        for key, stored in weights[:1] + weights[-1:]:
+            place = None if template is None else find_place(template, key)
+            twin = self.copier.copy_of(stored)
+            if place is None or twin is None or is_lazy(twin) or is_lazy(place.tensor):
+                return -1
+            if internals.storage_id(internals.physical(place.tensor)) != internals.storage_id(twin):
+                return -1
+        return 1

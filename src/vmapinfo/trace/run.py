@@ -1,0 +1,157 @@
+"""One trace: first with large operators skipped, and for real if that does not get through."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vmapinfo import internals
+from vmapinfo.copier import Copier
+from vmapinfo.errors import VmapinfoError
+from vmapinfo.report import Flow
+from vmapinfo.resolve import resolve
+from vmapinfo.resolve.describe import tensordict_keys
+from vmapinfo.resolve.holdings import registered_modules
+from vmapinfo.resolve.loose import LooseStack
+from vmapinfo.resolve.node import Resolved
+from vmapinfo.trace.calls import Recorder
+from vmapinfo.trace.inputs import Arguments, Inputs, make_up
+from vmapinfo.trace.mode import Tracer
+from vmapinfo.trace.placeholder import CannotSkip, Spec, spec_of
+from vmapinfo.trace.placing import Places
+from vmapinfo.trace.skipping import HUGE, Skipper, is_worth_skipping
+from vmapinfo.trace.twin import Twin
+from vmapinfo.trace.values import survey
+
+# A real run holds several tensors as large as its largest.
+_SHARE_OF_MEMORY = 1 / 6
+
+
+@dataclass
+class Run:
+    """``resolved`` is the tree after the run, which differs where the run created weights."""
+
+    before: Resolved
+    resolved: Resolved
+    tracer: Tracer
+    flow: Flow
+    error: Exception | None
+    specs: list[Spec]  # of the inputs that were made up
+    fallback_reason: str | None = None
+
+
+def trace(model: nn.Module, resolved: Resolved, inputs: Inputs, compute: bool) -> Run:
+    """Must be called inside the sandbox. If every guess at the dtypes fails, the first is kept."""
+    runs = (
+        _skipped_or_real(model, resolved, inputs, specs, compute)
+        for specs in inputs.candidates(resolved)
+    )
+    first = next(runs)
+    return first if first.error is None else next((run for run in runs if run.error is None), first)
+
+
+def _skipped_or_real(
+    model: nn.Module, resolved: Resolved, inputs: Inputs, specs: list[Spec], compute: bool
+) -> Run:
+    reason = None
+    if not compute and internals.CAN_SKIP:
+        skipper = Skipper()
+        CannotSkip.raised.clear()
+        with torch.random.fork_rng(devices=[]):
+            run = _attempt(model, resolved, inputs, specs, skipper)
+        if run.error is None and not CannotSkip.raised:
+            return run
+        reason = CannotSkip.raised[0] if CannotSkip.raised else str(run.error)
+        on_meta = all(slot.tensor.is_meta for slot in resolved.slots) and bool(resolved.slots)
+        if skipper.largest_bytes > _memory_bytes() * _SHARE_OF_MEMORY and not on_meta:
+            error = VmapinfoError(
+                f"{reason}. A real run would need {skipper.largest_bytes / 1e9:.1f} GB for one "
+                "tensor alone: use a smaller batch, or compute=True to try it anyway"
+            )
+            error.__cause__ = run.error
+            return replace(run, error=error)
+        del run
+    run = _attempt(model, resolved, inputs, specs, None)
+    if run.error is not None and "require grad" in str(run.error).replace("requires", "require"):
+        with torch.enable_grad():  # the forward differentiates something itself
+            run = _attempt(model, resolved, inputs, specs, None)
+    return replace(run, fallback_reason=reason)
+
+
+def _memory_bytes() -> int:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):
+        return 16 * 10**9
+
+
+def _attempt(
+    model: nn.Module, resolved: Resolved, inputs: Inputs, specs: list[Spec], skipper: Skipper | None
+) -> Run:
+    twin = Twin()
+    copy = twin.copy_model(model)
+    subject = copy.template if isinstance(copy, LooseStack) else copy
+    args, kwargs = _arguments(subject, resolved, inputs, specs, twin, skipper)
+    weights_before = _count_weights(copy)
+    recorder = Recorder(Places(resolved.nodes, twin.copier))
+    recorder.mode = tracer = Tracer(twin, recorder, skipper)
+    recorder.flow.inputs(survey((args, kwargs))[1])
+    error = None
+    try:
+        with tracer:
+            result = copy(*args, **kwargs)
+        recorder.flow.outputs(survey(result, tensordict_keys(subject)[1])[1])
+    except Exception as caught:
+        error = caught
+    finally:
+        flow = recorder.flow.finish()
+    after = resolved
+    if error is None and (resolved.lazy or _count_weights(copy) > weights_before):
+        recorder.detach()
+        after = resolve(copy)
+    return Run(resolved, after, tracer, flow, error, specs)
+
+
+def _count_weights(model: nn.Module) -> int:
+    """Grows when a forward builds its layers on first use."""
+    modules = (module for _, module in registered_modules(model))
+    return sum(weight is not None for module in modules for weight in module._parameters.values())
+
+
+def _arguments(
+    model: nn.Module,
+    resolved: Resolved,
+    inputs: Inputs,
+    specs: list[Spec],
+    twin: Twin,
+    skipper: Skipper | None,
+) -> Arguments:
+    on_meta = bool(resolved.slots) and all(slot.tensor.is_meta for slot in resolved.slots)
+
+    def copy_input(tensor: Tensor) -> Tensor:
+        if on_meta:
+            return tensor.detach().to("meta")
+        if not internals.is_dense(tensor):
+            return twin.copy_tensor(tensor)
+        if skipper and is_worth_skipping(tensor.numel(), tensor.dtype):
+            return skipper.make(spec_of(tensor))
+        if tensor.numel() > HUGE or 0 in tensor.stride():
+            return twin.copy_tensor(tensor)
+        twin_input = torch.empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+        )
+        return twin_input.copy_(tensor).requires_grad_(tensor.requires_grad)
+
+    def made_up(spec: Spec) -> Tensor:
+        size = prod(spec.shape)
+        if skipper and is_worth_skipping(size, spec.dtype):
+            return skipper.make(spec)
+        return make_up(spec, allocate_ids=not skipper or size <= HUGE)
+
+    given: Any = Copier(copy_input).copy((inputs.args, inputs.kwargs))
+    return inputs.arrange(model, [made_up(spec) for spec in specs], *given)

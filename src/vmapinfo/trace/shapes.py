@@ -1,0 +1,231 @@
+"""What an operator would return, without running it.
+
+Meta kernels know nearly every operator, but most are slow Python that first imports torch._dynamo.
+The rules here cover what convolutional nets and MLPs need. Each checks what the real kernel checks,
+and a doubt ends in a real run, which then raises torch's own error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vmapinfo.trace.operators import Operator, tensors_in
+from vmapinfo.trace.placeholder import Spec, contiguous, packed, spec_of
+
+_META = torch.device("meta")
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_ELEMENTWISE = frozenset(
+    "_to_copy clone copy fill zero masked_fill native_dropout uniform normal bernoulli relu where "
+    "hardtanh hardswish hardsigmoid elu leaky_relu gelu silu softplus mish empty_like zeros_like "
+    "ones_like full_like rand_like randn_like".split()
+)
+# Whether these succeed depends on values that are not there.
+_CHECKS_VALUES = ("multinomial", "poisson", "binary_cross_entropy", "linalg", "_linalg", "_assert")
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+_MIXES_DTYPES = frozenset({"cat", "stack", "embedding", "gather", "index", "index_select"})
+
+
+class Doubt(Exception):
+    """No rule vouches for these arguments."""
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise Doubt
+
+
+def predict(op: Any, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The operator's result with a Spec in place of each tensor. Raises if it cannot tell."""
+    tensors = tensors_in((*args, *kwargs.values()))
+    name = operator.name.removesuffix("_") if operator.writes else operator.name
+    _require(operator.is_aten and not name.startswith(_CHECKS_VALUES) and "out" not in kwargs)
+    device = next((t.device for t in tensors if t.dim()), tensors[0].device if tensors else None)
+    _require(name == "copy" or all(t.device == device or not t.dim() for t in tensors))
+    if operator.is_view:
+        return _on_meta(
+            torch.ops.aten.view.default if name == "_unsafe_view" else op, args, kwargs, device
+        )
+    if operator.is_pointwise or name in _ELEMENTWISE:
+        return _elementwise(op, name, args, kwargs, tensors, bool(operator.writes))
+    if name in ("sum", "mean") and len(args) > 1 and args[1]:
+        return _reduction(op, args, kwargs)
+    if name not in _MIXES_DTYPES and len(tensors) > 1:  # meta kernels let wrong dtypes through
+        masks = [t for t in tensors if t.dtype is torch.bool] if "attention" in name else []
+        _require(len(masks) + sum(t.dtype is tensors[0].dtype for t in tensors) == len(tensors))
+    if rule := _RULES.get(operator.name):
+        _require(tensors[0].dtype in _FLOATS and all(t.numel() for t in tensors))
+        return rule(*args)
+    _require(
+        not tensors or tensors[0].dtype in _FLOATS or name in _MIXES_DTYPES or not operator.formula
+    )
+    return _on_meta(op, args, kwargs, kwargs.get("device") or device or torch.get_default_device())
+
+
+def _map(change: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(_map(change, item) for item in value)
+    if isinstance(value, dict):
+        return {name: _map(change, item) for name, item in value.items()}
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def _on_meta(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: Any) -> Any:
+    def meta(t: Tensor) -> Tensor:
+        return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=_META)
+
+    options = {**_map(meta, kwargs), "device": _META} if "device" in kwargs else _map(meta, kwargs)
+    out = op(*_map(meta, args), **options)
+    _require(tensors_in([out]))
+    return _map(lambda t: Spec(t.shape, t.stride(), t.dtype, device), out)
+
+
+def _miniature(tensor: Tensor) -> Tensor:
+    """A real stand-in with sides of at most 2, so that the real kernel settles dtype and layout."""
+    shape = [min(size, 2) for size in tensor.shape]
+    strides = list(packed(shape, _order(tensor), tensor.dtype, tensor.device).strides)
+    strides = [small if large else 0 for small, large in zip(strides, tensor.stride(), strict=True)]
+    device = "cpu" if tensor.is_meta else tensor.device
+    return torch.ones(2 ** len(shape), dtype=tensor.dtype, device=device).as_strided(shape, strides)
+
+
+def _order(tensor: Tensor) -> list[int]:
+    strides, shape = tensor.stride(), tensor.shape
+    return sorted(range(len(shape)), key=lambda dim: (strides[dim], shape[dim] > 1, -dim))
+
+
+def _enlarged(op: Any, args: Any, kwargs: Any, shape: Sequence[int], like: Tensor) -> Any:
+    def enlarge(small: Tensor) -> Spec:
+        return packed(shape, _order(small), small.dtype, kwargs.get("device") or like.device)
+
+    return _map(enlarge, op(*_map(_miniature, args), **_map(_miniature, kwargs)))
+
+
+def _broadcast(*shapes: Sequence[int]) -> list[int]:
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for dim, size in enumerate(shape, len(result) - len(shape)):
+            _require(size in (1, result[dim]) or result[dim] == 1)
+            result[dim] = result[dim] if size == 1 else size
+    return result
+
+
+def _elementwise(
+    op: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor], in_place: bool
+) -> Any:
+    _require(tensors and (in_place or name not in ("normal", "bernoulli")))
+    _require(
+        name not in _DIVISIONS or len(tensors) == 1 or any(t.is_floating_point() for t in tensors)
+    )
+    shape = _broadcast(*(t.shape for t in tensors))
+    _require(not in_place or shape == list(args[0].shape))
+    return _enlarged(op, args, kwargs, shape, max(tensors, key=Tensor.dim))
+
+
+def _reduction(op: Any, args: Any, kwargs: Any) -> Any:
+    source, keep = args[0], len(args) > 2 and args[2]
+    dims = {dim % source.dim() for dim in args[1]}
+    shape = [
+        1 if d in dims else size for d, size in enumerate(source.shape) if keep or d not in dims
+    ]
+    return _enlarged(op, args, kwargs, shape, source)
+
+
+def _matrix_product(rank: int) -> Callable[..., Spec]:
+    def rule(*tensors: Tensor) -> Spec:
+        *bias, left, right = tensors
+        _require(left.dim() == right.dim() == rank and left.shape[:-2] == right.shape[:-2])
+        _require(left.shape[-1] == right.shape[-2])
+        shape = [*left.shape[:-1], right.shape[-1]]
+        _require(not bias or _broadcast(bias[0].shape, shape) == shape)
+        return contiguous(shape, left.dtype, left.device)
+
+    return rule
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    if tensor.dim() not in (4, 5) or not tensor.stride(1):
+        return False
+    reach = tensor.stride(1)
+    for dim in (1, *range(tensor.dim() - 1, 1, -1), 0):
+        if tensor.stride(dim) < reach or (dim == 0 and reach == tensor.stride(1)):
+            return False
+        reach = tensor.stride(dim) * tensor.shape[dim]
+    return True
+
+
+def _image(shape: Sequence[int], *sources: Tensor) -> Spec:
+    """Kernels keep a channels-last layout, and a later .view() depends on it."""
+    dtype, device = sources[0].dtype, sources[0].device
+    if any(map(_is_channels_last, sources)):
+        _require(len(shape) == 4)
+        return packed(shape, (1, 3, 2, 0), dtype, device)
+    return contiguous(shape, dtype, device)
+
+
+def _per_side(option: Sequence[int], sides: int) -> Sequence[int]:
+    return list(option) * sides if len(option) == 1 else option
+
+
+def _convolution(source: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Spec:
+    stride, padding, dilation, transposed, extra, groups = options
+    _require(source.dim() == weight.dim() and groups > 0 and weight.shape[0] % groups == 0)
+    channels = (weight.shape[1] * groups, weight.shape[0])
+    taken, made = reversed(channels) if transposed else channels
+    _require(source.shape[1] == taken and (bias is None or bias.shape == (made,)))
+    sides = []
+    per_side = (
+        _per_side(option, source.dim() - 2) for option in (stride, padding, dilation, extra)
+    )
+    for size, kernel, step, pad, gap, more in zip(
+        source.shape[2:], weight.shape[2:], *per_side, strict=True
+    ):
+        span = gap * (kernel - 1) + 1
+        _require(min(step, gap) > 0 and pad >= 0 and 0 <= more < max(step, gap))
+        grown = (size - 1) * step - 2 * pad + span + more
+        sides.append(grown if transposed else (size + 2 * pad - span) // step + 1)
+    _require(min(sides) > 0)
+    return _image((source.shape[0], made, *sides), source, weight)
+
+
+def _batch_norm(source: Tensor, *rest: Any) -> tuple[Spec, ...]:
+    per_channel, training = rest[:4], rest[4]
+    _require(all(t is None or t.numel() == source.shape[1] for t in per_channel))
+    _require(training or per_channel[2] is not None)
+    saved = contiguous((source.shape[1] if training else 0,), source.dtype, source.device)
+    out = spec_of(source) if source.is_contiguous() else _image(source.shape, source)
+    return out, saved, saved
+
+
+def _max_pool(
+    source: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    ceil: bool = False,
+) -> tuple[Spec, Spec]:
+    _require(source.dim() in (3, 4))
+    sides = []
+    per_side = (_per_side(option, 2) for option in (kernel, stride or kernel, padding, dilation))
+    for size, width, step, pad, gap in zip(source.shape[-2:], *per_side, strict=True):
+        _require(min(width, step, gap) > 0 and 0 <= pad <= width // 2)
+        side = (size + 2 * pad - gap * (width - 1) - 1 + (step - 1 if ceil else 0)) // step + 1
+        sides.append(side - (ceil and (side - 1) * step >= size + pad))
+    _require(min(sides) > 0)
+    out = _image((*source.shape[:-2], *sides), source)
+    return out, out._replace(dtype=torch.int64)
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "mm": _matrix_product(2),
+    "addmm": _matrix_product(2),
+    "bmm": _matrix_product(3),
+    "baddbmm": _matrix_product(3),
+    "convolution": _convolution,
+    "native_batch_norm": _batch_norm,
+    "max_pool2d_with_indices": _max_pool,
+}

@@ -1,0 +1,106 @@
+"""Finds the tensors in whatever a forward takes or returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from vmapinfo import internals
+from vmapinfo.internals import is_lazy
+from vmapinfo.layer import Shape, join_path
+from vmapinfo.resolve.describe import key_text
+
+Named = list[tuple[str, Tensor]]
+
+_MAX_NESTING = 16
+Distribution = torch.distributions.Distribution
+
+
+def survey(value: Any, keys: Sequence[Any] = ()) -> tuple[tuple[Shape, ...], Named]:
+    """The shapes in a value, and its tensors by name. ``keys`` picks entries of a TensorDict."""
+    shapes: list[Shape] = []
+    tensors: Named = []
+    _visit(value, "", keys, shapes, tensors, ())
+    return tuple(shapes), tensors
+
+
+def _visit(
+    value: Any,
+    name: str,
+    keys: Sequence[Any],
+    shapes: list[Shape],
+    tensors: Named,
+    above: tuple[int, ...],
+) -> None:
+    if isinstance(value, Tensor):
+        if not is_lazy(value):
+            shapes.append(shape_of(value))
+            tensors.append((name, value))
+        return
+    if type(value) in internals.ATOMS or id(value) in above or len(above) > _MAX_NESTING:
+        return
+    if isinstance(value, Distribution):
+        with suppress(AttributeError):  # a subclass that skipped Distribution.__init__
+            shapes.append((*value.batch_shape, *value.event_shape))
+        shapes = []  # its parameters carry the data flow, but it is one output
+    for key, part in _parts(value, keys):
+        inner_keys = keys if isinstance(value, (tuple, list)) else ()
+        _visit(
+            part,
+            join_path(name, key) if key else name,
+            inner_keys,
+            shapes,
+            tensors,
+            (*above, id(value)),
+        )
+
+
+def _parts(value: Any, keys: Sequence[Any]) -> Iterable[tuple[str, Any]]:
+    if isinstance(value, PackedSequence):
+        return [("", value.data)]
+    if isinstance(value, (tuple, list)):
+        return [("", part) for part in value]
+    if internals.is_tensor_collection(value):
+        if keys:
+            return [(key_text(key), _entry(value, key)) for key in keys]
+        return internals.tensordict_items(value)
+    if isinstance(value, Mapping):
+        return [(key_text(key), part) for key, part in value.items()]
+    if isinstance(value, Distribution):
+        return [("", part) for part in vars(value).values()]
+    if dataclasses.is_dataclass(type(value)):
+        return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    if isinstance(value, torch.nn.Module) or callable(value):
+        return ()
+    return [
+        (k, part) for k, part in getattr(value, "__dict__", {}).items() if not k.startswith("_")
+    ]
+
+
+def _entry(td: Any, key: Any) -> Any:
+    for step in key if isinstance(key, tuple) else (key,):
+        if internals.is_lazy_stack(td):
+            return [_entry(part, key) for part in td.tensordicts]
+        if not internals.is_tensor_collection(td):
+            return None
+        td, key = dict(internals.tensordict_items(td)).get(step), key[1:]
+    return td
+
+
+def shape_of(tensor: Tensor) -> Shape:
+    """A nested tensor's ragged dimension reads -1."""
+    if not tensor.is_nested:
+        return tuple(tensor.shape)
+    sizes = []
+    for dim in range(tensor.dim()):
+        size: Any = None
+        with suppress(RuntimeError):
+            size = tensor.size(dim)
+        sizes.append(size if type(size) is int else -1)
+    return tuple(sizes)
