@@ -1,0 +1,84 @@
+"""``summarize``: resolve, trace if there are inputs, and freeze the result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from vmapinfo.errors import TraceError
+from vmapinfo.freeze import freeze
+from vmapinfo.health import health_notes
+from vmapinfo.members.optimizer import inspect_optimizer
+from vmapinfo.members.stats import measure
+from vmapinfo.resolve import require_model, resolve
+from vmapinfo.resolve.loose import LooseStack
+from vmapinfo.summary import Summary
+from vmapinfo.trace.findings import failed_path, failure_message, idle_paths, run_notes
+from vmapinfo.trace.inputs import parse_inputs
+from vmapinfo.trace.run import trace
+from vmapinfo.trace.sandbox import sandbox
+
+InputSize = Sequence[int] | Sequence[Sequence[int]] | Mapping[Any, Sequence[int]]
+Dtypes = torch.dtype | Sequence[torch.dtype | None] | Mapping[Any, torch.dtype]
+
+
+def summarize(
+    model: nn.Module,
+    *inputs: Any,
+    input_size: InputSize | None = None,
+    dtypes: Dtypes | None = None,
+    input_kwargs: Mapping[str, Any] | None = None,
+    env: Any = None,
+    params: Any = None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
+    stats: bool = False,
+    compute: bool = False,
+) -> Summary:
+    """The layers of a model with their counts; given inputs, also their shapes and MACs.
+
+    The model, the inputs and the random generators are left as they were.
+
+    Args:
+        model: any module, with or without stacked weights.
+        inputs: the forward's positional arguments.
+        input_size: shapes to make inputs from instead, batch included: one shape, a list of
+            shapes, or a dict of shapes by TensorDict key or keyword.
+        dtypes: the dtypes of those inputs, where the model's own would be wrong.
+        input_kwargs: the forward's keyword arguments.
+        env: a TorchRL environment, from whose specs the input is made.
+        params: stacked weights to run ``model`` with, as their template: a TensorDict, a dict,
+            or the pair from ``torch.func.stack_module_state``.
+        optimizer: adds the size of its state, and notes trainable weights that it lacks.
+        stats: reads the weights, and adds each member's statistics.
+        compute: does all the arithmetic, instead of skipping large operators.
+
+    Raises:
+        TraceError: the forward failed.
+    """
+    model = require_model(model)
+    if params is not None:
+        model = LooseStack(model, params)
+    with sandbox():
+        given = parse_inputs(inputs, input_size, dtypes, input_kwargs, env)
+        resolved = resolve(model)
+        state, notes = inspect_optimizer(optimizer, resolved)
+        measured = measure(resolved.slots) if stats else {}
+        if given is None:
+            run, root = None, freeze(resolved.root, None, (), measured)
+            notes[:0] = resolved.notes
+        else:
+            run = trace(model, resolved, given, compute)
+            idle = idle_paths(run)
+            root = freeze(run.resolved.root, run.tracer.recorder.records, idle, measured)
+            notes[:0] = (*run.resolved.notes, *run_notes(run, idle))
+    if stats:
+        notes[:0] = health_notes(root)
+    summary = Summary(root, tuple(notes), run.flow if run else None, state)
+    if run and run.error is not None:
+        error = TraceError(failure_message(run))
+        error.path, error.summary = failed_path(run), summary
+        raise error from run.error
+    return summary

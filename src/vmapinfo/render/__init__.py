@@ -1,0 +1,1 @@
+"""From a report to rows, and from those to text, data files, HTML and pictures. No torch."""

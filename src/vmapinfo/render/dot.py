@@ -1,0 +1,219 @@
+"""The model as a Graphviz graph: traced data flow, or without a trace the containment tree."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import graphviz
+
+from vmapinfo.layer import CENTRALIZED, DECENTRALIZED, NOT_RUN, TARGET, Layer
+from vmapinfo.render.rows import Row, build_rows, check_depth, innermost
+from vmapinfo.render.table import shorten
+from vmapinfo.render.words import count_text, printable, shape_text, stack_text
+from vmapinfo.report import Flow, Report
+
+_FONT = "Helvetica"
+_CONFIG_WIDTH = 28
+_CONTAINERS = ("ModuleList", "ModuleDict")
+_LABELS_PER_EDGE = 4
+_SEPARATE = {"color": "#7e22ce", "fillcolor": "#f3e8ff"}
+_SHARED = {"color": "#047857", "fillcolor": "#d1fae5"}
+_INACTIVE = {"color": "#9ca3af", "fillcolor": "#f3f4f6"}
+_LAYER = {"color": "#1d4ed8", "fillcolor": "#dbeafe"}
+
+
+def _label(*lines: str) -> Any:
+    """Graphviz reads backslashes, entities and <…> in a label, so all three are disarmed."""
+    safe = (printable(line).replace("\\", "\\\\").replace("&", "&amp;") for line in lines if line)
+    return graphviz.nohtml("\\n".join(safe))
+
+
+def to_dot(report: Report, depth: int | None) -> str:
+    check_depth(depth)
+    graph = graphviz.Digraph(
+        graph_attr={
+            "fontname": _FONT,
+            "fontsize": "11",
+            "ranksep": "0.25",
+            "nodesep": "0.3",
+            "labeljust": "l",
+            "bgcolor": "white",
+            "compound": "true",
+        },
+        node_attr={
+            "fontname": _FONT,
+            "fontsize": "11",
+            "shape": "box",
+            "style": "rounded,filled",
+            "fillcolor": "white",
+            "color": "#6b7280",
+            "height": "0.3",
+        },
+        edge_attr={"fontname": _FONT, "fontsize": "9", "color": "#4b5563", "arrowsize": "0.7"},
+    )
+    if report.flow is None:
+        graph.attr(rankdir="LR", nodesep="0.12", ranksep="0.4")
+        _containment(graph, build_rows(report.root, depth, expand=False, buffers=False), "n", ())
+    else:
+        _FlowPicture(report.root, report.flow).draw(graph, depth)
+    return str(graph.source)
+
+
+def _wiring(owner_tags: tuple[str, ...]) -> str:
+    return next((tag for tag in owner_tags if tag in (CENTRALIZED, DECENTRALIZED)), "")
+
+
+def _params(layer: Layer) -> str:
+    if layer.target_params and not layer.params:
+        return f"{layer.target_params:,} target params"
+    count = count_text(layer.params, layer.lazy)
+    if layer.copies > 1 and not layer.lazy and layer.copies * layer.params_each == layer.params > 0:
+        count = f"{layer.copies:,} × {layer.params_each:,}"
+    return count and f"{count} params"
+
+
+def _stack_style(template: Layer, tags: tuple[str, ...], wiring: str) -> dict[str, str]:
+    """Green and dashed is shared, purple is separate; a heavy border is centralized."""
+    shared = template.stacks[-1].shared_by is not None
+    colours = _INACTIVE if TARGET in tags else _SHARED if shared else _SEPARATE
+    style = "rounded,filled,dashed" if shared else "rounded,filled"
+    return {**colours, "style": style, "penwidth": "3.5" if wiring == CENTRALIZED else "1.2"}
+
+
+def _containment(graph: Any, row: Row, name: str, owner_tags: tuple[str, ...]) -> None:
+    style = _LAYER if row.totals.params and not row.children else {}
+    if row.stacks and row.layer:
+        style = _stack_style(row.layer, row.tags, _wiring(owner_tags))
+    config = f"({shorten(row.config, _CONFIG_WIDTH)})" if row.config and not row.stacks else ""
+    count = count_text(row.totals.params, row.totals.lazy)
+    label = _label(row.title + config, row.keys, ", ".join(row.tags), count and f"{count} params")
+    graph.node(name, label, **style)
+    for position, child in enumerate(row.children):
+        _containment(graph, child, f"{name}_{position}", row.tags)
+        graph.edge(name, f"{name}_{position}", arrowhead="none", style="dotted")
+
+
+class _FlowPicture:
+    def __init__(self, root: Layer, flow: Flow) -> None:
+        self.root, self.flow = root, flow
+        self.names: dict[int, str] = {}  # the graph node that each vertex is drawn as
+        self.whole: set[str] = set()  # graph nodes that stand for one vertex alone
+        self.at_path: dict[str, list[int]] = defaultdict(list)
+        self.entrances: dict[str, tuple[str, set[str]]] = {}  # a stack's first node → box, nodes
+        self.drawn = 0
+        for position, vertex in enumerate(flow.vertices):
+            if vertex.kind in ("layer", "op"):
+                self.at_path[vertex.path].append(position)
+
+    def draw(self, graph: Any, depth: int | None) -> None:
+        for position, vertex in enumerate(self.flow.vertices):
+            if vertex.kind in ("input", "output"):
+                self._node(
+                    graph,
+                    [position],
+                    _label(vertex.label),
+                    shape="oval",
+                    fillcolor="#fef9c3",
+                    color="#a16207",
+                )
+        self._layer(graph, self.root, depth, "", ())
+        labels: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+        for edge in self.flow.edges:
+            source, target = self.names[edge.source], self.names[edge.target]
+            if source != target or source in self.whole:
+                key = (
+                    ""
+                    if edge.key
+                    in (self.flow.vertices[end].label for end in (edge.source, edge.target))
+                    else edge.key
+                )
+                labels[source, target][
+                    f" {key} {shape_text(edge.shape)}" if key else f" {shape_text(edge.shape)}"
+                ] = None
+        for (source, target), texts in labels.items():
+            more = [" …"] if len(texts) > _LABELS_PER_EDGE else []
+            # An arrow into a stack stops at its box, instead of crossing the title.
+            box, inside = self.entrances.get(target, ("", {source}))
+            head = {} if source in inside else {"lhead": box, "minlen": "2"}
+            graph.edge(source, target, _label(*list(texts)[:_LABELS_PER_EDGE], *more), **head)
+
+    def _name(self) -> str:
+        self.drawn += 1
+        return f"n{self.drawn}"
+
+    def _node(self, graph: Any, vertices: list[int], label: Any, **style: str) -> None:
+        name = self._name()
+        graph.node(name, label, **style)
+        self.names.update(dict.fromkeys(vertices, name))
+        if len(vertices) == 1:
+            self.whole.add(name)
+
+    def _layer(
+        self, graph: Any, layer: Layer, depth: int | None, prefix: str, owner_tags: tuple[str, ...]
+    ) -> None:
+        """``prefix`` holds the names of the wrappers above that got no box of their own."""
+        shown = innermost(layer)
+        name = prefix + layer.name
+        own = self.at_path.get(shown.path, [])
+        is_closed = depth == 0 or not shown.children or TARGET in layer.tags
+        # A layer that called none of its children, such as attention, is one step of the flow.
+        is_closed = is_closed or any(self.flow.vertices[at].kind == "layer" for at in own)
+        title, remarks, style = shown.type, list(layer.tags), dict[str, str]()
+        if layer.stack:
+            wiring = _wiring(owner_tags)
+            title, remarks = (
+                stack_text(shown.stacks, shown.type),
+                [*filter(None, [wiring]), *remarks],
+            )
+            style = _stack_style(shown, layer.tags, wiring)
+        elif shown.config and is_closed:
+            title += f"({shorten(' '.join(shown.config.split()), _CONFIG_WIDTH)})"
+        if shown.same_as is not None and (shown.weights or not shown.config):
+            remarks += [f"same as {shown.same_as or 'the model'}"]
+        title = f"{name}: {title}" if name else title
+        if is_closed:
+            inside = [at for part in layer.walk() for at in self.at_path.get(part.path, ())]
+            if inside or layer.params or layer.target_params or layer is self.root:
+                style = style or (
+                    _INACTIVE if NOT_RUN in layer.tags else _LAYER if layer.params else {}
+                )
+                self._node(
+                    graph,
+                    inside,
+                    _label(title, ", ".join(remarks), _params(layer)),
+                    tooltip=_label(layer.path or title),
+                    **style,
+                )
+            return
+        below = None if depth is None else depth - 1
+        is_wrapper = layer is self.root or len(shown.children) == 1 or shown.type in _CONTAINERS
+        if is_wrapper and not layer.stack:
+            self._contents(graph, shown, below, f"{name}." if name else "")
+            return
+        cluster, first = f"cluster_{self._name()}", self.drawn + 1
+        with graph.subgraph(name=cluster) as box:
+            style = style or {"style": "rounded", "color": "#d1d5db", "penwidth": "1"}
+            box.attr(
+                label=_label(title, ", ".join(filter(None, [*remarks, _params(layer)]))), **style
+            )
+            self._contents(box, shown, below, "")
+        if layer.stack:
+            self.entrances[f"n{first}"] = (
+                cluster,
+                {f"n{at}" for at in range(first, self.drawn + 1)},
+            )
+
+    def _contents(self, graph: Any, layer: Layer, depth: int | None, prefix: str) -> None:
+        for at in self.at_path.get(layer.path, ()):
+            self._node(
+                graph,
+                [at],
+                _label(self.flow.vertices[at].label),
+                shape="oval",
+                fontsize="9",
+                height="0.25",
+                width="0.4",
+            )
+        for child in layer.children:
+            self._layer(graph, child, depth, prefix, layer.tags)

@@ -1,0 +1,44 @@
+"""The table as GitHub-flavoured Markdown."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from vmapinfo.render import footer
+from vmapinfo.render.columns import rows_and_columns
+from vmapinfo.report import Report
+
+# An underscore inside a word is never markup. The last two stop bare links and mentions.
+_MARKUP = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|@")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def _text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", text).translate(_ENTITIES)
+
+
+def _line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def to_markdown(report: Report, depth: int | None, keys: Sequence[str] | None, expand: bool) -> str:
+    top, columns = rows_and_columns(report, depth, keys, expand)
+    lines = [
+        _line(["Layer", *(column.header for column in columns)]),
+        _line([":--", *("--:" if column.numeric else ":--" for column in columns)]),
+    ]
+    for row, prefix, _ in top.walk():
+        label = row.title + (f"({row.config})" if row.config else "")
+        label = " ".join(
+            filter(None, [label, f"({', '.join(row.tags)})" if row.tags else "", row.keys])
+        )
+        cells = [(column, column.cell(row, report).replace("\n", ", ")) for column in columns]
+        figures = (_text(cell) if column.key == "dtype" else cell for column, cell in cells)
+        lines.append(_line([prefix.replace(" ", "\u00a0") + _text(label), *figures]))
+    lines += ["", *(f"- **{name}** {_text(text)}" for name, text in footer.totals(report))]
+    lines += [f"- *{_text(code)}*: {_text(text)}" for code, text in footer.notes(report)]
+    if health := footer.health(report):
+        lines += ["", _line(footer.HEALTH_HEADERS), _line([":--"] * len(footer.HEALTH_HEADERS))]
+        lines += [_line(map(_text, row)) for row in health]
+    return "\n".join(lines) + "\n"

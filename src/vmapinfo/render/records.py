@@ -1,0 +1,61 @@
+"""One flat record for each layer, as dicts and as CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+from typing import Any
+
+from vmapinfo.layer import Layer, add_up
+from vmapinfo.render.words import printable, shape_text
+from vmapinfo.report import Report
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def to_records(report: Report) -> list[dict[str, Any]]:
+    return [_record(layer) for layer in report.root.walk()]
+
+
+def _record(layer: Layer) -> dict[str, Any]:
+    return {
+        "path": layer.path,
+        "type": layer.type,
+        "config": layer.config,
+        "depth": layer.path.count(".") + bool(layer.path),
+        "copies": layer.copies,
+        "params_each": layer.params_each,
+        "params": layer.params,
+        "own_params": add_up(layer.weights).params,
+        "trainable_params": layer.trainable_params,
+        "target_params": layer.target_params,
+        "buffers": layer.buffers,
+        "param_bytes": layer.param_bytes,
+        "params_exact": not layer.lazy,
+        "macs": layer.macs,
+        "own_macs": layer.own_macs,
+        "macs_exact": None if layer.macs is None else not layer.totals.uncounted,
+        "input_shapes": " ".join(map(shape_text, layer.input_shapes)),
+        "output_shapes": " ".join(map(shape_text, layer.output_shapes)),
+        "in_keys": ", ".join(layer.in_keys),
+        "out_keys": ", ".join(layer.out_keys),
+        "tags": ", ".join(layer.tags),
+        "same_as": layer.same_as,
+    }
+
+
+def to_csv(report: Report) -> str:
+    records = to_records(report)
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(records[0])
+    writer.writerows([_inert(value) for value in record.values()] for record in records)
+    return text.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from reading text as a formula."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

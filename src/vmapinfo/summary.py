@@ -1,0 +1,102 @@
+"""The result of ``summarize``, and the ways to show and store it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from vmapinfo.render import table, tree
+from vmapinfo.report import Report
+
+
+class Summary(Report):
+    """A model's layers and figures. It is plain data, and holds no module or tensor."""
+
+    def __repr__(self) -> str:
+        return self.table()
+
+    def table(
+        self, depth: int | None = None, columns: Sequence[str] | None = None, expand: bool = False
+    ) -> str:
+        """The layers as a plain-text table, with totals and notes.
+
+        Args:
+            depth: how many levels to show below the model; all by default.
+            columns: any of input, output, params_each, params, share, trainable, targets,
+                buffers, dtype, bytes, kernel_size and macs. By default, those that say something.
+            expand: gives every member, and every one of a run of identical layers, its own rows.
+        """
+        return table.to_text(self, depth, columns, expand)
+
+    def tree(self, depth: int | None = None, counts: bool = True) -> str:
+        """The un-stacked model as ``print(model)`` would show it, with counts as comments."""
+        return tree.to_tree(self.root, depth, counts)
+
+    def show(
+        self, depth: int | None = None, columns: Sequence[str] | None = None, expand: bool = False
+    ) -> None:
+        """Prints the table in colour, fitted to the terminal."""
+        from vmapinfo.render.terminal import show
+
+        show(self, depth, columns, expand)
+
+    def to_json(self) -> str:
+        """Strict, versioned JSON from which ``from_json`` restores everything."""
+        from vmapinfo.render.json_format import dumps
+
+        return dumps(self)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Summary:
+        from vmapinfo.render.json_format import loads
+
+        return cls(**vars(loads(text)))
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """One flat dict for each layer, ready for ``pandas.DataFrame``."""
+        from vmapinfo.render.records import to_records
+
+        return to_records(self)
+
+    def to_csv(self) -> str:
+        from vmapinfo.render.records import to_csv
+
+        return to_csv(self)
+
+    def to_markdown(
+        self, depth: int | None = None, columns: Sequence[str] | None = None, expand: bool = False
+    ) -> str:
+        from vmapinfo.render.markdown import to_markdown
+
+        return to_markdown(self, depth, columns, expand)
+
+    def to_html(
+        self, depth: int | None = None, columns: Sequence[str] | None = None, expand: bool = False
+    ) -> str:
+        """A collapsible tree as an HTML fragment, with no script and no outside resource."""
+        from vmapinfo.render.html import to_html
+
+        return to_html(self, depth, columns, expand)
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
+
+    def to_dot(self, depth: int | None = None) -> str:
+        """The traced data flow in Graphviz's language; without inputs, the containment tree."""
+        from vmapinfo.render.dot import to_dot
+
+        return to_dot(self, depth)
+
+    def save(
+        self,
+        file: str | os.PathLike[str],
+        *,
+        depth: int | None = None,
+        columns: Sequence[str] | None = None,
+        expand: bool = False,
+    ) -> None:
+        """Writes .txt, .md, .csv, .json, .html, .dot, .svg or .png: the whole file or nothing."""
+        from vmapinfo.render.formats import save
+
+        save(self, file, depth, columns, expand)

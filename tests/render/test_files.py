@@ -1,0 +1,93 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from nets import team
+
+from vmapinfo import Summary, summarize
+from vmapinfo.render import json_format
+
+VERSION_1 = Path(__file__).parents[1] / "data" / "summary_v1.json"
+
+
+def test_a_version_1_file_opens_whole():
+    """It holds 3 agents of 6-8-2 with a NaN in agent 1, traced on 4 rows, with stats and Adam."""
+    summary = Summary.from_json(VERSION_1.read_text())
+    assert (summary.params, summary.macs, summary["agent_networks"].copies) == (222, 4 * 3 * 64, 3)
+    assert [(note.code, note.path) for note in summary.notes] == [
+        ("non-finite", "agent_networks.1.0")
+    ]
+    assert (summary.optimizer.type, len(summary.flow.edges)) == ("Adam", 4)
+    assert json.loads(summary.to_json(), parse_constant=pytest.fail) == json.loads(
+        VERSION_1.read_text()
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_byte_order_marks_and_crlf(encoding):
+    text = json.dumps(json.loads(VERSION_1.read_text()), indent=2).replace("\n", "\r\n")
+    expected = Summary.from_json(VERSION_1.read_text())
+    assert (
+        Summary.from_json(text.encode(encoding)) == Summary.from_json("\ufeff" + text) == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("spoil", "clue"),
+    [
+        (lambda text: text[:200], "truncated"),
+        (lambda _: "", "empty"),
+        (lambda _: "summary.json", "not JSON"),
+        (lambda _: b"\x80\x02\xff", "not Unicode"),
+        (lambda _: '{"name": "x"}', "not a vmapinfo summary"),
+        (lambda _: "[" * 100_000, "nested too deeply"),
+        (lambda text: text.replace('"version":1', '"version":2'), "newer"),
+        (lambda text: text.replace('"count":144', '"count":"many"'), "count is not a count"),
+        (lambda text: text.replace('"count":144', '"count":145'), "totals"),
+        (lambda text: text.replace('"size":3', '"size":4'), "contradicts"),
+        (lambda text: text.replace('"NaN"', "NaN"), "strict"),
+        (lambda text: text.replace('"source":0', '"source":99'), "flow"),
+    ],
+)
+def test_bad_json_names_the_cause(spoil, clue):
+    with pytest.raises(ValueError, match=clue):
+        Summary.from_json(spoil(VERSION_1.read_text()))
+
+
+def test_oversized_json():
+    with pytest.raises(ValueError, match="too large"):
+        Summary.from_json(bytes(json_format.MAX_BYTES + 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("a.txt", "Layer"),
+        ("a.md", "| Layer"),
+        ("a.csv", "path,"),
+        ("a.JSON", "{"),
+        ("a.html", "<!DOCTYPE"),
+        ("a.dot", "digraph"),
+    ],
+)
+def test_save_picks_the_format(tmp_path, name, start):
+    summarize(team()).save(tmp_path / name)
+    assert (tmp_path / name).read_text("utf-8").startswith(start)
+
+
+def test_save_never_leaves_half_a_file(tmp_path, monkeypatch):
+    summary, file = summarize(team()), tmp_path / "a.json"
+    file.write_text("earlier")
+    with pytest.raises(ValueError, match=r"\.json"):
+        summary.save(tmp_path / "a.xlsx")
+    with pytest.raises(FileNotFoundError, match="create it"):
+        summary.save(tmp_path / "nowhere" / "a.json")
+
+    def full_disk(*_):
+        raise OSError("no space left")
+
+    monkeypatch.setattr(os, "replace", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        summary.save(file)
+    assert (list(tmp_path.iterdir()), file.read_text()) == ([file], "earlier")

@@ -1,0 +1,111 @@
+import shutil
+import sys
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from nets import Holder, mlp, observations, policy, team
+from torch import nn
+from zoo import ZOO
+
+from vmapinfo import VmapinfoError, summarize
+
+pygraphviz = pytest.importorskip("pygraphviz")
+
+
+def parsed(summary, depth=None):
+    return pygraphviz.AGraph(string=summary.to_dot(depth))
+
+
+def edges(summary, depth=None):
+    def name(node):
+        return node.attr["label"].split("\\n")[0].split(":")[0]
+
+    graph = parsed(summary, depth)
+    return {(name(source), name(target)) for source, target in graph.edges()}
+
+
+def test_branches_and_skip_connections_are_true():
+    def run(m, x):
+        hidden = m.stem(x)
+        out = m.right(m.same(hidden))
+        out += hidden
+        return m.head(torch.cat([out, m.left(x)], 1).relu())
+
+    parts = {name: nn.Linear(4, 4) for name in ("stem", "left", "right")}
+    model = Holder(run, head=nn.Linear(8, 1), same=nn.Identity(), **parts)
+    joint = "add, cat"
+    for rows in (2, 10_000):
+        assert edges(summarize(model, input_size=(rows, 4))) == {
+            ("input", "stem"),
+            ("input", "left"),
+            ("stem", "same"),
+            ("same", "right"),
+            ("stem", joint),
+            ("right", joint),
+            ("left", joint),
+            (joint, "head"),
+            ("head", "output"),
+        }
+
+
+def test_writing_into_a_slice_carries_the_flow():
+    def run(m, x):
+        out = torch.zeros(2, 4)
+        out[:, :2], out[:, 2:] = m.a(x), m.b(x)
+        return out
+
+    found = edges(summarize(Holder(run, a=nn.Linear(3, 2), b=nn.Linear(3, 2)), torch.randn(2, 3)))
+    assert {("a", "copy"), ("b", "copy"), ("copy", "output")} <= found
+
+
+def test_depth_closes_layers():
+    summary = summarize(nn.Sequential(mlp(4, 4, 4), mlp(4, 2)), input_size=(1, 4))
+    assert edges(summary, 1) == {("input", "0"), ("0", "1"), ("1", "output")}
+
+
+def test_edges_carry_shapes_and_keys():
+    graph = parsed(summarize(policy(team(6, 4)), observations(5, 3)))
+    assert any("loc [5, 3, 2]" in edge.attr["label"] for edge in graph.edges())
+    assert {"observation", "action"} <= {node.attr["label"] for node in graph.nodes()}
+
+
+def test_a_stack_is_one_box_whose_look_tells_its_kind():
+    def box(**options):
+        graph = parsed(summarize(team(**options), input_size=(1, options.get("agents", 3), 6)))
+        (cluster,) = graph.subgraphs()
+        assert len(graph.nodes()) == 5
+        return {name: cluster.graph_attr[name] for name in ("label", "fillcolor", "penwidth")}
+
+    assert "200 agents × MLP" in box(agents=200)["label"]
+    looks = {
+        (b["fillcolor"], b["penwidth"])
+        for b in (box(share=s, central=c) for s in (0, 1) for c in (0, 1))
+    }
+    assert len(looks) == 4
+
+
+def test_without_inputs_only_containment_is_drawn():
+    assert edges(summarize(mlp(2, 3, 2))) == {("Sequential", name) for name in "012"}
+
+
+@pytest.mark.parametrize(
+    "name", ["loss_sac_of_teams", "loss_ppo_with_shared_trunk", "transformer_encoder_with_padding"]
+)
+def test_pictures_render(name, tmp_path):
+    case = ZOO[name](2)
+    summarize(case.model, *case.inputs).save(tmp_path / "a.png")
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_names_stay_text(tmp_path):
+    name = '<b>"x" &lt; \\N \\l}\\'
+    summarize(nn.ModuleDict({name: nn.ReLU()})).save(tmp_path / "a.svg")
+    assert f"{name}: ReLU" in ElementTree.parse(tmp_path / "a.svg").getroot().itertext()
+
+
+def test_without_graphviz_the_error_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    with pytest.raises(VmapinfoError, match=r"\[graph\]"):
+        summarize(team()).save(tmp_path / "a.svg")
