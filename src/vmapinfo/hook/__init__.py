@@ -1,0 +1,1 @@
+"""What ``vmapinfo.torchinfo`` puts in the place of torchinfo's internals."""

@@ -1,0 +1,61 @@
+"""Plays a trace back through an un-stacked model that cannot run, so that hooks see every call."""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vmapinfo.layer import Shape
+from vmapinfo.members.unstack import Unstacker
+from vmapinfo.resolve.node import Node
+from vmapinfo.trace.calls import Call
+
+
+class Replay:
+    """``root`` is the tree after the run, whose lazy weights have their shapes."""
+
+    def __init__(self, root: Node, calls: list[Call]) -> None:
+        self._unstacker = Unstacker(plain_stores=True)
+        self.model = self._unstacker.build(root)
+        self._nodes = {node.path: node for node in root.walk()}
+        self._calls = calls
+        self._playing: list[tuple[Call, dict[Node, int]]] = []
+        self._dtype = next((p.dtype for p in self.model.parameters()), torch.get_default_dtype())
+        for module in self._unstacker.modules.values():
+            module._forward_pre_hooks.clear()
+            module._forward_hooks.clear()
+            if not isinstance(module, torch.jit.ScriptModule):
+                module.__dict__["forward"] = self._forward
+
+    def play(self) -> None:
+        self._play(self._calls, {})
+
+    def _play(self, calls: list[Call], chosen: dict[Node, int]) -> None:
+        for call in calls:
+            node = self._nodes[call.node.path]
+            stacks = _stacks_above(node)
+            ranges = [
+                [chosen[s]] if s in chosen else range(s.stack.size) for s in stacks if s.stack
+            ]
+            for index in product(*ranges):
+                module: nn.Module = self._unstacker.modules[node, index]
+                if not isinstance(module, torch.jit.ScriptModule):
+                    self._playing.append((call, dict(zip(stacks, index, strict=True))))
+                    module(*self._stand_ins(call.input_shapes))
+
+    def _forward(self, *_: Any) -> Any:
+        call, chosen = self._playing.pop()
+        self._play(call.inner, chosen)
+        return next(iter(self._stand_ins(call.output_shapes)), None)
+
+    def _stand_ins(self, shapes: tuple[Shape, ...]) -> list[Tensor]:
+        return [torch.empty(shape, dtype=self._dtype, device="meta") for shape in shapes[:1]]
+
+
+def _stacks_above(node: Node) -> list[Node]:
+    if node.parent is None:
+        return []
+    return _stacks_above(node.parent) + ([node.parent] if node.parent.stack else [])

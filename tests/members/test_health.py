@@ -1,0 +1,84 @@
+import pytest
+import torch
+from nets import Holder, mlp, team, team_sac
+from oracles import codes
+from torch import nn
+
+from vmapinfo import Summary, assign, extract, summarize
+
+
+@pytest.mark.parametrize(("agents", "width"), [(3, 8), (40, 2000), (2, 50_000)])
+def test_statistics_match_each_members_own(agents, width):
+    net = team(agents=agents, cells=[width])
+    net(torch.randn(2, agents, 6)).sum().backward()
+    stacked = net.params["0", "weight"]
+    stacked.data += 100
+    stats = summarize(net, stats=True)["agent_networks.*.0"].weights[0].stats
+    members = stacked.double().unbind()
+    assert stats.mean == pytest.approx([member.mean().item() for member in members])
+    assert stats.std == pytest.approx([member.std().item() for member in members])
+    assert stats.norm == pytest.approx([member.norm().item() for member in members])
+    assert stats.grad_norm == pytest.approx([grad.double().norm().item() for grad in stacked.grad])
+
+
+def test_a_non_finite_value_is_traced_to_its_member():
+    net = team()
+    net.params["0", "weight"].data[1, 0, :2] = torch.tensor([torch.nan, torch.inf])
+    net.params["2", "bias"].grad = torch.tensor([[0, 0], [0, 0], [torch.nan, 0]])
+    summary = summarize(net, stats=True)
+    assert [(note.code, note.path) for note in summary.notes] == [
+        ("non-finite", "agent_networks.1.0"),
+        ("non-finite", "agent_networks.2.2"),
+    ]
+    assert summary["agent_networks.1.0"].weights[0].stats.non_finite == (2,)
+    assert Summary.from_json(summary.to_json()) == summary
+
+
+def test_in_nested_stacks_too():
+    loss = team_sac()
+    loss.qvalue_network_params["module", "params", "2", "bias"].data[1, 0] = torch.nan
+    notes = [note.path for note in summarize(loss, stats=True).notes if note.code == "non-finite"]
+    assert notes == ["qvalue_network.1.module.agent_networks.0.2"]
+
+
+def test_the_table_stays_compact_and_names_who_stands_out():
+    net = team(agents=1000)
+    net.params["0", "weight"].data[617] *= 50
+    lines = str(summarize(net, stats=True)).splitlines()
+    assert len(lines) < 25
+    assert max(map(len, lines)) <= 100
+    assert "norm: 617" in next(line for line in lines if "0.weight" in line)
+
+
+def test_identical_members():
+    net = team()
+    nn.init.zeros_(net.params["0", "bias"])
+    assert summarize(net, stats=True).notes == summarize(team(share=True), stats=True).notes == ()
+    assign(net, 2, extract(net, 0))
+    (note,) = summarize(net, stats=True).notes
+    assert (note.code, note.message.endswith("0, 2.")) == ("identical-members", True)
+
+
+def test_weights_without_values_say_so():
+    assert "no-stats" in codes(summarize(mlp(2, 2).to("meta"), stats=True))
+    assert "no-stats" in codes(summarize(team(None), input_size=(1, 3, 6), stats=True))
+
+
+def test_optimizer_state_and_what_it_misses():
+    model = Holder(actor=team(), critic=team(), frozen=mlp(2, 2).requires_grad_(False))
+    optimizer = torch.optim.Adam(model.actor.parameters())
+    model.actor(torch.randn(1, 3, 6)).sum().backward()
+    optimizer.step()
+    summary = summarize(model, optimizer=optimizer)
+    assert summary.optimizer.nbytes == 4 * (2 * 222 + 4)  # two moments, and a step for each tensor
+    assert [(note.code, note.path) for note in summary.notes] == [("not-optimized", "critic")]
+    assert (
+        summarize(model, optimizer=[optimizer, torch.optim.SGD(model.critic.parameters(), 1)]).notes
+        == ()
+    )
+
+
+def test_an_optimizer_over_a_stale_template_holds_nothing_that_trains():
+    loss = team_sac()
+    summary = summarize(loss, optimizer=torch.optim.SGD(loss.qvalue_network.parameters(), 1))
+    assert "qvalue_network" in [note.path for note in summary.notes if note.code == "not-optimized"]

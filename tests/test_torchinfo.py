@@ -1,0 +1,107 @@
+"""Stock torchinfo is the oracle: on plain models, and on hand-written twins."""
+
+import inspect
+
+import pytest
+import torchinfo
+from hypothesis import given
+from hypothesis import strategies as st
+from nets import Holder, ensemble, mlp, observations, team, team_specs
+from oracles import snapshot
+from torch import nn
+from torchinfo import summary as stock
+from zoo import ZOO
+
+from vmapinfo import VmapinfoError
+from vmapinfo.torchinfo import install, summary
+
+COLUMNS = [column.value for column in torchinfo.ColumnSettings]
+settings = st.fixed_dictionaries(
+    {
+        "col_names": st.lists(st.sampled_from(COLUMNS), min_size=1, unique=True),
+        "row_settings": st.lists(
+            st.sampled_from([row.value for row in torchinfo.RowSettings]), unique=True
+        ),
+        "depth": st.integers(0, 4),
+        "verbose": st.integers(0, 2),
+        "mode": st.sampled_from([None, "train", "eval"]),
+    }
+)
+PLAIN = [
+    "tied_weights",
+    "reused_block",
+    "layers_in_plain_containers",
+    "parametrized_and_pruned",
+    "grouped_and_transposed_convolutions",
+    "attention_module",
+    "bidirectional_lstm",
+    "writes_to_weights_and_inputs",
+    "data_parallel",
+    "matmul_and_einsum",
+]
+
+
+def test_it_takes_the_same_arguments():
+    ours, theirs = (inspect.signature(f).parameters.values() for f in (summary, stock))
+    assert [(p.name, p.default) for p in ours] == [(p.name, p.default) for p in theirs]
+
+
+@given(st.sampled_from(PLAIN), settings)
+def test_plain_models_read_exactly_as_in_stock(name, options):
+    case = ZOO[name](3)
+    before = snapshot(case.model, case.inputs)
+    ours = summary(case.model, input_data=case.inputs, **options), summary(case.model, verbose=0)
+    assert snapshot(case.model, case.inputs) == before
+    assert type(ours[0]) is torchinfo.ModelStatistics
+    assert str(ours[1]) == str(stock(case.model, verbose=0))
+    assert str(ours[0]) == str(stock(case.model, input_data=case.inputs, **options))
+
+
+@given(team_specs, settings, st.booleans())
+def test_stacked_models_read_as_their_twins(spec, options, lazy):
+    size = spec.input().shape
+    assert str(summary(spec.build(lazy and spec.td_params), size, **options)) == str(
+        stock(spec.twin(), size, **options)
+    )
+    assert str(summary(spec.build(), verbose=0)) == str(stock(spec.twin(), verbose=0))
+
+
+def test_mult_adds_of_an_ensemble_include_biases():
+    assert summary(ensemble(), input_data=observations(5), verbose=0).total_mult_adds == 4 * 5 * 74
+    case = ZOO["functional_child_and_dict"](5)
+    assert summary(case.model, input_data=case.inputs, verbose=0).total_mult_adds == 4 * 5 * 74
+
+
+@pytest.mark.parametrize(
+    "model", [team(), team(None, agents=2), nn.Sequential(nn.LazyLinear(3), nn.Linear(4, 1))]
+)
+def test_a_failing_forward_leaves_the_model_alone(model):
+    before = snapshot(model)
+    with pytest.raises(RuntimeError, match="Failed to run torchinfo"):
+        summary(model, (2, 3, 7), verbose=0)
+    assert snapshot(model) == before
+
+
+def test_keyword_inputs_reach_the_forward():
+    model = Holder(lambda m, x, scale: m.net(x) * scale, net=team())
+    assert summary(model, (2, 3, 6), scale=2, verbose=0).total_mult_adds == 2 * 3 * 74
+
+
+def test_install_nests_and_serves_a_name_imported_earlier():
+    own = dict(vars(torchinfo.torchinfo))
+    outer = install()
+    with install():
+        assert stock(ensemble(), input_data=observations(2), verbose=0).total_params == 4 * 74
+        assert summary(team(), verbose=0).total_params == 222
+    assert stock(team(), (2, 3, 6), verbose=0).total_params == 222
+    outer.remove()
+    outer.remove()
+    assert all(vars(torchinfo.torchinfo)[name] is value for name, value in own.items())
+
+
+@pytest.mark.parametrize("name", ["forward_pass", "apply_hooks"])
+def test_unknown_internals_get_a_clear_error(monkeypatch, name):
+    monkeypatch.setattr(torchinfo.torchinfo, name, lambda other: None)
+    for call in (install, lambda: summary(mlp(2, 2))):
+        with pytest.raises(VmapinfoError, match=name):
+            call()
