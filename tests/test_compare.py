@@ -1,0 +1,89 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from nets import Holder, mlp, team
+from torch import nn
+
+from vmapinfo import diff, summarize
+
+
+def listed(difference):
+    return [(change.kind, change.path) for change in difference.changes]
+
+
+def test_equal_models():
+    difference = diff(team(), summarize(team(), input_size=(2, 3, 6)))
+    assert (bool(difference), str(difference)) == (False, "No differences.")
+
+
+@given(
+    st.lists(st.sampled_from([nn.ReLU, nn.Tanh, lambda: nn.Linear(4, 4)]), min_size=1, max_size=9),
+    st.integers(0, 8),
+)
+def test_one_inserted_layer_is_one_change(builders, position):
+    longer = [build() for build in builders]
+    shorter = longer[: position % len(longer)] + longer[position % len(longer) + 1 :]
+    assert [kind for kind, _ in listed(diff(nn.Sequential(*shorter), nn.Sequential(*longer)))] == [
+        "added"
+    ]
+    assert [kind for kind, _ in listed(diff(nn.Sequential(*longer), nn.Sequential(*shorter)))] == [
+        "removed"
+    ]
+
+
+def tied():
+    net = mlp(4, 4, 4)
+    net[2].weight = net[0].weight
+    return net
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "path", "aspects"),
+    [
+        (team(), team(activation_class=nn.ReLU), "agent_networks.*.1", {"type"}),
+        (nn.Dropout(0.1), nn.Dropout(0.2), "", {"config"}),
+        (team(), team(n_out=3), "agent_networks.*.2", {"config", "shape"}),
+        (mlp(2, 2), mlp(2, 2).half(), "0", {"dtype"}),
+        (team(), team(agents=4), "agent_networks", {"copies"}),
+        (team(), team(share=True), "agent_networks", {"copies", "sharing"}),
+        (mlp(4, 4, 4), tied(), "2", {"sharing"}),
+        (mlp(2, 2), mlp(2, 2).requires_grad_(False), "0", {"trainability"}),
+    ],
+)
+def test_each_aspect(a, b, path, aspects):
+    (change,) = diff(a, b).changes
+    assert (change.kind, change.path, {aspect for aspect, _ in change.details}) == (
+        "changed",
+        path,
+        aspects,
+    )
+
+
+def test_the_text_has_the_changes_and_the_totals():
+    text = str(diff(Holder(a=mlp(2, 2)), Holder(b=nn.Linear(3, 3))))
+    assert text.splitlines()[:3] == [
+        "- a: Sequential(), 6 params",
+        "+ b: Linear(in_features=3, out_features=3, bias=True), 12 params",
+        "params: 6 → 12 (+6)",
+    ]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda w: w.copy_(w.flip(0)),
+        lambda w: w.neg_(),
+        lambda w: w[0, 0].copy_(torch.nextafter(w[0, 0], w[0, 0] + 1)),
+    ],
+)
+def test_exactly_the_changed_members_are_listed(dtype, edit):
+    net = team(agents=5).to(dtype)
+    before = summarize(net, stats=True)
+    assert not diff(before, summarize(copy.deepcopy(net), stats=True))
+    edit(net.params["2", "weight"].data[3])
+    assert listed(diff(before, summarize(net, stats=True))) == [("changed", "agent_networks.3.2")]
+    assert "not compared" in str(diff(before, net))
