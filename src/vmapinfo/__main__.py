@@ -1,0 +1,5 @@
+import sys
+
+from vmapinfo.cli import main
+
+sys.exit(main())

@@ -1,0 +1,92 @@
+"""The ``vmapinfo`` command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+
+from vmapinfo.cli.arguments import parse
+from vmapinfo.cli.sources import check_options, load
+from vmapinfo.compare import diff
+from vmapinfo.errors import UnfitError
+from vmapinfo.files import writable_path, write_whole
+from vmapinfo.render.formats import format_of, render
+from vmapinfo.render.words import encodable, printable
+from vmapinfo.summary import Summary
+
+_SAME, _DIFFERENT, _TROUBLE, _INTERRUPTED = 0, 1, 2, 130
+_FOR_PEOPLE = ("table", "tree")
+
+
+def main(argv: list[str] | None = None) -> int:
+    options = parse(sys.argv[1:] if argv is None else argv)
+    try:
+        check_options(options)
+        return _diff(options) if len(options.sources) == 2 else _summary(options)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception as error:
+        message = printable(" ".join(str(error).split())) or type(error).__name__
+        print(encodable(f"vmapinfo: error: {message}", sys.stderr.encoding), file=sys.stderr)
+        return _TROUBLE
+
+
+@contextmanager
+def _working(what: str) -> Iterator[None]:
+    """A spinner on a terminal. Whatever a model prints stays out of our output."""
+    with ExitStack() as stack:
+        if sys.stderr.isatty():
+            from rich.console import Console
+            from rich.text import Text
+
+            stack.enter_context(Console(stderr=True).status(Text(printable(what)), spinner="line"))
+        stack.enter_context(redirect_stdout(sys.stderr))
+        yield
+
+
+@contextmanager
+def _printing() -> Iterator[None]:
+    """Stays quiet when the reader has gone, as after ``| head``."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _diff(options: Namespace) -> int:
+    with _working("comparing"):
+        difference = diff(*(load(source, options) for source in options.sources))
+    with _printing():
+        print(encodable(str(difference), sys.stdout.encoding))
+    return _DIFFERENT if difference else _SAME
+
+
+def _summary(options: Namespace) -> int:
+    output = options.output not in (None, "-") and writable_path(options.output)
+    kind = options.format or (format_of(output) if output else "table")
+    if kind == "png" and not output and sys.stdout.isatty():
+        raise UnfitError("a PNG cannot be shown on a terminal; add -o picture.png")
+    with _working(f"reading {options.sources[0]}"):
+        summary = load(options.sources[0], options)
+        content = _content(summary, kind, options)
+    if output:
+        write_whole(output, content)
+        return _SAME
+    with _printing():
+        if kind == "table" and sys.stdout.isatty():
+            summary.show(options.depth, options.columns, options.expand)
+        elif kind in _FOR_PEOPLE:
+            sys.stdout.write(encodable(content.decode(), sys.stdout.encoding))
+        else:
+            sys.stdout.buffer.write(content)
+    return _SAME
+
+
+def _content(summary: Summary, kind: str, options: Namespace) -> bytes:
+    if kind == "tree":
+        return f"{summary.tree(options.depth)}\n".encode()
+    return render(summary, kind, options.depth, options.columns, options.expand)

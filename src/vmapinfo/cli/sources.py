@@ -1,0 +1,131 @@
+"""From what the user typed to a summary: code to run, a checkpoint, or saved JSON."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import re
+import sys
+from argparse import Namespace
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal
+
+import vmapinfo
+from vmapinfo.errors import UnfitError
+from vmapinfo.render.json_format import check_size
+from vmapinfo.summary import Summary
+
+Kind = Literal["model", "checkpoint", "summary"]
+
+
+def kind_of(source: str) -> Kind:
+    if source.endswith(".py"):
+        raise UnfitError(f"say what to take from {source}, as in {source}:build")
+    if not Path(source).exists():
+        if re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", source):
+            return "model"
+        raise FileNotFoundError(
+            f"there is no file {source}; for code, write file.py:name or module:name"
+        )
+    return "summary" if source.lower().endswith(".json") else "checkpoint"
+
+
+def check_options(options: Namespace) -> None:
+    """An option that would have no effect is an error, not a silent nothing."""
+    kinds = set(map(kind_of, options.sources))
+    for flag, given, kind in (
+        ("--arg", options.arg, "model"),
+        ("--input-size", options.input_size, "model"),
+        ("--stats", options.stats, "model"),
+        ("--agents", options.agents is not None, "checkpoint"),
+    ):
+        if given and kind not in kinds:
+            example = "such as model.py:build" if kind == "model" else "file"
+            raise UnfitError(f"{flag} applies only to a {kind} {example}")
+
+
+def load(source: str, options: Namespace) -> Summary:
+    kind = kind_of(source)
+    if kind == "checkpoint":
+        return vmapinfo.summarize_checkpoint(source, agents=options.agents)
+    if kind == "model":
+        model = _build(source, dict(options.arg))
+        return vmapinfo.summarize(
+            model, input_size=_input_size(options.input_size), stats=options.stats
+        )
+    try:
+        check_size(Path(source).stat().st_size)
+        return Summary.from_json(Path(source).read_bytes())
+    except UnfitError as error:
+        raise UnfitError(f"{source}: {error}") from None
+
+
+def _input_size(given: list[tuple[str | None, tuple[int, ...]]]) -> Any:
+    named = {tuple(key.split(".")) if "." in key else key: shape for key, shape in given if key}
+    if named and len(named) < len(given):
+        raise UnfitError("give every --input-size a key of its own, or none of them")
+    return named or [shape for _, shape in given] or None
+
+
+def _build(source: str, arguments: dict[str, Any]) -> Any:
+    import torch
+
+    where, _, name = source.rpartition(":")
+    module = _import(where)
+    try:
+        found: Any = reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise UnfitError(f"{where} has no {name!r}; name a model, or what builds one") from None
+    if isinstance(found, torch.nn.Module) or not callable(found):
+        if arguments:
+            raise UnfitError(f"--arg has no use here: {name} is not a function or class")
+        return found
+    for key, value in arguments.items():
+        if isinstance(value, str) and re.fullmatch(r"(torch|nn)(\.\w+)+", value):  # such as nn.ReLU
+            arguments[key] = reduce(getattr, value.removeprefix("torch.").split("."), torch)
+    try:
+        return found(**arguments)
+    except Exception as error:
+        hint = " Pass arguments as --arg NAME=VALUE." if isinstance(error, TypeError) else ""
+        raise UnfitError(
+            f"{source} failed: {type(error).__name__}: {str(error).rstrip('.')}.{hint}"
+        ) from error
+
+
+def _import(where: str) -> ModuleType:
+    is_file = where.endswith(".py")
+    if is_file and not Path(where).is_file():
+        raise FileNotFoundError(f"there is no file {where}")
+    folder = str(Path(where).resolve().parent if is_file else Path.cwd())
+    sys.path.insert(0, folder)
+    # Two versions of a project, compared by diff, have neighbours of the same names.
+    for name in _loaded_beside_files:
+        sys.modules.pop(name, None)
+    known = set(sys.modules)
+    try:
+        if not is_file:
+            return importlib.import_module(where)
+        spec = importlib.util.spec_from_file_location(f"_vmapinfo_{Path(where).stem}", where)
+        assert spec is not None
+        assert spec.loader is not None
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+    except (Exception, SystemExit) as error:
+        raise UnfitError(f"cannot import {where}: {type(error).__name__}: {error}") from error
+    finally:
+        _loaded_beside_files[:] = [
+            name
+            for name in set(sys.modules) - known
+            if is_file
+            and (
+                Path(folder, top := name.partition(".")[0]).is_dir()
+                or Path(folder, f"{top}.py").is_file()
+            )
+            and str(getattr(sys.modules[name], "__file__", "")).startswith(str(Path(folder, top)))
+        ]
+
+
+_loaded_beside_files: list[str] = []

@@ -1,0 +1,161 @@
+"""Files are written here by the installed torchrl, so each environment tests its own format."""
+
+import argparse
+import os
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from nets import CustomTeam, ensemble, mlp, normed, team, team_sac
+from oracles import codes, mlp_params
+from safetensors.torch import save_file
+from tensordict import TensorDict
+from torch import nn
+from zoo import ZOO
+
+from vmapinfo import diff, summarize_checkpoint
+
+MEMBER = mlp_params(6, 8, 2)
+
+
+def tensors(model):
+    return {k: v.contiguous() for k, v in model.state_dict().items() if isinstance(v, torch.Tensor)}
+
+
+def training_checkpoint(model, file):
+    optimizer = torch.optim.Adam(model.parameters())
+    sum(p.sum() for p in model.parameters()).backward()
+    optimizer.step()
+    extras = {"args": argparse.Namespace(lr=1), "best": np.float64(2), "rng": torch.get_rng_state()}
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), **extras}, file)
+
+
+WRITERS = {
+    "state dict": lambda model, file: torch.save(model.state_dict(), file),
+    "legacy": lambda model, file: torch.save(
+        model.state_dict(), file, _use_new_zipfile_serialization=False
+    ),
+    "training": training_checkpoint,
+    "safetensors": lambda model, file: save_file(tensors(model), file),
+    "folder": lambda model, file: TensorDict.from_module(model).data.memmap(str(file)),
+}
+
+
+@pytest.fixture(params=WRITERS)
+def saved(request, tmp_path):
+    def save(model):
+        WRITERS[request.param](model, tmp_path / "saved")
+        return tmp_path / "saved"
+
+    return save
+
+
+def test_a_multi_agent_net(saved):
+    file = saved(team())
+    summary = summarize_checkpoint(file)
+    assert (summary.params, summary["agent_networks.*.0"].copies) == (3 * MEMBER, 3)
+    assert {w.name: w.shape for w in summary["agent_networks.1.0"].weights} == {
+        "weight": (8, 6),
+        "bias": (8,),
+    }
+    assert {"checkpoint", "ambiguous-stack"} <= set(codes(summary))
+    assert "3 agents" in str(summarize_checkpoint(file, agents=3))
+    assert not diff(team(), summary)
+    assert diff(team(agents=4), summary)
+    with pytest.raises(ValueError, match=r"sizes \[3\]"):
+        summarize_checkpoint(file, agents=4)
+
+
+def test_a_shared_net_is_not_divided(saved):
+    file = saved(team(share=True, n_out=8))
+    assert {layer.copies for layer in summarize_checkpoint(file).layers()} == {1}
+    assert "shared by 8 agents" in str(summarize_checkpoint(file, agents=8))
+
+
+def test_a_loss_has_critics_of_agents_and_targets_apart(saved):
+    summary = summarize_checkpoint(saved(team_sac()), agents=3)
+    critics = 6 * mlp_params(24, 8, 1)
+    assert (summary.params, summary.target_params) == (
+        3 * mlp_params(6, 8, 4) + critics + 1,
+        critics,
+    )
+    assert "2 critics × 3 agents" in str(summary)
+
+
+def test_buffers_and_templates_are_not_params(tmp_path):
+    for model, params, buffers in (
+        (CustomTeam(normed), 108, 27),
+        (ensemble(), 4 * MEMBER, 0),
+        (ZOO["tied_weights"](1).model, 54, 0),
+    ):
+        torch.save(model.state_dict(), tmp_path / "a.pt")
+        summary = summarize_checkpoint(tmp_path / "a.pt")
+        assert (summary.params, summary.buffers) == (params, buffers)
+        assert not diff(model, summary)
+
+
+def test_no_stack_is_guessed(tmp_path):
+    batched = {"0.weight": torch.zeros(5, 8, 6), "0.bias": torch.zeros(5, 1, 6)}
+    for state in (
+        batched,
+        nn.LayerNorm((3, 4)).state_dict(),
+        nn.Sequential(nn.Conv2d(3, 3, 3), nn.Conv2d(3, 3, 3)).state_dict(),
+    ):
+        torch.save(state, tmp_path / "a.pt")
+        assert {layer.copies for layer in summarize_checkpoint(tmp_path / "a.pt").layers()} == {1}
+
+
+def test_without_biases_agents_settles_it(tmp_path):
+    save_file(tensors(team(layer_kwargs={"bias": False}, bias_last_layer=False)), tmp_path / "a")
+    assert "agents=3" in summarize_checkpoint(tmp_path / "a").notes[1].message
+    assert summarize_checkpoint(tmp_path / "a", agents=3)["agent_networks"].params_each == 64
+
+
+def test_loose_stacks_and_lazy_layers(tmp_path):
+    torch.save(torch.func.stack_module_state([mlp(6, 8, 2) for _ in range(5)]), tmp_path / "a.pt")
+    assert summarize_checkpoint(tmp_path / "a.pt")["*.0"].copies == 5
+    torch.save(nn.Sequential(nn.LazyLinear(3)).state_dict(), tmp_path / "a.pt")
+    assert "lazy" in codes(summarize_checkpoint(tmp_path / "a.pt"))
+
+
+def test_a_truncated_file(saved):
+    file = saved(team())
+    victim = next(file.rglob("weight.memmap")) if file.is_dir() else file
+    victim.write_bytes(victim.read_bytes()[:-40])
+    with pytest.raises(ValueError, match="truncated"):
+        summarize_checkpoint(file)
+
+
+class Trap:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.folder),)
+
+
+@pytest.mark.parametrize(
+    ("write", "clue"),
+    [
+        (lambda file: torch.save(mlp(2, 2), file), "pickled model.*state_dict"),
+        (lambda file: torch.save({"a": Trap(file.parent / "ran")}, file), "pickled"),
+        (
+            lambda file: torch.save(
+                Trap(file.parent / "ran"), file, _use_new_zipfile_serialization=False
+            ),
+            "pickled",
+        ),
+        (lambda file: file.write_bytes(pickle.dumps(Trap(file.parent / "ran"))), "plain pickle"),
+        (lambda file: torch.jit.script(mlp(2, 2)).save(str(file)), "TorchScript"),
+        (lambda file: torch.save({"epoch": 3}, file), "no named weights"),
+        (lambda file: file.write_text("a,b\n1,2\n"), "not a checkpoint"),
+        (lambda file: file.touch(), "empty"),
+        (lambda file: file.mkdir(), "meta.json"),
+    ],
+)
+def test_other_files_get_the_cause_and_run_nothing(tmp_path, write, clue):
+    write(tmp_path / "a.pt")
+    with pytest.raises(ValueError, match=clue):
+        summarize_checkpoint(tmp_path / "a.pt")
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,154 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from nets import team
+
+from vmapinfo import summarize
+from vmapinfo.cli import main
+
+MODEL = """
+from torchrl.modules import MultiAgentMLP
+
+def build(agents=3):
+    print("building")
+    return MultiAgentMLP(6, 2, agents, centralized=False, share_params=False, depth=1, num_cells=8)
+"""
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "model.py").write_text(MODEL)
+    torch.save(team().state_dict(), "net.pt")
+    summarize(team()).save("net.json")
+
+
+def command(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, "-m", "vmapinfo", *arguments], capture_output=True, check=False, **options
+    )
+
+
+@pytest.mark.parametrize("source", ["model.py:build", "net.pt", "net.json"])
+def test_each_kind_of_source(source, capsys):
+    assert main([source, "--format", "json"]) == 0
+    assert json.loads(capsys.readouterr().out)["totals"]["params"] == 222
+
+
+def test_a_class_with_arguments(capsys):
+    arguments = "n_agent_inputs=6 n_agent_outputs=2 n_agents=4 centralized=false "
+    arguments += "share_params=False depth=1 num_cells=[8] activation_class=nn.ReLU"
+    assert main(["torchrl.modules:MultiAgentMLP", *(f"--arg={a}" for a in arguments.split())]) == 0
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("296 = 4 agents × 74", "ReLU"))
+    assert "\x1b" not in printed
+
+
+@pytest.mark.parametrize("size", ["8,3,6", "8x3x6", "(8, 3, 6)", "[8,3,6,]", "8 3 6"])
+def test_sizes_as_people_type_them(size, capsys):
+    main(
+        [
+            "model.py:build",
+            "--input-size",
+            size,
+            "--columns",
+            "output,macs",
+            "--depth",
+            "1",
+            "--stats",
+            "--expand",
+        ]
+    )
+    assert "1,536 for input [8, 3, 6]" in capsys.readouterr().out
+
+
+def test_output_to_a_file(tmp_path, capsys):
+    assert (
+        main(["net.json", "-o", "a.html"])
+        == main(["net.json", "-o", "a.txt", "--format", "tree"])
+        == 0
+    )
+    assert (tmp_path / "a.html").read_text("utf-8").startswith("<!DOCTYPE")
+    assert (tmp_path / "a.txt").read_text().startswith("MultiAgentMLP(")
+    assert capsys.readouterr().out == ""
+
+
+def test_diff_has_diffs_exit_codes(capsys):
+    assert (
+        main(["diff", "net.json", "model.py:build"])
+        == main(["diff", "model.py:build", "net.pt"])
+        == 0
+    )
+    assert main(["diff", "net.json", "model.py:build", "--arg", "agents=4"]) == 1
+    assert "copies 3 → 4" in capsys.readouterr().out
+    assert main(["diff", "net.json", "absent.json"]) == 2
+
+
+def test_diff_of_two_versions_keeps_their_neighbours_apart(tmp_path):
+    for folder, width in (("old", 2), ("new", 3)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "widths.py").write_text(f"WIDTH = {width}")
+        (tmp_path / folder / "net.py").write_text(
+            "import torch, widths\nnet = torch.nn.Linear(widths.WIDTH, 1)"
+        )
+    assert main(["diff", "old/net.py:net", "new/net.py:net"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "clue"),
+    [
+        ("absent.pt", "no file"),
+        ("model.py", "model.py:build"),
+        ("model.py:other", "has no 'other'"),
+        ("nowhere:build", "cannot import"),
+        ("torch.nn:Linear", "--arg"),
+        (
+            "torch.nn:Linear --arg in_features=2 --arg out_features=2 --input-size 1,3",
+            "forward failed",
+        ),
+        ("net.pt --input-size 1,3", "applies only"),
+        ("net.json --columns flops", "no column"),
+        ("net.json -o a.xlsx", "format"),
+        ("net.json --input-size 8,,x", "not a shape"),
+    ],
+)
+def test_an_error_is_one_line_on_stderr(arguments, clue, capsys):
+    try:
+        status = main(arguments.split())
+    except SystemExit as stop:
+        status = stop.code
+    printed = capsys.readouterr()
+    assert (status, printed.out, printed.err.count("\n")) == (2, "", 1)
+    assert clue in printed.err
+
+
+def test_a_console_without_utf8():
+    done = command("net.json", env={**os.environ, "PYTHONIOENCODING": "ascii"})
+    assert b"`- agent_networks: 3 agents x MLP" in done.stdout
+
+
+def test_a_closed_pipe_is_quiet():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(
+        [sys.executable, "-m", "vmapinfo", "net.json"],
+        stdout=writer,
+        stderr=subprocess.PIPE,
+        check=False,
+    )
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("argument", ["--help", "net.json"])
+def test_torch_is_not_imported_without_need(argument):
+    done = command(argument, env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}, text=True)
+    imported = [line.rpartition("|")[2].strip() for line in done.stderr.splitlines()]
+    assert done.returncode == 0
+    assert "vmapinfo.cli" in imported
+    assert "torch" not in imported
