@@ -1,0 +1,214 @@
+"""Measures vmapinfo beside other tools, and prints the tables of docs/performance.md.
+
+python benchmarks/run.py
+"""
+
+import gc
+import multiprocessing
+import os
+import platform
+import re
+import subprocess
+import sys
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import models
+import tools
+import torch
+
+SECONDS_PER_TOOL, FRESH_PROCESSES = 1.5, 5
+CONV_TEAM = "MultiAgentConvNet, 64 agents, batch 32 of 4×84×84"
+WORK = {
+    CONV_TEAM: partial(models.conv_team, 64, 32),
+    "ResNet-50, batch 1": partial(models.resnet50, 1),
+    "ResNet-50, batch 32": partial(models.resnet50, 32),
+    "MultiAgentMLP, 3 agents, batch 1": models.mlp_team,
+    "Transformer, 6 × 512, batch 8 of 128": models.transformer,
+    "GRU, 200 steps, batch 32": models.gru,
+    "TanhNormal policy, 3 agents, batch 16,384": models.tanh_normal_policy,
+    "SAC loss, 2 critics × 3 agents, batch 1,024": models.sac_loss,
+}
+TOOLS = {
+    "vmapinfo": tools.ours,
+    "compute=True": partial(tools.ours, compute=True),
+    "torchinfo": tools.torchinfo,
+    "fvcore": tools.fvcore,
+    "FlopCounterMode": tools.flop_counter,
+}
+
+
+def timed(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def typical(*calls):
+    """Median seconds of each call. They take turns, so that a busy moment hits all alike."""
+    gc.collect()
+    times = [[] for _ in calls]
+    while waiting := [
+        pair
+        for pair in zip(calls, times, strict=True)
+        if len(pair[1]) < 3 or sum(pair[1]) < SECONDS_PER_TOOL
+    ]:
+        for call, taken in waiting:
+            turn = time.perf_counter()
+            while time.perf_counter() - turn < SECONDS_PER_TOOL / 10:
+                taken.append(timed(call))
+    return [median(taken) for taken in times]
+
+
+def with_peak(call):
+    """The call's result, and how many MB the process's peak memory rose (Linux only)."""
+
+    def megabytes(field):
+        return (
+            int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+            * 1.024e-3
+        )
+
+    if not Path("/proc/self/clear_refs").exists():
+        return call(), float("nan")
+    Path("/proc/self/clear_refs").write_text("5")
+    before = megabytes("VmRSS")
+    return call(), megabytes("VmHWM") - before
+
+
+def verdict(work, params, macs):
+    wrong = [
+        f"{what} {100 * (got - right) / right:+.2g}%"
+        for what, got, right in (("params", params, work.params), ("MACs", macs, work.macs))
+        if got is not None and got != right
+    ]
+    return ", ".join(wrong) or "right"
+
+
+def compare(name):
+    work = WORK[name]()
+    calls = {
+        tool: partial(run, work)
+        for tool, run in list(TOOLS.items())[: 2 if work.twin is None else None]
+    }
+    first = {tool: with_peak(call) for tool, call in calls.items()}
+    seconds = dict(zip(calls, typical(*calls.values()), strict=True))
+    results = {
+        tool: (seconds[tool], peak, verdict(work, *figures))
+        for tool, (figures, peak) in first.items()
+    }
+    return results, tools.fallback_reason(work)
+
+
+def growth(build, small, large):
+    works = build(small), build(large)
+    for work in works:
+        assert verdict(work, *tools.ours(work)) == "right"
+    return typical(*(partial(tools.ours, work) for work in works))
+
+
+def first_call(tool):
+    work = models.resnet50(1)
+    return timed(partial(TOOLS[tool], work))
+
+
+def peak_at_1024_agents():
+    return with_peak(partial(tools.ours, models.conv_team(1024, 32, with_twin=False)))[1]
+
+
+def import_ratio(statement):
+    clock = "time.perf_counter()"
+    code = f"import time; a = {clock}; import torch; b = {clock}; {statement}; "
+    code += f"print(({clock} - b) / (b - a))"
+    return median(
+        float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(FRESH_PROCESSES)
+    )
+
+
+def alone(function, *args):
+    """Runs in a new process, so that no measurement warms another."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, warnings.simplefilter, ("ignore",)) as pool:
+        return pool.submit(function, *args).result()
+
+
+def table(headers, rows):
+    for cells in (headers, ["---"] * len(headers), *rows):
+        print(f"| {' | '.join(cells)} |")
+    print(flush=True)
+
+
+def ms(seconds):
+    return f"{seconds * 1e3:,.1f} ms" if seconds < 0.1 else f"{seconds * 1e3:,.0f} ms"
+
+
+def main():
+    print(f"{os.cpu_count()} cores, {platform.machine()}, torch {torch.__version__}\n")
+    found = {name: alone(compare, name) for name in WORK}
+    others = list(TOOLS)[1:]
+
+    def cells(results, tool_names, text):
+        return [text(*results[tool]) if tool in results else "" for tool in tool_names]
+
+    table(
+        ["Work", "vmapinfo", *(f"÷ {tool}" for tool in others), "Falls back"],
+        [
+            [
+                name,
+                ms(ours := r["vmapinfo"][0]),
+                *cells(r, others, lambda s, *_, ours=ours: f"{ours / s:.2g}×"),
+                reason or "no",
+            ]
+            for name, (r, reason) in found.items()
+        ],
+    )
+    table(
+        ["Work", *TOOLS],
+        [
+            [name, *cells(r, TOOLS, lambda _, peak, right: f"{peak:,.0f} MB, {right}")]
+            for name, (r, _) in found.items()
+        ],
+    )
+    rows = []
+    for label, build, small, large in (
+        (
+            "1,024 agents against 8, with inputs",
+            partial(models.conv_team, rows=32, with_twin=False),
+            8,
+            1024,
+        ),
+        (
+            "1,024 agents against 8, without inputs",
+            partial(models.conv_team, rows=None, with_twin=False),
+            8,
+            1024,
+        ),
+        ("20,000 layers against 2,000", models.long_chain, 2000, 20_000),
+    ):
+        few, many = alone(growth, build, small, large)
+        rows.append([label, f"{many / few:.2f}× ({ms(many)} against {ms(few)})"])
+    cold = [
+        [alone(first_call, tool) for tool in ("vmapinfo", "torchinfo")]
+        for _ in range(FRESH_PROCESSES)
+    ]
+    ours, theirs = map(median, zip(*cold, strict=True))
+    rows.append(
+        [
+            "First call in a new process, ResNet-50, batch 1",
+            f"{ours / theirs:.2f}× torchinfo ({ms(ours)} against {ms(theirs)})",
+        ]
+    )
+    rows.append(["Extra peak memory at 1,024 agents", f"{alone(peak_at_1024_agents):.0f} MB"])
+    for statement in ("import vmapinfo", "from vmapinfo import summarize"):
+        rows.append(
+            [f"`{statement}` after torch", f"{import_ratio(statement):.2g}× `import torch`"]
+        )
+    table(["Work", "Measured"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Runs the examples, and every Python block in the README and the docs."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import vmapinfo
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda p: p.name
+)
+def test_each_page_prints_what_it_shows(page, capsys, tmp_path, monkeypatch):
+    text = page.read_text("utf-8")
+    if ".svg" in "".join(code for code, _ in EXAMPLE.findall(text)):
+        pytest.importorskip("pygraphviz")
+    monkeypatch.chdir(tmp_path)
+    scope = {"__name__": "page"}
+    for code, shown in EXAMPLE.findall(text):
+        exec(code, scope)
+        assert capsys.readouterr().out == shown
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_every_public_name_is_in_the_reference():
+    reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    methods = [name for name in dir(vmapinfo.Summary) if not name.startswith("_")]
+    names = [*vmapinfo.__all__, *vmapinfo.testing.__all__, *vmapinfo.torchinfo.__all__, *methods]
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", reference)] == []
+
+
+def test_the_demo(capsys):
+    runpy.run_path(str(ROOT / "examples" / "demo.py"))
+    assert "352,051,200" in capsys.readouterr().out
+
+
+def test_the_training_example(tmp_path, capsys, monkeypatch):
+    for package in ("vmas", "pygraphviz", "onnxruntime"):
+        pytest.importorskip(package)
+    monkeypatch.setattr(sys, "argv", ["mappo_vmas.py", str(tmp_path)])
+    runpy.run_path(str(ROOT / "examples" / "mappo_vmas.py"))
+    assert (
+        capsys.readouterr().out.count(": values of") == 3 * 2 + 2
+    )  # each agent's layers, and the critic's
+    assert len(list(tmp_path.iterdir())) == 5
