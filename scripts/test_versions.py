@@ -12,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 SETS = {
-    "oldest": ("python3.10", ["torch==2.7.0", "torchrl==0.8.0", "tensordict==0.8.0"]),
+    "oldest": ("python3.10", ["torch==2.7.0", "torchrl==0.8.0", "tensordict==0.8.1"]),
     "newest": ("python3.13", ["torch==2.16.0", "torchrl==0.15.0", "tensordict==0.15.7"]),
 }
 

@@ -17,7 +17,7 @@ from vmapinfo.resolve import require_model, resolve
 from vmapinfo.resolve.loose import LooseStack
 from vmapinfo.summary import Summary
 from vmapinfo.trace.findings import failed_path, failure_message, idle_paths, run_notes
-from vmapinfo.trace.inputs import parse_inputs
+from vmapinfo.trace.inputs import Inputs, parse_inputs
 from vmapinfo.trace.run import trace
 from vmapinfo.trace.sandbox import sandbox
 
@@ -63,20 +63,24 @@ def summarize(
         model = LooseStack(model, params)
     with sandbox():
         given = parse_inputs(inputs, input_size, dtypes, input_kwargs, env)
-        resolved = resolve(model)
-        state, notes = inspect_optimizer(optimizer, resolved)
-        measured = measure(resolved.slots) if stats else {}
-        if given is None:
-            run, root = None, freeze(resolved.root, None, (), measured)
-            notes[:0] = resolved.notes
-        else:
-            run = trace(model, resolved, given, compute)
-            idle = idle_paths(run)
-            root = freeze(run.resolved.root, run.tracer.recorder.records, idle, measured)
-            notes[:0] = (*run.resolved.notes, *run_notes(run, idle))
-    if stats:
-        notes[:0] = health_notes(root)
-    summary = Summary(root, tuple(notes), run.flow if run else None, state)
+        return _summarize(model, given, optimizer, stats, compute)
+
+
+def _summarize(
+    model: nn.Module, given: Inputs | None, optimizer: Any, stats: bool, compute: bool
+) -> Summary:
+    resolved = resolve(model)
+    state, optimizer_notes = inspect_optimizer(optimizer, resolved)
+    measured = measure(resolved.slots) if stats else {}
+    if given is None:
+        run, root, notes = None, freeze(resolved.root, None, (), measured), resolved.notes
+    else:
+        run = trace(model, resolved, given, compute)
+        idle = idle_paths(run)
+        root = freeze(run.resolved.root, run.tracer.recorder.records, idle, measured)
+        notes = [*run.resolved.notes, *run_notes(run, idle)]
+    health = health_notes(root) if stats else ()
+    summary = Summary(root, (*health, *notes, *optimizer_notes), run.flow if run else None, state)
     if run and run.error is not None:
         error = TraceError(failure_message(run))
         error.path, error.summary = failed_path(run), summary

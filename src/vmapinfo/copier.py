@@ -40,6 +40,7 @@ _MAPPINGS = (OrderedDict, defaultdict, Counter, dict)
 _COLLECTIONS = (*_MAPPINGS, list, set, deque)
 _PLAIN_STDLIB = (SimpleNamespace, argparse.Namespace, UserDict, UserList)
 _SELF_CONTAINED = (random.Random, bytearray, itertools.count)
+_HOOK_TABLES = internals.MODULE_TABLES - {"_parameters", "_buffers", "_modules"}
 _LIBRARIES = frozenset({"torch", "tensordict", "torchrl", *sys.stdlib_module_names})
 
 
@@ -70,8 +71,7 @@ class Copier:
             return value
         twin = self._copies.get(id(value))
         if twin is None:
-            is_empty = kind in (OrderedDict, dict, set) and not value  # most of a module's state
-            twin = kind() if is_empty else self._make(value)
+            twin = self._make(value)
             self._copies[id(value)] = twin
             self._originals.append(value)
         return twin
@@ -84,6 +84,8 @@ class Copier:
         kind: Any = type(value)
         if kind is tuple:
             return value if ATOMS.issuperset(map(type, value)) else tuple(map(self._start, value))
+        if kind is dict or kind is list:
+            return self._later(self._fill_collection, value, kind()) if value else kind()
         if issubclass(kind, Tensor):
             return self.copy_tensor(value)
         if issubclass(kind, nn.Module):
@@ -113,7 +115,7 @@ class Copier:
             with torch.enable_grad():
                 twin = copy.deepcopy(module)
         else:
-            twin = self._later(self._fill_object, module, object.__new__(type(module)))
+            twin = self._later(self._fill_module, module, object.__new__(type(module)))
         self.modules.append(twin)
         return twin
 
@@ -156,7 +158,10 @@ class Copier:
 
     def _fill_collection(self, original: Any, twin: Any) -> None:
         start = self._start
-        if isinstance(original, dict):
+        if type(original) is dict:
+            for key, item in list(original.items()):
+                twin[key if type(key) is str else self._key(key)] = start(item)
+        elif isinstance(original, dict):
             base: Any = OrderedDict if isinstance(original, OrderedDict) else dict
             for key, item in list(base.items(original)):
                 base.__setitem__(twin, self._key(key), start(item))
@@ -170,11 +175,20 @@ class Copier:
 
     def _key(self, key: Any) -> Any:
         # Other keys may hash by their content, which an unfilled copy does not have yet.
-        return (
-            self._start(key)
-            if type(key) is not str and isinstance(key, (nn.Module, Tensor))
-            else key
-        )
+        return self._start(key) if isinstance(key, (nn.Module, Tensor)) else key
+
+    def _fill_module(self, module: Any, twin: Any) -> None:
+        """Most of a module's state is empty tables of hooks, which need no remembering."""
+        state = twin.__dict__
+        state.update(module.__dict__)
+        if "_cache" in state or "_last_op" in state:
+            state.update(internals.tensordict_resets(module))
+        for name, value in state.items():
+            kind = type(value)
+            if kind not in ATOMS:
+                is_empty = name in _HOOK_TABLES and not value
+                state[name] = kind() if is_empty else self._start(value)
+        self._fill_slots(module, twin)
 
     def _fill_object(self, original: Any, twin: Any) -> None:
         kind: Any = type(original)
@@ -186,7 +200,10 @@ class Copier:
             object.__getattribute__(twin, "__dict__").update(
                 {name: v if type(v) in ATOMS else start(v) for name, v in state.items()}
             )
-        for member in _slots(kind):
+        self._fill_slots(original, twin)
+
+    def _fill_slots(self, original: Any, twin: Any) -> None:
+        for member in _slots(type(original)):
             with suppress(AttributeError):  # the slot is not set
                 member.__set__(twin, self._start(member.__get__(original)))
 
@@ -203,7 +220,7 @@ def _empty_like(value: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots(kind: type) -> tuple[MemberDescriptorType, ...]:
+def _slots(kind: Any) -> tuple[MemberDescriptorType, ...]:
     slotted = [vars(cls) for cls in kind.__mro__ if "__slots__" in vars(cls)]
     return tuple(m for cls in slotted for m in cls.values() if isinstance(m, MemberDescriptorType))
 

@@ -29,6 +29,7 @@ MIRRORS = frozenset({"_flat_weights", "_flat_weight_refs", "_cache", "_param_map
 
 CAN_SKIP = hasattr(Tensor, "_make_wrapper_subclass") and hasattr(_C, "_DisableTorchDispatch")
 no_torch_function = _C._disabled_torch_function_impl
+_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _is_wrapped = _C._functorch.is_functorch_wrapped_tensor
 
 
@@ -97,7 +98,7 @@ def physical(tensor: Tensor) -> Tensor:
 
 
 def is_lazy(tensor: Tensor) -> bool:
-    return isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer))
+    return issubclass(type(tensor), _LAZY)  # isinstance would run Parameter's Python metaclass
 
 
 def is_dense(tensor: Tensor) -> bool:

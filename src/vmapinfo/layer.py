@@ -101,19 +101,23 @@ def add_up(
     children: tuple[Layer, ...] = (),
     macs: int = 0,
     uncounted: bool = False,
+    levels: int = 0,
 ) -> Totals:
+    """With ``levels``, the weights count for one member of that many outermost stacks."""
     params = trainable = targets = buffers = param_bytes = 0
     lazy = False
     for weight in weights:
         lazy = lazy or weight.shape is None
+        copies = (prod(weight.stored[:levels]) or 1) if levels else 1
+        count = weight.count // copies
         if weight.role == "param":
-            params += weight.count
-            param_bytes += weight.nbytes
-            trainable += weight.count if weight.trainable else 0
+            params += count
+            param_bytes += weight.nbytes // copies
+            trainable += count if weight.trainable else 0
         elif weight.role == "target":
-            targets += weight.count
+            targets += count
         else:
-            buffers += weight.count
+            buffers += count
     for child in children:
         below = child.totals
         params += below.params
@@ -218,7 +222,10 @@ class Layer:
         """
         if not levels:
             return self.totals
-        return add_up(tuple(one_copy(w, levels) for layer in self.walk() for w in layer.weights))
+        weights = self.weights
+        if self.children:
+            weights = tuple([weight for layer in self.walk() for weight in layer.weights])
+        return add_up(weights, levels=levels)
 
     def walk(self) -> Iterator[Layer]:
         """This layer and all below it, parents first."""
@@ -227,12 +234,3 @@ class Layer:
             layer = pending.pop()
             yield layer
             pending.extend(reversed(layer.children))
-
-
-def one_copy(weight: Weight, levels: int) -> Weight:
-    """The counts of a weight for one member of its outermost ``levels`` stacks."""
-    copies = prod(weight.stored[:levels]) or 1
-    count, nbytes = weight.count // copies, weight.nbytes // copies
-    return Weight(
-        weight.name, weight.shape, weight.dtype, weight.trainable, weight.role, count, nbytes
-    )

@@ -15,7 +15,6 @@ from vmapinfo.layer import (
     Totals,
     Weight,
     add_up,
-    one_copy,
 )
 from vmapinfo.paths import member
 from vmapinfo.render.words import keys_text, plural, printable, shape_text, stack_text
@@ -198,7 +197,7 @@ class _Builder:
 def _weight_row(layer: Layer, weight: Weight, repeats: int) -> Row:
     kind = {"param": "Parameter", "buffer": "buffer", "target": "target"}[weight.role]
     shape = "?" if weight.shape is None else shape_text(weight.shape)
-    each = add_up((one_copy(weight, len(layer.stacks)),)).params
+    each = add_up((weight,), levels=len(layer.stacks)).params
     tags = (f"tied to {printable(weight.tied_to)}",) if weight.tied_to else ()
     totals = add_up((weight,)).times(repeats)
     return Row(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -119,6 +120,7 @@ def _wrap(text: str, room: int) -> list[str]:
     return [part.replace("\0 ", "").replace("\0", "") for part in parts]
 
 
+@functools.lru_cache(maxsize=1024)
 def shorten(config: str, room: int) -> str:
     """Drops arguments from the end until the rest fits."""
     if width_of(config) <= room:

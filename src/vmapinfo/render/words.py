@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from vmapinfo.layer import Shape, Stack
 
+_ARGUMENT_BREAK = re.compile(r", (?![^(\[]*[)\]])")
 _is_narrow = re.compile(r"[\x00-\xff├└│─→…≥]*").fullmatch
 
 
@@ -19,7 +20,7 @@ def printable(text: str) -> str:
 
 
 def width_of(text: str) -> int:
-    return len(text) if _is_narrow(text) else sum(map(_cell_width, text))
+    return len(text) if text.isascii() or _is_narrow(text) else sum(map(_cell_width, text))
 
 
 def _cell_width(character: str) -> int:
@@ -29,7 +30,7 @@ def _cell_width(character: str) -> int:
 
 
 def arguments(config: str) -> list[str]:
-    return re.split(r", (?![^(\[]*[)\]])", config)
+    return _ARGUMENT_BREAK.split(config)
 
 
 def shape_text(shape: Shape) -> str:

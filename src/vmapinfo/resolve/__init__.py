@@ -28,7 +28,8 @@ def require_model(model: object) -> nn.Module:
 
 
 def resolve(model: nn.Module) -> Resolved:
-    registered = _registered_parameters(model)
+    registered = registered_parameters(model)
+    listed = len(registered)
     walk = Walk()
     if isinstance(model, LooseStack):
         (binding,) = bindings_of(model, [])
@@ -49,10 +50,10 @@ def resolve(model: nn.Module) -> Resolved:
     unused = {id(t): (node, t) for node, t in reversed(walk.displaced) if id(t) not in shown}
     displaced = list(reversed(unused.values()))
     notes = counting_notes(nodes, slots, registered, [] if root.binding else displaced)
-    return Resolved(root, nodes, slots, notes, [tensor for _, tensor in displaced])
+    return Resolved(root, nodes, slots, notes, listed)
 
 
-def _registered_parameters(model: nn.Module) -> dict[int, Tensor]:
+def registered_parameters(model: nn.Module) -> dict[int, Tensor]:
     """What ``model.parameters()`` lists. Also refuses an oversized model before any real work."""
     found: dict[int, Tensor] = {}
     seen = {id(model)}

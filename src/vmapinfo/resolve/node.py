@@ -132,7 +132,7 @@ class Resolved:
     nodes: list[Node]
     slots: list[Slot]
     notes: list[Note]
-    displaced: list[Tensor]  # templates' own tensors, which count for nothing
+    registered: int  # how many tensors parameters() lists
 
     @property
     def lazy(self) -> bool:

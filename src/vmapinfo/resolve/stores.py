@@ -21,6 +21,7 @@ from vmapinfo.resolve.template import (
     places,
 )
 
+_PARAMETER_CONTAINERS = (nn.ParameterDict, nn.ParameterList)
 _TARGET_WORD = re.compile(r"(?<![a-z])(target|targ|tgt)(?![a-z])|Target")
 _SEPARATORS = re.compile(r"[\W_]dot[\W_]|[\W_]", re.IGNORECASE)
 
@@ -79,7 +80,7 @@ class Store:
 def stores_of(module: nn.Module, held: list[Held]) -> list[Store]:
     found = []
     for name, child in module._modules.items():
-        if isinstance(child, (nn.ParameterDict, nn.ParameterList)):
+        if isinstance(child, _PARAMETER_CONTAINERS):
             tensors = {place.name: place.tensor for place in own_places(child)}
             by_name = isinstance(child, nn.ParameterDict)
             found.append(Store(name, child, tensors, "name" if by_name else "order", True))
@@ -103,7 +104,7 @@ def stores_of(module: nn.Module, held: list[Held]) -> list[Store]:
         elif item.parts and all(isinstance(part.value, Tensor) for part in item.parts):
             tensors = {part.names[-1]: part.value for part in item.parts}
             found.append(Store(name, value, tensors, "order", False))
-    if (held or module._modules) and (own := {p.name: p.tensor for p in own_places(module)}):
+    if own := {p.name: p.tensor for p in own_places(module)}:
         found.append(Store("", None, own, "own", True))
     return found
 
@@ -126,4 +127,4 @@ def candidates_of(module: nn.Module, held: list[Held]) -> list[Candidate]:
 
 
 def _may_be_template(value: object) -> bool:
-    return is_layer(value) and not isinstance(value, (nn.ParameterDict, nn.ParameterList))
+    return is_layer(value) and not isinstance(value, _PARAMETER_CONTAINERS)

@@ -34,7 +34,7 @@ def stacks_for(name: str, lead: Shape) -> tuple[Stack, ...]:
 
 
 def find_bindings(owner: nn.Module, held: list[Held]) -> list[Binding]:
-    stores = stores_of(owner, held)
+    stores = stores_of(owner, held) if held or owner._modules else []
     if not stores:
         return []
     candidates = candidates_of(owner, held)
@@ -73,7 +73,10 @@ def _match(owner: nn.Module, store: Store, candidate: Candidate) -> _Match | Non
         (place, tensor) for key, tensor in weights.items() if (place := find_place(template, key))
     ]
     emptied = any(_is_emptied(place, tensor) for place, tensor in filled)
-    missing = [place for place in left_out(template, weights).values() if place.kind != "buffer"]
+    taken = {id(place.tensor) for place, _ in filled}
+    missing = [
+        p for p in candidate.places.values() if p.kind != "buffer" and id(p.tensor) not in taken
+    ]
     # An emptied template may keep real layers that all members share.
     if missing and not (emptied and not any(place.tensor.is_meta for place in missing)):
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,8 @@ from vmapinfo.errors import UnfitError
 from vmapinfo.internals import is_lazy
 from vmapinfo.layer import Shape
 from vmapinfo.resolve.holdings import is_layer, registered_modules
+
+_NOT_TENSORS = internals.ATOMS | {OrderedDict, dict, set, tuple}
 
 Kind = Literal["param", "buffer", "attribute"]
 
@@ -34,10 +37,12 @@ def own_places(module: nn.Module) -> Iterator[Place]:
             yield Place(module, name, buffer, "buffer")
 
 
-def attribute_places(module: nn.Module) -> Iterator[Place]:
-    for name, value in module.__dict__.items():
-        if isinstance(value, Tensor):
-            yield Place(module, name, value, "attribute")
+def attribute_places(module: nn.Module) -> list[Place]:
+    return [
+        Place(module, name, value, "attribute")
+        for name, value in module.__dict__.items()
+        if type(value) not in _NOT_TENSORS and isinstance(value, Tensor)
+    ]
 
 
 def places(template: nn.Module) -> dict[str, Place]:
@@ -50,10 +55,11 @@ def places(template: nn.Module) -> dict[str, Place]:
         # Below a module with a store of its own, emptied layers get their weights from that store.
         if inner_stack is None and any(map(internals.is_tensordict, module._modules.values())):
             inner_stack = prefix
-        found.update({prefix + place.name: place for place in own_places(module)})
-        if inner_stack is None and not any(True for _ in own_places(module) if _.kind == "param"):
-            emptied = (place for place in attribute_places(module) if place.tensor.is_meta)
-            found.update({prefix + place.name: place for place in emptied})
+        own = list(own_places(module))
+        if inner_stack is None and not (own and own[0].kind == "param"):
+            own += [place for place in attribute_places(module) if place.tensor.is_meta]
+        for place in own:
+            found[prefix + place.name] = place
     return found
 
 
@@ -69,8 +75,12 @@ def find_place(template: nn.Module, key: str) -> Place | None:
         if tensor is None:
             return None
         return Place(module, name, tensor, "param" if name in module._parameters else "buffer")
-    found = (*own_places(module), *attribute_places(module))
-    return next((place for place in found if place.name == name), None)
+    if name in module._parameters and (tensor := module._parameters[name]) is not None:
+        return Place(module, name, tensor, "param")
+    if name in module._buffers and (tensor := module._buffers[name]) is not None:
+        return Place(module, name, tensor, "buffer")
+    tensor = module.__dict__.get(name)
+    return Place(module, name, tensor, "attribute") if isinstance(tensor, Tensor) else None
 
 
 def flatten_weights(weights: Any, prefix: str = "") -> dict[str, Tensor]:

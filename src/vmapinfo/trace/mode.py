@@ -84,7 +84,8 @@ class Tracer(Guard):
                     self.parameters[storages[-1]] = tensor
         self.used.update(storages)
         out = NotImplemented
-        if self.skipper:
+        is_real_view = operator.is_view and len(storages) == len(tensors)
+        if self.skipper and not is_real_view:
             initializing = self.recorder.initializing
             out = self.skipper.skip(op, operator, args, kwargs, tensors, storages, initializing)
         if out is NotImplemented:

@@ -14,9 +14,8 @@ from vmapinfo import internals
 from vmapinfo.copier import Copier
 from vmapinfo.errors import VmapinfoError
 from vmapinfo.report import Flow
-from vmapinfo.resolve import resolve
+from vmapinfo.resolve import registered_parameters, resolve
 from vmapinfo.resolve.describe import tensordict_keys
-from vmapinfo.resolve.holdings import registered_modules
 from vmapinfo.resolve.loose import LooseStack
 from vmapinfo.resolve.node import Resolved
 from vmapinfo.trace.calls import Recorder
@@ -62,8 +61,8 @@ def _skipped_or_real(
     if not compute and internals.CAN_SKIP:
         skipper = Skipper()
         CannotSkip.raised.clear()
-        with torch.random.fork_rng(devices=[]):
-            run = _attempt(model, resolved, inputs, specs, skipper)
+        random_state = torch.get_rng_state()
+        run = _attempt(model, resolved, inputs, specs, skipper)
         if run.error is None and not CannotSkip.raised:
             return run
         reason = CannotSkip.raised[0] if CannotSkip.raised else str(run.error)
@@ -75,7 +74,7 @@ def _skipped_or_real(
             )
             error.__cause__ = run.error
             return replace(run, error=error)
-        del run
+        torch.set_rng_state(random_state)
     run = _attempt(model, resolved, inputs, specs, None)
     if run.error is not None and "require grad" in str(run.error).replace("requires", "require"):
         with torch.enable_grad():  # the forward differentiates something itself
@@ -97,7 +96,6 @@ def _attempt(
     copy = twin.copy_model(model)
     subject = copy.template if isinstance(copy, LooseStack) else copy
     args, kwargs = _arguments(subject, resolved, inputs, specs, twin, skipper)
-    weights_before = _count_weights(copy)
     recorder = Recorder(Places(resolved.nodes, twin.copier))
     recorder.mode = tracer = Tracer(twin, recorder, skipper)
     recorder.flow.inputs(survey((args, kwargs))[1])
@@ -111,16 +109,11 @@ def _attempt(
     finally:
         flow = recorder.flow.finish()
     after = resolved
-    if error is None and (resolved.lazy or _count_weights(copy) > weights_before):
+    # A forward may also build its layers on first use.
+    if error is None and (resolved.lazy or len(registered_parameters(copy)) > resolved.registered):
         recorder.detach()
         after = resolve(copy)
     return Run(resolved, after, tracer, flow, error, specs)
-
-
-def _count_weights(model: nn.Module) -> int:
-    """Grows when a forward builds its layers on first use."""
-    modules = (module for _, module in registered_modules(model))
-    return sum(weight is not None for module in modules for weight in module._parameters.values())
 
 
 def _arguments(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import random
 import sys
 import threading
@@ -22,6 +23,11 @@ _EXTRA_FRAMES = 1500
 @contextmanager
 def sandbox() -> Iterator[None]:
     with _LOCK, ExitStack() as undo:
+        # The copy is many short-lived objects. Collecting while they live would age them, and
+        # set off full collections that take longer than the whole summary.
+        if gc.isenabled():
+            undo.callback(gc.enable)
+            gc.disable()
         undo.callback(torch.set_rng_state, torch.get_rng_state())
         undo.callback(random.setstate, random.getstate())
         if numpy_random := sys.modules.get("numpy.random"):

@@ -24,6 +24,10 @@ _FACTORIES = frozenset(
 )
 
 
+_PREDICTIONS: dict[Any, Any] = {}
+_MAX_PREDICTIONS = 10_000
+
+
 def is_worth_skipping(size: int, dtype: torch.dtype) -> bool:
     return size > (LARGE if dtype.is_floating_point else HUGE) and dtype not in INDEX_DTYPES
 
@@ -31,7 +35,9 @@ def is_worth_skipping(size: int, dtype: torch.dtype) -> bool:
 class Skipper:
     def __init__(self) -> None:
         self.largest_bytes = 0
-        self._predictions: dict[Any, Any] = {}
+        self._defaults = (torch.get_default_dtype(), torch.get_default_device())
+        if len(_PREDICTIONS) > _MAX_PREDICTIONS:
+            _PREDICTIONS.clear()
         self._stale: dict[int, Tensor] = {}  # real storages whose update was skipped
 
     def make(self, spec: Spec) -> Tensor:
@@ -54,11 +60,9 @@ class Skipper:
         ``initializing`` needs real memory, but no values in it.
         """
         unknown = len(storages) < len(tensors)
-        if operator.rearranges and unknown:
+        if operator.rearranges:
             with internals.without_dispatch():
-                return op(*args, **kwargs)
-        if not unknown and (operator.is_view or operator.rearranges):
-            return NotImplemented
+                return op(*args, **kwargs) if unknown else NotImplemented
         unknown = unknown or (bool(self._stale) and any(key in self._stale for key in storages))
         if not unknown and not _may_be_large(operator, args, tensors, initializing):
             return NotImplemented
@@ -83,13 +87,18 @@ class Skipper:
         kwargs: dict[str, Any],
         tensors: list[Tensor],
     ) -> Any:
+        if not all(type(t) is Placeholder or internals.is_dense(t) for t in tensors):
+            return None
         try:
-            key = (id(op), _signature(args), (kwargs and _signature(kwargs.items())) or None)
-            if key not in self._predictions:
-                self._predictions[key] = None
-                if all(type(t) is Placeholder or internals.is_dense(t) for t in tensors):
-                    self._predictions[key] = predict(op, operator, args, kwargs)
-            return self._predictions[key]
+            key = (
+                id(op),
+                _signature(args),
+                _signature(kwargs.items()) if kwargs else (),
+                self._defaults,
+            )
+            if key not in _PREDICTIONS:
+                _PREDICTIONS[key] = predict(op, operator, args, kwargs)
+            return _PREDICTIONS[key]
         except Exception:  # whatever is wrong, the real kernel says it best
             return None
 
@@ -116,7 +125,7 @@ def _signature(values: Any) -> tuple[Any, ...]:
         kind = type(value)
         if kind is list or kind is tuple:
             parts.append(tuple(value) if value and type(value[0]) is int else _signature(value))
-        elif kind in internals.ATOMS or not isinstance(value, Tensor):
+        elif kind in internals.ATOMS:
             parts.append((kind, value))  # 1, 1.0 and True are equal, but lead to other dtypes
         else:
             parts.append((value.shape, value.stride(), value.dtype, value.device))

@@ -15,15 +15,20 @@ from vmapinfo import internals
 from vmapinfo.internals import is_lazy
 from vmapinfo.layer import Shape, join_path
 from vmapinfo.resolve.describe import key_text
+from vmapinfo.trace.placeholder import Placeholder
 
 Named = list[tuple[str, Tensor]]
 
 _MAX_NESTING = 16
+_PLAIN = (Tensor, Placeholder)
 Distribution = torch.distributions.Distribution
 
 
 def survey(value: Any, keys: Sequence[Any] = ()) -> tuple[tuple[Shape, ...], Named]:
     """The shapes in a value, and its tensors by name. ``keys`` picks entries of a TensorDict."""
+    only = value[0] if type(value) is tuple and len(value) == 1 else value
+    if type(only) in _PLAIN and not only.is_nested:  # nearly every call
+        return (tuple(only.shape),), [("", only)]
     shapes: list[Shape] = []
     tensors: Named = []
     _visit(value, "", keys, shapes, tensors, ())
