@@ -17,6 +17,7 @@ from zoo import ZOO
 from vmapinfo import diff, summarize_checkpoint
 
 MEMBER = mlp_params(6, 8, 2)
+READS_LEGACY = torch.__version__ < "2.15"
 
 
 def tensors(model):
@@ -44,6 +45,9 @@ WRITERS = {
 
 @pytest.fixture(params=WRITERS)
 def saved(request, tmp_path):
+    if request.param == "legacy" and not READS_LEGACY:
+        pytest.skip("this torch refuses the pre-1.6 format")
+
     def save(model):
         WRITERS[request.param](model, tmp_path / "saved")
         return tmp_path / "saved"
@@ -144,10 +148,14 @@ class Trap:
             lambda file: torch.save(
                 Trap(file.parent / "ran"), file, _use_new_zipfile_serialization=False
             ),
-            "pickled",
+            "pickled|pre-1.6",
         ),
         (lambda file: file.write_bytes(pickle.dumps(Trap(file.parent / "ran"))), "plain pickle"),
-        (lambda file: torch.jit.script(mlp(2, 2)).save(str(file)), "TorchScript"),
+        pytest.param(
+            lambda file: torch.jit.script(mlp(2, 2)).save(str(file)),
+            "TorchScript",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript"),
+        ),
         (lambda file: torch.save({"epoch": 3}, file), "no named weights"),
         (lambda file: file.write_text("a,b\n1,2\n"), "not a checkpoint"),
         (lambda file: file.touch(), "empty"),

@@ -31,6 +31,7 @@ from oracles import mlp_macs, mlp_params
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictParams, TensorDictSequential
 from torch import nn
+from torch.func import functional_call
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 from torchrl import objectives
@@ -57,6 +58,10 @@ class Case:
 def case(build):
     ZOO[build.__name__] = build
     return build
+
+
+def case_if(available):
+    return case if available else lambda build: None
 
 
 def vectors(rows, *sizes):
@@ -279,15 +284,13 @@ def vmap_module(rows):
     return Case(net, (observations(rows, 5),), MEMBER, rows * 5 * MEMBER_MACS, copies={"module": 1})
 
 
-if hasattr(torchrl.modules, "TdMpc2QEnsemble"):
-
-    @case
-    def tdmpc2_q_ensemble(rows):
-        net = torchrl.modules.TdMpc2QEnsemble(
-            [mlp(6, 8, 2) for _ in range(4)], num_bins=2, vmin=-1, vmax=1
-        )
-        data = TensorDict({"latent": torch.randn(rows, 4), "action": torch.randn(rows, 2)}, [rows])
-        return four_members(net, (data,), "_q_template", targets=4 * MEMBER)
+@case_if(hasattr(torchrl.modules, "TdMpc2QEnsemble"))
+def tdmpc2_q_ensemble(rows):
+    net = torchrl.modules.TdMpc2QEnsemble(
+        [mlp(6, 8, 2) for _ in range(4)], num_bins=2, vmin=-1, vmax=1
+    )
+    data = TensorDict({"latent": torch.randn(rows, 4), "action": torch.randn(rows, 2)}, [rows])
+    return four_members(net, (data,), "_q_template", targets=4 * MEMBER)
 
 
 class StackedQ(nn.Module):
@@ -298,7 +301,7 @@ class StackedQ(nn.Module):
 
     def forward(self, x):
         def one(params):
-            return torch.func.functional_call(self.module, params.flatten_keys(".").to_dict(), (x,))
+            return functional_call(self.module, params.flatten_keys(".").to_dict(), (x,))
 
         return torch.vmap(one)(self.params)
 
@@ -409,7 +412,73 @@ def store_without_template(rows):
     )
 
 
+@case
+def agent_that_keeps_its_critic_beside_the_loss(rows):
+    acting, judging = actor(), critic()
+    agent = Holder(
+        lambda m, data: m.loss(data), critic=judging, actor=acting, loss=sac(acting, judging)
+    )
+    return Case(
+        agent,
+        (transitions(rows),),
+        ACTOR + 2 * CRITIC + 1,
+        targets=2 * CRITIC,
+        notes=("unused-template",),
+    )
+
+
+@case
+def target_weights_of_a_plain_layer(rows):
+    net = mlp(6, 8, 2)
+    target = {name: weight.detach().clone() for name, weight in net.named_parameters()}
+    model = Holder(
+        lambda m, x: m.net(x) + functional_call(m.net, m.target_params, x),
+        net=net,
+        target_params=target,
+    )
+    return Case(model, vectors(rows, 6), MEMBER, 2 * rows * MEMBER_MACS, targets=MEMBER)
+
+
+@case
+def hypernetwork_with_a_meta_template(rows):
+    def run(m, x):
+        return functional_call(m.base, {"weight": m.hyper(x[0]).view(2, 6)}, x)
+
+    model = Holder(run, hyper=nn.Linear(6, 12), base=nn.Linear(6, 2, bias=False, device="meta"))
+    return Case(model, vectors(rows, 6), 84, 72 + rows * 12, notes=("unused-template",))
+
+
+@case
+def working_layer_under_vmapped_heads(rows):
+    def run(m, x):
+        return torch.vmap(lambda w, b: F.linear(m.fc(x), w, b))(m.weight, m.bias)
+
+    model = Holder(
+        run,
+        fc=nn.Linear(6, 6),
+        weight=nn.Parameter(torch.randn(4, 6, 6)),
+        bias=nn.Parameter(torch.randn(4, 6)),
+    )
+    return Case(model, vectors(rows, 6), 5 * 42, 5 * rows * 36, copies={"fc": 1})
+
+
 # Plain models
+
+
+@case
+def transformer_layer_in_eval(rows):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    return Case(layer, vectors(rows, 5, 8), 600, rows * (5 * 512 + 2 * 25 * 8))
+
+
+@case
+def stacked_rnn_and_running_statistics(rows):
+    model = Holder(
+        lambda m, x: m.norm(m.rnn(x)[0]),
+        rnn=nn.RNN(6, 4, 2, batch_first=True),
+        norm=nn.InstanceNorm1d(3, track_running_stats=True),
+    )
+    return Case(model, vectors(rows, 3, 6), 48 + 40, rows * 3 * (40 + 32))
 
 
 @case
@@ -583,7 +652,7 @@ def data_parallel(rows):
     return Case(nn.DataParallel(mlp(6, 8, 2)), vectors(rows, 6), MEMBER, rows * MEMBER_MACS)
 
 
-@case
+@case_if(hasattr(torch.jit, "script"))
 def torchscript(rows):
     net = nn.Sequential(
         torch.jit.script(normed()), torch.jit.trace(nn.Linear(4, 2), torch.randn(1, 4))

@@ -203,7 +203,8 @@ class Copier:
         self._fill_slots(original, twin)
 
     def _fill_slots(self, original: Any, twin: Any) -> None:
-        for member in _slots(type(original)):
+        kind: Any = type(original)
+        for member in _slots(kind):
             with suppress(AttributeError):  # the slot is not set
                 member.__set__(twin, self._start(member.__get__(original)))
 

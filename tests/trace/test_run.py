@@ -154,6 +154,22 @@ def test_weights_from_outside_the_model_are_reported():
     assert (summary.macs, codes(summary)) == (18, ["uncounted-weights"])
 
 
+def test_a_run_shows_that_a_presumed_template_is_a_working_layer():
+    def run(m, x):
+        fast = {
+            name: weight - rate[0]
+            for (name, weight), rate in zip(m.net.named_parameters(), m.rates, strict=True)
+        }
+        return torch.func.functional_call(m.net, fast, x)
+
+    net = nn.Linear(6, 2)
+    model = Holder(
+        run, net=net, rates=nn.ParameterList(torch.ones(5, *p.shape) for p in net.parameters())
+    )
+    summary = summarize(model, torch.randn(1, 6))
+    assert (summary.params, summary["net"].copies, summary.notes) == (6 * 14, 1, ())
+
+
 def test_layers_built_on_first_use():
     def run(m, x):
         m.fc = nn.Linear(x.shape[-1], 2)
@@ -202,6 +218,13 @@ def test_fused_attention_kernels_in_eval():
     x = torch.randn(2, 5, 8)
     attention = nn.MultiheadAttention(8, 2, batch_first=True).eval()
     assert summarize(attention, x, x, x).macs == 10 * 256 + 800
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_scripted_and_frozen_models():
+    x = torch.randn(2, 5, 8)
+    frozen = summarize(torch.jit.freeze(torch.jit.script(mlp(8, 2).eval())), x)
+    assert (frozen.macs, codes(frozen)) == (160, ["uncounted-weights"])
     scripted = torch.jit.script(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval())
     assert summarize(scripted, x).macs == 10 * 512 + 800
 

@@ -1,7 +1,10 @@
 """A run that skips arithmetic must be indistinguishable from a real one."""
 
+import functools
+
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from nets import Holder, mlp, team_specs
@@ -99,6 +102,18 @@ WRONG = {
         Holder(lambda _, x: torch.distributions.Normal(x, x, validate_args=True)),
         BIG,
     ),
+    "integer softmax": (Holder(lambda _, x: x.int().softmax(-1)), BIG),
+    "maximum of nothing": (Holder(lambda _, x: (x + 1)[:, :0].max(1)), BIG),
+    "negative deviation": (Holder(lambda _, x: torch.normal(x, x + 1)), BIG),
+    "computed index": (Holder(lambda _, x: x.gather(1, (x * 1000).long())), BIG),
+    "layout after padding": (
+        Holder(
+            lambda _, x: F.pad(x.view(2, 50, 100, 4).permute(0, 3, 1, 2), [1] * 4, "reflect").view(
+                2, -1
+            )
+        ),
+        BIG,
+    ),
     "recurrent dtype": (nn.LSTM(100, 4), BIG.double()),
 }
 
@@ -146,6 +161,28 @@ def test_a_batch_that_would_not_fit_in_memory():
         input_size=(rows, 128),
     )
     assert tokens.macs == rows * 128 * (6 * 64 * 64 + 2 * 128 * 64)
+
+
+def test_checks_on_values_are_skipped_with_a_note_only_at_such_a_batch():
+    def run(m, x):
+        choice = torch.distributions.Categorical(logits=m.fc(x), validate_args=True)
+        return choice.log_prob(choice.sample())
+
+    model = Holder(run, fc=nn.Linear(6, 3))
+    summary = summarize(model, input_size=(10**11, 6))
+    assert (summary.macs, [note.code for note in summary.notes]) == (18 * 10**11, ["unchecked"])
+    assert summarize(model, input_size=(10**4, 6)).notes == ()
+
+
+def test_what_a_forward_caches_outside_the_model_is_real():
+    @functools.cache
+    def mask(size):
+        return torch.ones(size, size).triu_(1) * 2
+
+    model = Holder(lambda _, x: mask(len(x)) @ x)
+    summarize(model, BIG)
+    assert model(torch.ones(400, 1))[0] == 2 * 399
+    assert {"numpy", "tolist"}.isdisjoint(vars(torch.Tensor))
 
 
 def test_such_a_batch_is_not_run_for_real_when_the_input_is_wrong():

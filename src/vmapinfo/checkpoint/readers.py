@@ -111,6 +111,11 @@ def _load(path: Path, **options: Any) -> Any:
     except pickle.UnpicklingError as error:
         if named := re.search(r"GLOBAL (\S+)", str(error)):
             raise _pickled(path, named[1]) from None
+        if "zipfile format" in str(error):
+            raise UnfitError(
+                f"{path} is in torch's pre-1.6 format, which this torch no longer reads safely. "
+                "If you trust it, load it and save it again."
+            ) from None
         raise UnfitError(
             f"{path} cannot be read safely: it is damaged, or holds more than plain data. "
             "Save model.state_dict() with torch.save's default settings."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
 from vmapinfo.resolve import ledger
@@ -27,15 +29,15 @@ def require_model(model: object) -> nn.Module:
     raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}.{hint}")
 
 
-def resolve(model: nn.Module) -> Resolved:
+def resolve(model: nn.Module, in_use: Sequence[Tensor] = ()) -> Resolved:
     registered = registered_parameters(model)
     listed = len(registered)
-    walk = Walk()
+    walk = Walk({id(tensor) for tensor in in_use})
     if isinstance(model, LooseStack):
         (binding,) = bindings_of(model, [])
         root = walk.add_binding(None, binding)
         # The caller holds these weights, and knows that the template's own are not used.
-        registered = {id(tensor): tensor for tensor in binding.weights.values()}
+        registered = {id(s.tensor): s.tensor for s in root.all_slots() if s.role == "param"}
     else:
         root = walk.add_node(None, "", model)
         walk.visit(root)
@@ -50,7 +52,7 @@ def resolve(model: nn.Module) -> Resolved:
     unused = {id(t): (node, t) for node, t in reversed(walk.displaced) if id(t) not in shown}
     displaced = list(reversed(unused.values()))
     notes = counting_notes(nodes, slots, registered, [] if root.binding else displaced)
-    return Resolved(root, nodes, slots, notes, listed)
+    return Resolved(root, nodes, slots, notes, listed, walk.presumed_unused, in_use)
 
 
 def registered_parameters(model: nn.Module) -> dict[int, Tensor]:

@@ -39,13 +39,15 @@ def is_tensordict_module(module: nn.Module) -> bool:
 
 
 def tensordict_keys(module: nn.Module) -> tuple[list[Any], list[Any]]:
-    """in_keys and out_keys, where they are fixed. A loss works its keys out, and caches them."""
+    """in_keys and out_keys, where they are fixed. A loss's depend on its options, and are many."""
     if not is_tensordict_module(module) or internals.is_instance(
         module, "torchrl.objectives", "LossModule"
     ):
         return [], []
     try:
-        in_keys, out_keys = module.in_keys, module.out_keys
+        probe = object.__new__(type(module))  # these properties may cache what they work out
+        probe.__dict__.update(module.__dict__)
+        in_keys, out_keys = probe.in_keys, probe.out_keys
     except (AttributeError, NotImplementedError):
         return [], []
     if not isinstance(in_keys, (list, tuple)):

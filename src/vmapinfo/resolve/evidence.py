@@ -7,7 +7,7 @@ from types import CodeType, FunctionType
 
 from torch import nn
 
-_SWAPPING = frozenset({"to_module", "functional_call", "vmap", "make_functional"})
+_SWAPPING = frozenset({"to_module", "functional_call", "make_functional"})
 # Base classes whose own code says nothing about a subclass.
 _GENERIC = ("torch.", "tensordict.nn.common", "builtins")
 _HELPER_DEPTH = 2
@@ -31,7 +31,7 @@ def _mentions_swapping(function: object, depth: int) -> bool:
     if not isinstance(function, FunctionType):
         return False
     names = set(_names(function.__code__))
-    if names & _SWAPPING or "vmap_impl" in names:
+    if names & _SWAPPING:
         return True
     helpers = [function.__globals__.get(name) for name in names]
     helpers.append(function.__dict__.get("__wrapped__"))

@@ -18,6 +18,7 @@ from vmapinfo.internals import ATOMS
 
 _NOT_HOLDINGS = internals.MODULE_TABLES | internals.MIRRORS
 _MAX_NESTING = 12
+_LONG = 16
 
 
 class Held(NamedTuple):
@@ -26,7 +27,6 @@ class Held(NamedTuple):
     names: tuple[str, ...]
     value: Any
     parts: tuple[Held, ...] = ()
-    captured: bool = False  # by a function, as opposed to being kept in an attribute
 
     def walk(self) -> Iterator[Held]:
         yield self
@@ -39,20 +39,25 @@ def is_layer(value: object) -> bool:
     return isinstance(value, nn.Module) and "_param_td" not in value.__dict__
 
 
-def holdings(module: nn.Module) -> list[Held]:
+def holdings(module: nn.Module, searched: set[int]) -> list[Held]:
+    """``searched`` remembers long lists of layers, which every layer in them may point back to."""
     if isinstance(module, torch.jit.ScriptModule) or internals.wrapped_child(module):
         return []
     state = module.__dict__
     entries = [
         (name, value)
         for name, value in state.items()
-        if name not in _NOT_HOLDINGS and type(value) not in ATOMS
+        if name not in _NOT_HOLDINGS and type(value) not in ATOMS and id(value) not in searched
     ]
-    return _search(entries, (), {id(module)}, captured=False) if entries else []
+    found = _search(entries, (), {id(module)}) if entries else []
+    for item in found:
+        if len(item.parts) > _LONG and all(is_layer(part.value) for part in item.parts):
+            searched.add(id(item.value))
+    return found
 
 
 def _search(
-    entries: Iterable[tuple[Any, Any]], names: tuple[str, ...], seen: set[int], captured: bool
+    entries: Iterable[tuple[Any, Any]], names: tuple[str, ...], seen: set[int]
 ) -> list[Held]:
     found = []
     for key, value in entries:
@@ -61,13 +66,13 @@ def _search(
             continue
         here = (*names, str(key))
         if isinstance(value, (nn.Module, Tensor)) or internals.is_tensordict(value):
-            found.append(Held(here, value, (), captured))
+            found.append(Held(here, value))
         elif id(value) not in seen and len(here) < _MAX_NESTING:
             seen.add(id(value))
             if isinstance(value, (FunctionType, MethodType, functools.partial)):
-                found += _search(_captures(value), names, seen, captured=True)
-            elif parts := _search(_contents(value), here, seen, captured):
-                found.append(Held(here, value, tuple(parts), captured))
+                found += _search(_captures(value), names, seen)
+            elif parts := _search(_contents(value), here, seen):
+                found.append(Held(here, value, tuple(parts)))
     return found
 
 
@@ -103,13 +108,16 @@ def _captures(function: Any) -> Iterator[tuple[str, Any]]:
 
 def registered_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Like named_modules, which users' attributes and TensorDictParams can break."""
-    seen = set()
-    pending = [("", root)]
+    seen = {id(root)}
+    yield "", root
+    pending = [("", iter(root._modules.items()))]
     while pending:
-        prefix, module = pending.pop()
-        if id(module) not in seen:
-            seen.add(id(module))
-            yield prefix, module
-            for name, child in reversed(list(module._modules.items())):
-                if child is not None:
-                    pending.append((f"{prefix}{name}.", child))
+        prefix, children = pending[-1]
+        for name, child in children:
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                yield f"{prefix}{name}.", child
+                pending.append((f"{prefix}{name}.", iter(child._modules.items())))
+                break
+        else:
+            pending.pop()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ class Binding:
     store_name: str = ""
     spent: list[object] = field(default_factory=list)
     owner_tags: tuple[str, ...] = ()
+    presumed: bool = False  # the template could also be a working layer
 
 
 class Bound(NamedTuple):
@@ -133,6 +134,8 @@ class Resolved:
     slots: list[Slot]
     notes: list[Note]
     registered: int  # how many tensors parameters() lists
+    presumed_unused: list[Tensor]  # of layers taken for templates on evidence that a run can refute
+    in_use: Sequence[Tensor]  # those that a run has shown to be used after all
 
     @property
     def lazy(self) -> bool:

@@ -42,7 +42,7 @@ def counting_notes(
     if ours != theirs and not reasons:
         message = f"parameters() lists {theirs:,} elements; {ours:,} are stored and computed with."
         reasons.append(Note("count-differs", "", message))
-    return [*reasons, *_raw_stores(nodes)]
+    return [*reasons, *_raw_stores(nodes), *_frozen_scripts(nodes)]
 
 
 def _by_node(slots: Iterator[Slot]) -> dict[Node, list[Slot]]:
@@ -114,8 +114,10 @@ def _templates(
         elif is_trained_kind(tensor) and not (tensor.is_meta or is_lazy(tensor)) and node.stack:
             stale[node] += tensor.numel()
     for node, count in listed.items():
-        message = f"parameters() also lists {count:,} weights of a template, which never train."
-        yield Note("unused-template", node.path, f"{message} They are not counted.")
+        message = f"parameters() also lists {count:,} weights of a template. They are not counted"
+        store = node.binding and node.binding.store_name
+        message += f", and never train: training updates {store}." if store else "."
+        yield Note("unused-template", node.path, message)
     for node, count in stale.items():
         store = node.binding.store_name if node.binding else node.name
         yield Note(
@@ -161,6 +163,13 @@ def _registered_non_params(slots: list[Slot], registered: dict[int, Tensor]) -> 
         s for s in slots if s.role == "param" and "sparse" in str(s.tensor.layout)
     ):
         yield Note("sparse", node.path, "only the stored values of a sparse weight are counted.")
+
+
+def _frozen_scripts(nodes: list[Node]) -> Iterator[Note]:
+    for node in nodes:
+        if isinstance(node.module, torch.jit.ScriptModule) and not hasattr(node.module, "training"):
+            message = "freezing turned its weights into constants, which are not counted."
+            yield Note("uncounted-weights", node.path, message)
 
 
 def _raw_stores(nodes: list[Node]) -> Iterator[Note]:

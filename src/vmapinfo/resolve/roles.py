@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from torch import Tensor, nn
 
 from vmapinfo.internals import is_lazy, view_base
-from vmapinfo.layer import RAW_WEIGHTS, TARGET
+from vmapinfo.layer import RAW_WEIGHTS, TARGET, TEMPLATE
+from vmapinfo.resolve.evidence import swaps_weights
 from vmapinfo.resolve.node import Node, Slot, is_trained_kind
 from vmapinfo.resolve.stores import says_target
 from vmapinfo.resolve.walk import Walk
@@ -20,6 +23,10 @@ def settle(walk: Walk, root: Node) -> None:
     stores = [node for node in nodes if node.slots and _is_store(node)]
     for store in stores:
         _drop_orphan_templates(walk, store)
+    if walk.displaced:
+        _drop_stale_templates(walk, nodes)
+    if any(slot.tensor.is_meta for node in nodes for slot in node.slots):
+        _drop_meta_templates(walk, nodes)
     _mark_targets(
         [node for node in nodes if node.binding or (RAW_WEIGHTS in node.tags and node.slots)]
     )
@@ -74,11 +81,53 @@ def _drop_orphan_templates(walk: Walk, store: Node) -> None:
             continue
         slots = list(sibling.all_slots())
         if slots and (RAW_WEIGHTS in store.tags or all(map(is_stacked_there, slots))):
-            walk.displaced += [(sibling, slot.tensor) for slot in slots]
-            for node in sibling.walk():
-                node.slots = []
+            _empty(walk, sibling, {id(slot.tensor) for slot in slots})
             if RAW_WEIGHTS not in store.tags:
                 store.tags += (RAW_WEIGHTS,)
+
+
+def _empty(walk: Walk, template: Node, stale: Collection[int]) -> None:
+    for node in template.walk():
+        walk.displaced += [(template, s.tensor) for s in node.slots if id(s.tensor) in stale]
+        node.slots = [slot for slot in node.slots if id(slot.tensor) not in stale]
+    template.tags += (TEMPLATE,)
+
+
+def _drop_stale_templates(walk: Walk, nodes: list[Node]) -> None:
+    """A model may keep, beside its loss, the critic that the loss has stacked copies of."""
+    stacked = {id(n.binding.template) for n in nodes if n.binding and n.binding.lead}
+    kept = [
+        n
+        for n in nodes
+        if id(n.module) in stacked and n.scope is None and n.first is None and not n.binding
+    ]
+    if not kept:
+        return
+    inside = {part for node in kept for part in node.walk()}
+    # A trunk that it shares with the actor is alive.
+    alive = {
+        id(s.tensor)
+        for n in nodes
+        if n not in inside
+        for s in (n.first or n).all_slots()
+        if n.first or s.node is n
+    }
+    for node in kept:
+        stale = {id(s.tensor): s.tensor for s in node.all_slots() if id(s.tensor) not in alive}
+        if walk.presume_unused(stale.values()):
+            _empty(walk, node, stale)
+
+
+def _drop_meta_templates(walk: Walk, nodes: list[Node]) -> None:
+    """Among real weights, a meta layer whose owner swaps weights in gets them from elsewhere."""
+    if all(slot.tensor.is_meta for node in nodes for slot in node.slots):
+        return
+    for node in nodes:
+        owner = node.parent.module if node.parent else None
+        if owner is not None and all(slot.tensor.is_meta for slot in node.all_slots()):
+            stale = {id(slot.tensor) for slot in node.all_slots()}
+            if stale and swaps_weights(owner):
+                _empty(walk, node, stale)
 
 
 def _mark_targets(stores: list[Node]) -> None:
@@ -90,7 +139,10 @@ def _mark_targets(stores: list[Node]) -> None:
     for node in named:
         twin = online.get(_signature(node))
         in_a_loss = node.binding and node.binding.store_name == f"{node.name}_params"
-        if twin is None and not in_a_loss:
+        of_a_layer = node.binding and all(
+            p is not node.binding.template for p in node.binding.spent
+        )
+        if twin is None and not (in_a_loss or of_a_layer):
             continue
         params = {key for key, tensor in _tensors(twin or node).items() if is_trained_kind(tensor)}
         node.tags += (TARGET,)

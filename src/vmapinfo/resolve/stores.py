@@ -10,10 +10,12 @@ from typing import Literal
 from torch import Tensor, nn
 
 from vmapinfo import internals
+from vmapinfo.internals import is_lazy
 from vmapinfo.layer import Shape
-from vmapinfo.resolve.holdings import Held, is_layer
+from vmapinfo.resolve.holdings import Held, is_layer, registered_modules
 from vmapinfo.resolve.template import (
     Place,
+    attribute_places,
     batch_size_of,
     find_place,
     flatten_weights,
@@ -43,6 +45,11 @@ class Candidate:
         return places(self.module)
 
     @cached_property
+    def first_weight(self) -> Place | None:
+        modules = (module for _, module in registered_modules(self.module))
+        return next((p for m in modules for p in (*own_places(m), *attribute_places(m))), None)
+
+    @cached_property
     def keys_by_spelling(self) -> dict[str, str]:
         """Names without their separators, which ParameterDict and register_buffer force out."""
         spelled = {_SEPARATORS.sub("", key): key for key in self.places}
@@ -59,6 +66,14 @@ class Store:
     keyed: Literal["name", "order", "own"]
     registered: bool
     batch_size: Shape = ()
+
+    def may_stack(self, candidate: Candidate) -> bool:
+        """A quick test that spares reading all of a large candidate."""
+        first = candidate.first_weight
+        if self.keyed == "name" or first is None or first.tensor.is_meta or is_lazy(first.tensor):
+            return True
+        rank = first.tensor.dim()
+        return any(is_lazy(t) or t.dim() > rank for t in self.tensors.values())
 
     def named_for(self, candidate: Candidate, kind: str = "param") -> dict[str, Tensor] | None:
         """The tensors under the candidate's names, or None if some have no place there."""

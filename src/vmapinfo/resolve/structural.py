@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -26,6 +28,7 @@ class _Match:
     weights: dict[str, Tensor]
     lead: Shape
     emptied: bool
+    presumed: bool = False
 
 
 def stacks_for(name: str, lead: Shape) -> tuple[Stack, ...]:
@@ -38,11 +41,21 @@ def find_bindings(owner: nn.Module, held: list[Held]) -> list[Binding]:
     if not stores:
         return []
     candidates = candidates_of(owner, held)
+    swaps = functools.cache(lambda: swaps_weights(owner))
+    # A registered layer with real weights is a template only for a TensorDict, for a
+    # target, or where the owner swaps weights.
+    likely = [
+        c
+        for c in candidates
+        if not c.registered or c.first_weight is None or c.first_weight.tensor.is_meta
+    ]
     bindings: list[Binding] = []
     unmatched = []
     # Online stores choose first, so that a target gets the template that is left for it.
     for store in sorted(stores, key=lambda store: says_target(store.name)):
-        matches = [m for candidate in candidates if (m := _match(owner, store, candidate))]
+        any_layer = internals.is_tensordict(store.holder) or says_target(store.name)
+        tried = candidates if any_layer or (len(likely) < len(candidates) and swaps()) else likely
+        matches = [m for c in tried if store.may_stack(c) and (m := _match(store, c, swaps))]
         if not matches:
             unmatched.append(store)
         elif twin := next((b for b in bindings if _is_alias(store, b, matches)), None):
@@ -60,7 +73,7 @@ def _names_link(store: Store, candidate: Candidate) -> bool:
     return in_a_loss or (store.name == "params" and name.startswith("_empty"))
 
 
-def _match(owner: nn.Module, store: Store, candidate: Candidate) -> _Match | None:
+def _match(store: Store, candidate: Candidate, swaps: Callable[[], bool]) -> _Match | None:
     weights = store.named_for(candidate)
     if weights is None or not (weights or _names_link(store, candidate)):
         return None
@@ -92,7 +105,8 @@ def _match(owner: nn.Module, store: Store, candidate: Candidate) -> _Match | Non
     if not lead:  # a second set of one model's weights: a snapshot, unless it is named a target
         return match if says_target(store.name) else None
     hidden_template = not candidate.registered and store.keyed == "name"
-    return match if hidden_template or swaps_weights(owner) else None
+    match.presumed = True
+    return match if hidden_template or swaps() else None
 
 
 def _is_emptied(place: Place, stored: Tensor) -> bool:
@@ -147,7 +161,16 @@ def _bind(matches: list[_Match], earlier: list[Binding]) -> Binding:
         if match.emptied or (best.lead and not match.candidate.registered)
     ]
     stacks = stacks_for(f"{name} {store.name}", best.lead)
-    return Binding(name, best.candidate.module, best.weights, best.lead, stacks, store.name, spent)
+    return Binding(
+        name,
+        best.candidate.module,
+        best.weights,
+        best.lead,
+        stacks,
+        store.name,
+        spent,
+        presumed=best.presumed,
+    )
 
 
 def _add_buffers(binding: Binding, unmatched: list[Store]) -> None:

@@ -57,11 +57,16 @@ class _Finder:
         if any(part is self.root.module for _, part in registered_modules(module)):
             self.dismissed.add(id(module))  # the model's own parent
             return False
-        seen = {id(module)}
+        seen, searched = {id(module)}, set[int]()
         pending = [module]
         while pending:
             part = pending.pop()
-            loose = [item.value for top in holdings(part) for item in top.walk() if not item.parts]
+            loose = [
+                item.value
+                for top in holdings(part, searched)
+                for item in top.walk()
+                if not item.parts
+            ]
             if (
                 any(self._is_unseen(place.tensor) for place in own_places(part))
                 or any(self._is_new_weight(t) for v in loose for t in _tensors(v).values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Collection, Iterable
 
 from torch import Tensor, nn
 
@@ -25,7 +26,10 @@ def too_many_modules() -> UnfitError:
 
 
 class Walk:
-    def __init__(self) -> None:
+    def __init__(self, in_use: Collection[int] = ()) -> None:
+        self.in_use = in_use  # tensors that a run has computed with
+        self.presumed_unused: list[Tensor] = []
+        self.searched: set[int] = set()
         self.first_places: dict[tuple[int, int], Node] = {}
         self.visited: set[int] = set()
         self.accounted: set[int] = set()  # tensors that are shown, or that a store displaced
@@ -75,8 +79,13 @@ class Walk:
             axes = (False,) * len(node.stacks)
             node.slots += [Slot(node, n, t, "param", axes, packed=True) for n, t in packed.items()]
             return
-        held = holdings(module)
+        held = holdings(module, self.searched)
         bindings = bindings_of(module, held) if held or module._modules or node.slots else []
+        bindings = [
+            b
+            for b in bindings
+            if not b.presumed or self.presume_unused(nn.Module.parameters(b.template))
+        ]
         if bindings:
             self._add_children_and_stacks(node, module, bindings)
         else:
@@ -85,6 +94,14 @@ class Walk:
                     self.visit(self.add_node(node, name, child))
         if held:
             self.unexplored.append((node, held))
+
+    def presume_unused(self, tensors: Iterable[Tensor]) -> bool:
+        """Takes these for a template's own tensors, unless a run has shown otherwise."""
+        tensors = list(tensors)
+        if any(id(tensor) in self.in_use for tensor in tensors):
+            return False
+        self.presumed_unused += tensors
+        return True
 
     def add_slot(self, node: Node, place: Place) -> None:
         tensor, kind, scope = place.tensor, place.kind, node.scope

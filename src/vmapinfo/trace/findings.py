@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from vmapinfo import internals
-from vmapinfo.internals import is_lazy
 from vmapinfo.layer import TARGET, Note
 from vmapinfo.resolve.node import Node
 from vmapinfo.trace.run import Run
@@ -19,16 +17,6 @@ _HINTS = {
     "shapes cannot be multiplied": "Check the input's last dimension.",
     "same dtype": "Check the input's dtype; with input_size, set dtypes=.",
 }
-
-
-def _was_read(run: Run, tensor: Tensor) -> bool:
-    twin = run.tracer.twin.copier.copy_of(tensor)
-    if twin is None or is_lazy(twin):
-        return False
-    used = run.tracer.used
-    return internals.storage_id(twin) in used or (
-        not is_lazy(tensor) and internals.storage_id(tensor) in used
-    )
 
 
 def _in_script(node: Node) -> bool:
@@ -47,7 +35,7 @@ def idle_paths(run: Run) -> set[str]:
         twin = None if node.module is None else run.tracer.twin.copier.copy_of(node.module)
         # Online and target stacks share a template, so its having run proves nothing for either.
         ran_elsewhere = id(twin) in recorder.ran and (node.scope is None or not _is_apart(node))
-        if not ran_elsewhere and not any(_was_read(run, slot.tensor) for slot in node.slots):
+        if not ran_elsewhere and not any(run.has_read(slot.tensor) for slot in node.slots):
             if node.first is None or not any(n.path in recorder.records for n in node.first.walk()):
                 idle.add(node)
     return {node.path for node in idle if node.parent is not None and _is_sure(node, run, idle)}
@@ -76,13 +64,17 @@ def run_notes(run: Run, idle: set[str]) -> Iterator[Note]:
         yield Note(
             "incomplete", failed_path(run), "the forward failed here, so MACs are a lower bound."
         )
+    if run.tracer.skipper and run.tracer.skipper.unchecked and run.error is None:
+        names = ", ".join(dict.fromkeys(run.tracer.skipper.unchecked))
+        message = f"the batch is too large to compute, so checks on values ({names}) were skipped."
+        yield Note("unchecked", "", message)
     for path, record in run.tracer.recorder.records.items():
         if record.uncounted:
             names = ", ".join(record.uncounted)
             yield Note("uncounted-op", path, f"no formula for {names}, so MACs are a lower bound.")
     for node in run.before.nodes:
         if node.path in idle and node.parent and node.parent.path not in idle:
-            yield Note("not-run", node.path, "did not run for this input.")
+            yield Note("not-run", node.path, "its forward did not run for this input.")
         if (
             isinstance(node.module, torch.jit.ScriptModule)
             and node.children

@@ -90,5 +90,7 @@ class Tracer(Guard):
             out = self.skipper.skip(op, operator, args, kwargs, tensors, storages, initializing)
         if out is NotImplemented:
             out = super().handle(op, operator, args, kwargs, tensors)
+            if self.skipper and not is_real_view:
+                self.skipper.computed(operator, storages, out)
         self.recorder.operator(operator, args, kwargs, tensors, out)
         return out

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+from contextlib import ExitStack
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -49,7 +51,10 @@ class Placeholder(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise CannotSkip(f"{op} ran out of the tracer's sight")
+        raise CannotSkip(
+            "this tensor has no data: vmapinfo skipped computing it, and the model kept it, perhaps "
+            "in a global cache. Clear that cache, and summarize with compute=True"
+        )
 
     def _needs_values(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise CannotSkip("the forward reads a tensor's values")
@@ -58,6 +63,43 @@ class Placeholder(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.shape)})"
+
+
+class StaleStorages:
+    """Real storages whose update was skipped. Operators that read them count as unknown."""
+
+    _UNSEEN_READS = ("numpy", "tolist")
+
+    def __init__(self) -> None:
+        self._tensors: dict[int, Tensor] = {}
+        self._restore = ExitStack()
+
+    def add(self, tensor: Tensor) -> None:
+        if not self._tensors:
+            for name in self._UNSEEN_READS:
+                self._watch(name)
+        self._tensors[internals.storage_id(tensor)] = tensor
+
+    def holds_any(self, storages: list[int]) -> bool:
+        return bool(self._tensors) and not self._tensors.keys().isdisjoint(storages)
+
+    def _watch(self, name: str) -> None:
+        """These methods bypass operators, so until ``close`` they are wrapped for all tensors."""
+        read, thread = getattr(Tensor, name), threading.get_ident()
+
+        def watched(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread and internals.storage_id(tensor) in self._tensors:
+                raise CannotSkip("the forward reads a tensor's values")
+            return read(tensor, *args, **kwargs)
+
+        if name in vars(Tensor):
+            self._restore.callback(setattr, Tensor, name, read)
+        else:
+            self._restore.callback(delattr, Tensor, name)
+        setattr(Tensor, name, watched)
+
+    def close(self) -> None:
+        self._restore.close()
 
 
 def placeholder(spec: Spec) -> Tensor:

@@ -23,7 +23,7 @@ from vmapinfo.trace.inputs import Arguments, Inputs, make_up
 from vmapinfo.trace.mode import Tracer
 from vmapinfo.trace.placeholder import CannotSkip, Spec, spec_of
 from vmapinfo.trace.placing import Places
-from vmapinfo.trace.skipping import HUGE, Skipper, is_worth_skipping
+from vmapinfo.trace.skipping import HUGE, LARGE, Skipper
 from vmapinfo.trace.twin import Twin
 from vmapinfo.trace.values import survey
 
@@ -43,6 +43,12 @@ class Run:
     specs: list[Spec]  # of the inputs that were made up
     fallback_reason: str | None = None
 
+    def has_read(self, tensor: Tensor) -> bool:
+        """Whether an operator took one of the user's tensors, or the twin's copy of it."""
+        twin = self.tracer.twin.copier.copy_of(tensor)
+        both = (t for t in (twin, tensor) if t is not None and not internals.is_lazy(t))
+        return any(internals.storage_id(t) in self.tracer.used for t in both)
+
 
 def trace(model: nn.Module, resolved: Resolved, inputs: Inputs, compute: bool) -> Run:
     """Must be called inside the sandbox. If every guess at the dtypes fails, the first is kept."""
@@ -51,7 +57,11 @@ def trace(model: nn.Module, resolved: Resolved, inputs: Inputs, compute: bool) -
         for specs in inputs.candidates(resolved)
     )
     first = next(runs)
-    return first if first.error is None else next((run for run in runs if run.error is None), first)
+    run = first if first.error is None else next((run for run in runs if run.error is None), first)
+    # The run settles what structure could not: a layer whose own weights it used is no template.
+    if used := [tensor for tensor in resolved.presumed_unused if run.has_read(tensor)]:
+        return trace(model, resolve(model, [*resolved.in_use, *used]), inputs, compute)
+    return run
 
 
 def _skipped_or_real(
@@ -63,11 +73,15 @@ def _skipped_or_real(
         CannotSkip.raised.clear()
         random_state = torch.get_rng_state()
         run = _attempt(model, resolved, inputs, specs, skipper)
-        if run.error is None and not CannotSkip.raised:
+        got_through = run.error is None and not CannotSkip.raised
+        if got_through and not skipper.unchecked:
             return run
-        reason = CannotSkip.raised[0] if CannotSkip.raised else str(run.error)
+        reason = next(iter(CannotSkip.raised), str(run.error))
+        reason = f"{skipper.unchecked[0]} checks values" if got_through else reason
         on_meta = all(slot.tensor.is_meta for slot in resolved.slots) and bool(resolved.slots)
         if skipper.largest_bytes > _memory_bytes() * _SHARE_OF_MEMORY and not on_meta:
+            if got_through:
+                return run
             error = VmapinfoError(
                 f"{reason}. A real run would need {skipper.largest_bytes / 1e9:.1f} GB for one "
                 "tensor alone: use a smaller batch, or compute=True to try it anyway"
@@ -98,7 +112,11 @@ def _attempt(
     args, kwargs = _arguments(subject, resolved, inputs, specs, twin, skipper)
     recorder = Recorder(Places(resolved.nodes, twin.copier))
     recorder.mode = tracer = Tracer(twin, recorder, skipper)
-    recorder.flow.inputs(survey((args, kwargs))[1])
+    named_inputs = survey((args, kwargs))[1]
+    recorder.flow.inputs(named_inputs)
+    if skipper:
+        skipper.add_variables(tensor for _, tensor in named_inputs)
+        skipper.add_variables(s.tensor for s in resolved.slots if s.role != "buffer" and s.count)
     error = None
     try:
         with tracer:
@@ -108,11 +126,13 @@ def _attempt(
         error = caught
     finally:
         flow = recorder.flow.finish()
+        if skipper:
+            skipper.stale.close()
     after = resolved
     # A forward may also build its layers on first use.
     if error is None and (resolved.lazy or len(registered_parameters(copy)) > resolved.registered):
         recorder.detach()
-        after = resolve(copy)
+        after = resolve(copy, [twin.copier.copy(tensor) for tensor in resolved.in_use])
     return Run(resolved, after, tracer, flow, error, specs)
 
 
@@ -131,7 +151,7 @@ def _arguments(
             return tensor.detach().to("meta")
         if not internals.is_dense(tensor):
             return twin.copy_tensor(tensor)
-        if skipper and is_worth_skipping(tensor.numel(), tensor.dtype):
+        if skipper and tensor.is_floating_point() and tensor.numel() > LARGE:
             return skipper.make(spec_of(tensor))
         if tensor.numel() > HUGE or 0 in tensor.stride():
             return twin.copy_tensor(tensor)
@@ -142,7 +162,7 @@ def _arguments(
 
     def made_up(spec: Spec) -> Tensor:
         size = prod(spec.shape)
-        if skipper and is_worth_skipping(size, spec.dtype):
+        if skipper and spec.dtype.is_floating_point and size > LARGE:
             return skipper.make(spec)
         return make_up(spec, allocate_ids=not skipper or size <= HUGE)
 

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vmapinfo.trace.operators import Operator, tensors_in
-from vmapinfo.trace.placeholder import Spec, contiguous, packed, spec_of
+from vmapinfo import internals
+from vmapinfo.trace.operators import BATCH_NORMS, Operator, tensors_in
+from vmapinfo.trace.placeholder import Placeholder, Spec, contiguous, packed, spec_of
 
 _META = torch.device("meta")
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -23,10 +24,15 @@ _ELEMENTWISE = frozenset(
     "hardtanh hardswish hardsigmoid elu leaky_relu gelu silu softplus mish empty_like zeros_like "
     "ones_like full_like rand_like randn_like".split()
 )
-# Whether these succeed depends on values that are not there.
-_CHECKS_VALUES = ("multinomial", "poisson", "binary_cross_entropy", "linalg", "_linalg", "_assert")
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
-_MIXES_DTYPES = frozenset({"cat", "stack", "embedding", "gather", "index", "index_select"})
+_MIXES_DTYPES = frozenset("cat stack embedding gather index index_select nll_loss_forward".split())
+# Where meta kernels and real ones disagree: on errors, on results, or on a channels-last layout.
+_UNRELIABLE = ("linalg", "_linalg", "_assert", "resize", "set")
+_LOSES_LAYOUT = ("pixel_", "channel_shuffle", "reflection_pad", "replication_pad")
+_FLOATS_ONLY = ("softmax", "norm", "pool", "upsample", "attention", "rnn")
+
+_KNOWN: dict[Any, Any] = {}
+_MAX_KNOWN = 10_000
 
 
 class Doubt(Exception):
@@ -38,31 +44,74 @@ def _require(condition: object) -> None:
         raise Doubt
 
 
-def predict(op: Any, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The operator's result with a Spec in place of each tensor. Raises if it cannot tell."""
-    tensors = tensors_in((*args, *kwargs.values()))
+def predict(
+    op: Any, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]
+) -> Any:
+    """The operator's result with a Spec in place of each tensor, or None if in doubt."""
+    if not all(type(t) is Placeholder or internals.is_dense(t) for t in tensors):
+        return None
+    try:
+        options = _signature(kwargs.items()) if kwargs else ()
+        key = (id(op), _signature(args), options, torch.get_default_dtype())
+        if key not in _KNOWN:
+            if len(_KNOWN) > _MAX_KNOWN:
+                _KNOWN.clear()
+            _KNOWN[key] = _predict(op, operator, args, kwargs, tensors)
+        return _KNOWN[key]
+    except Exception:  # whatever is wrong, the real kernel says it best
+        return None
+
+
+def _signature(values: Any) -> tuple[Any, ...]:
+    parts: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind is list or kind is tuple:
+            parts.append(tuple(value) if value and type(value[0]) is int else _signature(value))
+        elif kind in internals.ATOMS:
+            parts.append((kind, value))  # 1, 1.0 and True are equal, but lead to other dtypes
+        else:
+            parts.append((value.shape, value.stride(), value.dtype, value.device))
+    return tuple(parts)
+
+
+def _predict(
+    op: Any, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]
+) -> Any:
     name = operator.name.removesuffix("_") if operator.writes else operator.name
-    _require(operator.is_aten and not name.startswith(_CHECKS_VALUES) and "out" not in kwargs)
+    _require(
+        operator.is_aten and (name == "linalg_vector_norm" or not name.startswith(_UNRELIABLE))
+    )
     device = next((t.device for t in tensors if t.dim()), tensors[0].device if tensors else None)
     _require(name == "copy" or all(t.device == device or not t.dim() for t in tensors))
     if operator.is_view:
-        return _on_meta(
-            torch.ops.aten.view.default if name == "_unsafe_view" else op, args, kwargs, device
-        )
+        view = torch.ops.aten.view.default if name == "_unsafe_view" else op
+        return _on_meta(view, args, kwargs, device)
     if operator.is_pointwise or name in _ELEMENTWISE:
-        return _elementwise(op, name, args, kwargs, tensors, bool(operator.writes))
-    if name in ("sum", "mean") and len(args) > 1 and args[1]:
-        return _reduction(op, args, kwargs)
-    if name not in _MIXES_DTYPES and len(tensors) > 1:  # meta kernels let wrong dtypes through
-        masks = [t for t in tensors if t.dtype is torch.bool] if "attention" in name else []
-        _require(len(masks) + sum(t.dtype is tensors[0].dtype for t in tensors) == len(tensors))
-    if rule := _RULES.get(operator.name):
-        _require(tensors[0].dtype in _FLOATS and all(t.numel() for t in tensors))
-        return rule(*args)
-    _require(
-        not tensors or tensors[0].dtype in _FLOATS or name in _MIXES_DTYPES or not operator.formula
-    )
-    return _on_meta(op, args, kwargs, kwargs.get("device") or device or torch.get_default_device())
+        result = _elementwise(op, name, args, kwargs, tensors)
+    elif name in ("sum", "mean") and len(args) > 1 and args[1] and "out" not in kwargs:
+        result = _reduction(op, args, kwargs)
+    else:
+        _check_what_meta_kernels_miss(name, operator, tensors)
+        rule = _RULES.get(operator.name) if "out" not in kwargs else None
+        result = rule(*args) if rule else _on_meta(op, args, kwargs, kwargs.get("device") or device)
+    if operator.writes and name not in BATCH_NORMS:  # a write cannot resize a placeholder
+        (target,) = operator.written(args, kwargs)
+        _require(result.shape == tuple(target.shape))
+    if name == "_native_multi_head_attention" and not result[1].shape[0]:
+        return result[0], None  # without need_weights, the real kernel returns no second tensor
+    return result
+
+
+def _check_what_meta_kernels_miss(name: str, operator: Operator, tensors: list[Tensor]) -> None:
+    if name in _MIXES_DTYPES or not tensors:
+        return
+    dtype = tensors[0].dtype
+    has_mask = "attention" in name
+    _require(all(t.dtype is dtype or (has_mask and t.dtype is torch.bool) for t in tensors))
+    _require(dtype in _FLOATS or not (operator.formula or any(w in name for w in _FLOATS_ONLY)))
+    _require(all(tensor.numel() for tensor in tensors))
+    _require(not (name.startswith(_LOSES_LAYOUT) and _is_channels_last(tensors[0])))
 
 
 def _map(change: Callable[[Tensor], Any], value: Any) -> Any:
@@ -79,8 +128,8 @@ def _on_meta(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: Any) 
 
     options = {**_map(meta, kwargs), "device": _META} if "device" in kwargs else _map(meta, kwargs)
     out = op(*_map(meta, args), **options)
-    _require(tensors_in([out]))
-    return _map(lambda t: Spec(t.shape, t.stride(), t.dtype, device), out)
+    _require(device and tensors_in([out]))
+    return _map(lambda t: Spec(tuple(t.shape), t.stride(), t.dtype, device), out)
 
 
 def _miniature(tensor: Tensor) -> Tensor:
@@ -113,15 +162,10 @@ def _broadcast(*shapes: Sequence[int]) -> list[int]:
     return result
 
 
-def _elementwise(
-    op: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor], in_place: bool
-) -> Any:
-    _require(tensors and (in_place or name not in ("normal", "bernoulli")))
-    _require(
-        name not in _DIVISIONS or len(tensors) == 1 or any(t.is_floating_point() for t in tensors)
-    )
+def _elementwise(op: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    is_float = any(tensor.is_floating_point() for tensor in tensors)
+    _require(name not in _DIVISIONS or len(tensors) == 1 or is_float)  # a divisor may be 0
     shape = _broadcast(*(t.shape for t in tensors))
-    _require(not in_place or shape == list(args[0].shape))
     return _enlarged(op, args, kwargs, shape, max(tensors, key=Tensor.dim))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -10,39 +10,55 @@ import torch
 from torch import Tensor
 
 from vmapinfo import internals
-from vmapinfo.trace.operators import BATCH_NORMS, Operator
-from vmapinfo.trace.placeholder import CannotSkip, Placeholder, Spec, placeholder
+from vmapinfo.trace.operators import Operator, tensors_in
+from vmapinfo.trace.placeholder import CannotSkip, Placeholder, Spec, StaleStorages, placeholder
 from vmapinfo.trace.shapes import predict
 
 # Below this many elements, computing costs about as much as skipping, and keeps the values.
 LARGE = 2**14
-# Masks and integers often steer the forward, so they are computed up to this size.
-HUGE = 2**22
-INDEX_DTYPES = (torch.int64, torch.int32)
+# Integers and masks often steer the forward, and constants may be cached beyond the run, where a
+# placeholder would break the model. Both are computed up to this size.
+HUGE = 2**24
+
+_INDEX_DTYPES = (torch.int64, torch.int32)
 _FACTORIES = frozenset(
     "empty empty_strided zeros ones full rand randn new_empty new_zeros new_ones new_full".split()
 )
+# Whether these succeed depends on the values that they get.
+_CHECK_VALUES = frozenset(
+    "multinomial poisson normal bernoulli binary_cross_entropy nll_loss_forward".split()
+)
 
 
-_PREDICTIONS: dict[Any, Any] = {}
-_MAX_PREDICTIONS = 10_000
-
-
-def is_worth_skipping(size: int, dtype: torch.dtype) -> bool:
-    return size > (LARGE if dtype.is_floating_point else HUGE) and dtype not in INDEX_DTYPES
+def _is_worth_skipping(size: int, dtype: torch.dtype) -> bool:
+    return size > (LARGE if dtype.is_floating_point else HUGE)
 
 
 class Skipper:
+    """``unchecked`` lists the checks on values that were taken to pass."""
+
     def __init__(self) -> None:
         self.largest_bytes = 0
-        self._defaults = (torch.get_default_dtype(), torch.get_default_device())
-        if len(_PREDICTIONS) > _MAX_PREDICTIONS:
-            _PREDICTIONS.clear()
-        self._stale: dict[int, Tensor] = {}  # real storages whose update was skipped
+        self.unchecked: list[str] = []
+        self.stale = StaleStorages()
+        self._variables: set[int] = set()  # storages that depend on an input or a param
 
     def make(self, spec: Spec) -> Tensor:
         self.largest_bytes = max(self.largest_bytes, prod(spec.shape) * spec.dtype.itemsize)
         return placeholder(spec)
+
+    def add_variables(self, tensors: Iterable[Tensor]) -> None:
+        self._variables.update(map(internals.storage_id, tensors))
+
+    def computed(self, operator: Operator, storages: list[int], out: Any) -> None:
+        results = map(internals.storage_id, tensors_in([out]))
+        if self._is_constant(operator, storages):
+            self._variables.difference_update(results)  # ids are reused
+        else:
+            self._variables.update(results)
+
+    def _is_constant(self, operator: Operator, storages: list[int]) -> bool:
+        return operator.name in _FACTORIES or self._variables.isdisjoint(storages)
 
     def skip(
         self,
@@ -63,81 +79,69 @@ class Skipper:
         if operator.rearranges:
             with internals.without_dispatch():
                 return op(*args, **kwargs) if unknown else NotImplemented
-        unknown = unknown or (bool(self._stale) and any(key in self._stale for key in storages))
-        if not unknown and not _may_be_large(operator, args, tensors, initializing):
+        if operator.name in _FACTORIES:
+            if not initializing and prod(args[len(tensors)]) > HUGE:
+                return self._build(
+                    predict(op, operator, args, kwargs, tensors) or _fail(operator, tensors)
+                )
+            return _small_like(operator, args, kwargs) if unknown else NotImplemented
+        unknown = unknown or self.stale.holds_any(storages)
+        if not unknown and not _may_be_large(operator, args, tensors):
             return NotImplemented
+        if operator.name == "_is_all_true" and unknown:  # a distribution validates its arguments
+            self.unchecked.append(operator.label)
+            return torch.ones((), dtype=torch.bool)
         targets = operator.written(args, kwargs) if operator.writes else ()
         real_targets = [target for target in targets if type(target) is not Placeholder]
-        if real_targets and not (initializing or operator.name in BATCH_NORMS):
-            return _give_up(unknown, operator, tensors)
-        result = self._predict(op, operator, args, kwargs, tensors)
-        if result is None or not _indices_fit(operator, args, self._stale):
-            return _give_up(unknown, operator, tensors)
-        if not unknown and not _pays_off(tensors, result):
+        result = predict(op, operator, args, kwargs, tensors)
+        # Kernels read some integer tensors, such as lengths, in ways that cannot be watched.
+        if result is None or any(target.dtype in _INDEX_DTYPES for target in real_targets):
+            return _fail(operator, tensors) if unknown else NotImplemented
+        is_constant = not initializing and self._is_constant(operator, storages)
+        if not unknown and not _pays_off(tensors, result, is_constant):
             return NotImplemented
+        self._check_values(operator, args, tensors)
         for target in real_targets:
-            self._stale[internals.storage_id(target)] = target
-        return args[0] if targets and targets[0] is args[0] else self._build(result)
-
-    def _predict(
-        self,
-        op: Any,
-        operator: Operator,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        tensors: list[Tensor],
-    ) -> Any:
-        if not all(type(t) is Placeholder or internals.is_dense(t) for t in tensors):
-            return None
-        try:
-            key = (
-                id(op),
-                _signature(args),
-                _signature(kwargs.items()) if kwargs else (),
-                self._defaults,
-            )
-            if key not in _PREDICTIONS:
-                _PREDICTIONS[key] = predict(op, operator, args, kwargs)
-            return _PREDICTIONS[key]
-        except Exception:  # whatever is wrong, the real kernel says it best
-            return None
+            self.stale.add(target)
+        return targets[0] if targets and type(result) is Spec else self._build(result)
 
     def _build(self, result: Any) -> Any:
         if type(result) is Spec:
             return self.make(result)
-        return (
-            type(result)(map(self._build, result)) if isinstance(result, (list, tuple)) else result
-        )
+        if isinstance(result, (list, tuple)):
+            return type(result)(map(self._build, result))
+        return result
+
+    def _check_values(self, operator: Operator, args: Sequence[Any], tensors: list[Tensor]) -> None:
+        """A skipped look-up must still fail on an index that is out of range."""
+        if operator.name in _CHECK_VALUES:
+            self.unchecked.append(operator.label)
+        for index, lowest, size in _lookups(operator.name, args):
+            if index.dtype not in _INDEX_DTYPES:
+                _fail(operator, tensors)
+            if type(index) is Placeholder:
+                self.unchecked.append(operator.label)
+            elif index.numel() and not index.is_meta:
+                distinct = index[tuple(slice(None if step else 1) for step in index.stride())]
+                if distinct.min() < lowest or distinct.max() >= size:
+                    _fail(operator, tensors)
 
 
-def _give_up(unknown: bool, operator: Operator, tensors: list[Tensor]) -> Any:
-    if not unknown:
-        return NotImplemented
-    given = ", ".join(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors[:4])
+def _fail(operator: Operator, tensors: list[Tensor]) -> Any:
     if operator.name == "_local_scalar_dense":
         raise CannotSkip("the forward reads a tensor's values")
+    given = ", ".join(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors[:4])
     raise CannotSkip(f"{operator.label} needs real values, or does not take {given}")
 
 
-def _signature(values: Any) -> tuple[Any, ...]:
-    parts: list[Any] = []
-    for value in values:
-        kind = type(value)
-        if kind is list or kind is tuple:
-            parts.append(tuple(value) if value and type(value[0]) is int else _signature(value))
-        elif kind in internals.ATOMS:
-            parts.append((kind, value))  # 1, 1.0 and True are equal, but lead to other dtypes
-        else:
-            parts.append((value.shape, value.stride(), value.dtype, value.device))
-    return tuple(parts)
+def _small_like(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """``placeholder.new_zeros(size)`` needs only the placeholder's dtype and device."""
+    real = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+    made: Tensor = getattr(torch.ops.aten, operator.name)(real, *args[1:], **kwargs)
+    return made
 
 
-def _may_be_large(
-    operator: Operator, args: Sequence[Any], tensors: list[Tensor], initializing: bool
-) -> bool:
-    if operator.name in _FACTORIES:
-        shape = args[len(tensors)]
-        return not initializing and prod(shape) > LARGE
+def _may_be_large(operator: Operator, args: Sequence[Any], tensors: list[Tensor]) -> bool:
     if not tensors or operator.is_higher_order:
         return False
     sizes = sorted([tensor.numel() for tensor in tensors])
@@ -146,35 +150,18 @@ def _may_be_large(
     if operator.name == "repeat":
         return bool(sizes[0] * prod(args[1]) > LARGE)
     # Two small tensors can still make a large product.
-    return len(sizes) > 1 and sizes[-1] * sizes[-2] > HUGE and not _same_shapes(operator, tensors)
+    expands = operator.formula or any(tensor.shape != tensors[0].shape for tensor in tensors)
+    return bool(expands) and len(sizes) > 1 and sizes[-1] * sizes[-2] > HUGE // 4
 
 
-def _same_shapes(operator: Operator, tensors: list[Tensor]) -> bool:
-    return not operator.formula and all(tensor.shape == tensors[0].shape for tensor in tensors)
-
-
-def _pays_off(tensors: list[Tensor], result: Any) -> bool:
+def _pays_off(tensors: list[Tensor], result: Any, is_constant: bool) -> bool:
     specs = [result] if type(result) is Spec else [spec for spec in result if type(spec) is Spec]
-    if all(spec.dtype in INDEX_DTYPES for spec in specs):
-        return False
     sizes = [(prod(spec.shape), spec.dtype) for spec in specs]
-    return any(is_worth_skipping(*pair) for pair in sizes + [(t.numel(), t.dtype) for t in tensors])
-
-
-def _indices_fit(operator: Operator, args: Sequence[Any], stale: dict[int, Tensor]) -> bool:
-    """A skipped look-up must still fail on an index that is out of range."""
-    for index, lowest, size in _lookups(operator.name, args):
-        if type(index) is Placeholder or index.dtype not in INDEX_DTYPES:
-            return False
-        if internals.storage_id(index) in stale:
-            return False
-        if index.numel() and not index.is_meta:
-            distinct = index[
-                tuple(slice(None) if stride else slice(1) for stride in index.stride())
-            ]
-            if distinct.min() < lowest or distinct.max() >= size:
-                return False
-    return True
+    if is_constant or all(spec.dtype in _INDEX_DTYPES for spec in specs):
+        return any(size > HUGE for size, _ in sizes)
+    return any(
+        _is_worth_skipping(*pair) for pair in sizes + [(t.numel(), t.dtype) for t in tensors]
+    )
 
 
 def _lookups(name: str, args: Sequence[Any]) -> Iterator[tuple[Tensor, int, int]]:
