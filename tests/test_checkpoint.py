@@ -12,6 +12,9 @@ from oracles import codes, mlp_params
 from safetensors.torch import save_file
 from tensordict import TensorDict
 from torch import nn
+from torchrl import collectors
+from torchrl.envs import PendulumEnv
+from torchrl.trainers import Trainer
 from zoo import ZOO
 
 from vmapinfo import diff, summarize_checkpoint
@@ -99,6 +102,57 @@ def test_buffers_and_templates_are_not_params(tmp_path):
         assert not diff(model, summary)
 
 
+@pytest.mark.parametrize(
+    ("wrap", "params"),
+    [
+        (lambda model, data: {"state": {"model": model, "replay_buffer": data}, "epoch": 1}, 20),
+        (lambda model, data: {"model": model, "class_weights": torch.ones(5), "memory": data}, 20),
+        (lambda model, data: {"model": model, "buffer": {**data, "_weight": torch.ones(9)}}, 20),
+        (lambda model, _: {"optimal_policy": model, "critic": nn.Linear(2, 1).state_dict()}, 23),
+        (lambda model, _: {"actor": model, "log_std": nn.Parameter(torch.zeros(2))}, 22),
+    ],
+)
+def test_the_model_is_found_among_other_things(tmp_path, wrap, params):
+    torch.save(wrap(nn.Linear(4, 4).state_dict(), {"obs": torch.zeros(9, 6)}), tmp_path / "a.pt")
+    summary = summarize_checkpoint(tmp_path / "a.pt")
+    assert (summary.params, "left-out" in codes(summary)) == (params, params == 20)
+
+
+@pytest.mark.parametrize("form", ["torch", "directory", "archive"])
+def test_checkpoints_of_torchrls_trainer(tmp_path, monkeypatch, form):
+    monkeypatch.setenv("CKPT_BACKEND", "torch")
+    options = {}
+    if form != "torch":
+        options["checkpoint"] = pytest.importorskip("torchrl.checkpoint").Checkpoint(format=form)
+    loss = team_sac()
+    collecting = getattr(collectors, "Collector", None) or collectors.SyncDataCollector
+    collector = collecting(PendulumEnv(), None, frames_per_batch=2, total_frames=2)
+    trainer = Trainer(
+        collector=collector,
+        total_frames=2,
+        frame_skip=1,
+        optim_steps_per_batch=1,
+        loss_module=loss,
+        optimizer=torch.optim.Adam(loss.parameters()),
+        save_trainer_file=tmp_path / "run",
+        progress_bar=False,
+        **options,
+    )
+    trainer.save_trainer(force_save=True)
+    summary, critics = summarize_checkpoint(tmp_path / "run"), 6 * mlp_params(24, 8, 1)
+    assert (summary.params, summary.target_params) == (
+        3 * mlp_params(6, 8, 4) + critics + 1,
+        critics,
+    )
+    assert summary["qvalue_network.*.module.agent_networks"].copies == 6
+
+
+def test_checkpoints_differ_if_their_names_do(tmp_path):
+    torch.save(mlp(2, 2, 2).state_dict(), tmp_path / "a.pt")
+    torch.save(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).state_dict(), tmp_path / "b.pt")
+    assert diff(summarize_checkpoint(tmp_path / "a.pt"), summarize_checkpoint(tmp_path / "b.pt"))
+
+
 def test_no_stack_is_guessed(tmp_path):
     batched = {"0.weight": torch.zeros(5, 8, 6), "0.bias": torch.zeros(5, 1, 6)}
     for state in (
@@ -158,6 +212,10 @@ class Trap:
         ),
         (lambda file: torch.save({"epoch": 3}, file), "no named weights"),
         (lambda file: file.write_text("a,b\n1,2\n"), "not a checkpoint"),
+        (
+            lambda file: torch.save(mlp(2, 2).state_dict(), file, pickle_protocol=4),
+            "pickle_protocol",
+        ),
         (lambda file: file.touch(), "empty"),
         (lambda file: file.mkdir(), "meta.json"),
     ],

@@ -94,7 +94,7 @@ def test_diff_of_two_versions_keeps_their_neighbours_apart(tmp_path):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "widths.py").write_text(f"WIDTH = {width}")
         (tmp_path / folder / "net.py").write_text(
-            "import torch, widths\nnet = torch.nn.Linear(widths.WIDTH, 1)"
+            "def net():\n    import torch, widths\n    return torch.nn.Linear(widths.WIDTH, 1)"
         )
     assert main(["diff", "old/net.py:net", "new/net.py:net"]) == 1
 
@@ -105,6 +105,8 @@ def test_diff_of_two_versions_keeps_their_neighbours_apart(tmp_path):
         ("absent.pt", "no file"),
         ("model.py", "model.py:build"),
         ("model.py:other", "has no 'other'"),
+        ("sys:exit", "called sys.exit"),
+        ("net.pt --format table -o net.pt", "overwrite"),
         ("nowhere:build", "cannot import"),
         ("torch.nn:Linear", "--arg"),
         (

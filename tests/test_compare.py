@@ -34,9 +34,9 @@ def test_one_inserted_layer_is_one_change(builders, position):
     ]
 
 
-def tied():
-    net = mlp(4, 4, 4)
-    net[2].weight = net[0].weight
+def tied(first=0):
+    net = mlp(4, 4, 4, 4)
+    net[4].weight = net[first].weight
     return net
 
 
@@ -49,7 +49,9 @@ def tied():
         (mlp(2, 2), mlp(2, 2).half(), "0", {"dtype"}),
         (team(), team(agents=4), "agent_networks", {"copies"}),
         (team(), team(share=True), "agent_networks", {"copies", "sharing"}),
-        (mlp(4, 4, 4), tied(), "2", {"sharing"}),
+        (mlp(4, 4, 4, 4), tied(), "4", {"sharing"}),
+        (tied(0), tied(2), "4", {"sharing"}),
+        (nn.MultiheadAttention(8, 2), nn.MultiheadAttention(8, 4), "", {"config"}),
         (mlp(2, 2), mlp(2, 2).requires_grad_(False), "0", {"trainability"}),
     ],
 )

@@ -63,7 +63,10 @@ def test_one_agent(tmp_path):
             lambda: Holder(lambda _, x: torch.vmap(lambda r: r * r.sum().item())(x)),
             "forward failed",
         ),
-        (lambda: Holder(lambda _, x: x if x.sum() > 0 else -x), "cannot export"),
+        (
+            lambda: Holder(lambda _, x: x if x.sum() > 0 else -x),
+            "cannot export|nothing was written",
+        ),
         (lambda: Holder(lambda _, x: x.view(18)), "batch"),
     ],
 )
@@ -76,6 +79,13 @@ def test_a_failure_leaves_the_file_and_the_process_as_they_were(tmp_path, build,
     assert snapshot(model) == before
     assert (list(tmp_path.iterdir()), file.read_text()) == ([file], "earlier")
     assert torch._C._functorch.peek_interpreter_stack() is None
+
+
+def test_the_examples_own_batch_size_is_checked(tmp_path):
+    model = Holder(lambda _, x: x * (2 if x.shape[0] > 8 else 1) + 1)
+    with pytest.raises(VmapinfoError):
+        export_onnx(model, torch.ones(16, 6), to=tmp_path / "a.onnx")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_missing_package_names_the_extra(tmp_path, monkeypatch):

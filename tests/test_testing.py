@@ -28,6 +28,7 @@ MultiAgentMLP(  # 222 params, trainable
         TREE,
         "\r\n".join(line.strip() for line in TREE.splitlines()),
         "\n".join(line.partition("#")[0] for line in TREE.splitlines()),
+        "MultiAgentMLP(\n(agent_networks): ModuleList(...)\n)",
         "MultiAgentMLP(\n...\n(1): Tanh()\n...\n)",
         "...\n(0-2): 3 x MLP( # 74 params each, trainable\n...",
     ],

@@ -80,9 +80,10 @@ def diff(a: nn.Module | Summary, b: nn.Module | Summary) -> Diff:
     """
     old, new = as_summary(a), as_summary(b)
     footer = list(_totals(old, new))
-    if old.from_checkpoint != new.from_checkpoint:
-        footer.append("Only weights were compared: a checkpoint holds no layer types.")
-        return Diff(tuple(_weight_changes(old.root, new.root)), tuple(footer))
+    if old.from_checkpoint or new.from_checkpoint:
+        changes = tuple(_weight_changes(old, new))
+        limit = "Only names, shapes and dtypes of weights were compared: one side is a checkpoint."
+        return Diff(changes, (*footer, limit) if changes else (limit,))
     if old.has_stats != new.has_stats:
         footer.append("Values were not compared: take both summaries with stats=True.")
     return Diff(tuple(_Comparison().changes(old.root, new.root)), tuple(footer))
@@ -133,6 +134,11 @@ def _sharing(layer: Layer) -> str:
     return f"tied ({', '.join(tied)})" if tied else "separate"
 
 
+def _partners(layer: Layer) -> str:
+    tied = [w.tied_to for w in layer.weights if w.tied_to and w.role != "buffer"]
+    return f"with {', '.join(tied)}"
+
+
 _LAYER_ASPECTS: tuple[tuple[str, Callable[[Layer], str]], ...] = (
     ("type", lambda layer: layer.type),
     ("config", lambda layer: ", ".join(t for t in layer.tags if t in _LASTING_TAGS) or "plain"),
@@ -146,6 +152,7 @@ def _layer_aspects(old: Layer, new: Layer) -> Iterator[tuple[str, str, str]]:
     yield from ((name, read(old), read(new)) for name, read in _LAYER_ASPECTS)
     if old.type == new.type:
         yield "config", f"({old.config})", f"({new.config})"
+        yield "config", f"({', '.join(old.settings)})", f"({', '.join(new.settings)})"
 
 
 def _weight_aspects(
@@ -195,19 +202,22 @@ class _Comparison:
         return self._kind_of[id(layer)]
 
     def changes(self, old: Layer, new: Layer) -> list[Change]:
-        found = list(self._changes(old, new, runs=False))
-        # One structural change moves every later shape, so runs are compared only without one.
+        found = list(self._changes(old, new, closely=False))
+        # One structural change moves later paths and shapes, so those are compared only without.
         structural = any(aspect != "values" for change in found for aspect, _ in change.details)
-        traced = old.macs is not None and new.macs is not None
-        return list(self._changes(old, new, runs=True)) if traced and not structural else found
+        return found if structural else list(self._changes(old, new, closely=True))
 
-    def _changes(self, old: Layer, new: Layer, runs: bool) -> Iterator[Change]:
+    def _changes(self, old: Layer, new: Layer, closely: bool) -> Iterator[Change]:
         aspects = list(_layer_aspects(old, new))
         is_repeat = [layer.same_as is not None and not layer.children for layer in (old, new)]
         before, after = ({w.name: w for w in layer.weights} for layer in (old, new))
         for name in {**before, **after} if old.type == new.type else ():
             aspects += _weight_aspects(name, before.get(name), after.get(name))
-        if runs:
+        if closely:
+            aspects.append(("sharing", _partners(old), _partners(new)))
+            if all(is_repeat):
+                aspects.append(("sharing", f"as {old.same_as}", f"as {new.same_as}"))
+        if closely and old.macs is not None and new.macs is not None:
             aspects.append(("output", _shapes(old.output_shapes), _shapes(new.output_shapes)))
             aspects.append(("macs", f"{old.own_macs:,}", f"{new.own_macs:,}"))
         skips_children = is_repeat[0] != is_repeat[1] and bool(old.children or new.children)
@@ -220,7 +230,7 @@ class _Comparison:
             yield from _value_changes(new, before)
         for one, other in () if skips_children else pair_up(old.children, new.children, self._kind):
             if one and other:
-                yield from self._changes(one, other, runs)
+                yield from self._changes(one, other, closely)
             elif layer := one or other:
                 yield Change(
                     layer.path, "removed" if one else "added", (("layer", _describe(layer)),)
@@ -247,18 +257,22 @@ def _value_changes(layer: Layer, before: dict[str, Weight]) -> Iterator[Change]:
         yield Change(path, "changed", (("values", f"of {', '.join(changed[position])}"),))
 
 
-def _weight_changes(old: Layer, new: Layer) -> Iterator[Change]:
-    """A model against a checkpoint: stored tensors by name, whichever way stacks were read."""
-    before, after = _stored_tensors(old), _stored_tensors(new)
+def _weight_changes(old: Summary, new: Summary) -> Iterator[Change]:
+    """Stored tensors by name, whichever way a checkpoint's stacks were read."""
+    before, after = _stored_tensors(old.root), _stored_tensors(new.root)
     for key in {**before, **after}:
-        path, weight, text = after.get(key) or before[key]
+        path, weight, shape = after.get(key) or before[key]
         if key in before and key in after:
-            if before[key][2] != text:
-                yield Change(path, "changed", (("shape", f"{before[key][2]} → {text}"),))
-        elif (
-            weight.role != "buffer" and not weight.tied_to
-        ):  # a file may lack these, or repeat them
-            yield Change(path, "added" if key in after else "removed", (("weight", text),))
+            _, earlier, earlier_shape = before[key]
+            aspects = [("shape", earlier_shape, shape), ("dtype", earlier.dtype, weight.dtype)]
+            if details := _differing(aspects):
+                yield Change(path, "changed", details)
+            continue
+        # A file lacks non-persistent buffers, repeats ties, and has scalars that a run has added.
+        in_a_file = (new if key in after else old).from_checkpoint
+        if not weight.tied_to and (weight.role != "buffer" or (in_a_file and weight.shape)):
+            kind: Literal["added", "removed"] = "added" if key in after else "removed"
+            yield Change(path, kind, (("weight", weight.dtype + shape),))
 
 
 def _stored_tensors(root: Layer) -> dict[str, tuple[str, Weight, str]]:
@@ -273,5 +287,5 @@ def _stored_tensors(root: Layer) -> dict[str, tuple[str, Weight, str]]:
                 if n != ALL_MEMBERS
             ]
             shape = "?" if weight.shape is None else shape_text((*lead, *weight.shape))
-            found[".".join(names)] = (path, weight, weight.dtype + shape)
+            found[".".join(names)] = (path, weight, shape)
     return found

@@ -47,7 +47,10 @@ _LIBRARIES = frozenset({"torch", "tensordict", "torchrl", *sys.stdlib_module_nam
 class Copier:
     """Objects are made empty and filled from a queue, so cycles and long chains need no care."""
 
-    def __init__(self, copy_tensor: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, copy_tensor: Callable[[Tensor], Tensor], *, lasting: bool = False) -> None:
+        """A ``lasting`` copy goes to the user. Its functions stay the user's own, with what they
+        capture, unless they would call the original modules."""
+        self.lasting = lasting
         self.copy_tensor = copy_tensor
         self.modules: list[nn.Module] = []
         self._copies: dict[int, Any] = {}
@@ -129,18 +132,19 @@ class Copier:
             twin = functools.partial(self._start(value.func), *self._start(value.args), **keywords)
             vars(twin).update(vars(value))
             return twin
-        if isinstance(value.__self__, _COLLECTIONS):  # such as a list's append, used as a hook
+        if isinstance(value.__self__, _COLLECTIONS) and not self.lasting:  # a list's append, say
             return getattr(self._start(value.__self__), value.__name__)
         return value
 
     def _make_function(self, function: FunctionType) -> Any:
         if (plain := internals.uncompiled(function)) is not None:
             return self._start(plain)
-        names = _stateful_globals(function)
-        if not (names or function.__closure__ or function.__defaults__ or function.__kwdefaults__):
+        names = [] if self.lasting else _stateful_globals(function)
+        matters = _reaches_module if self.lasting else _is_stateful
+        if not (names or any(map(matters, _captured(function)))):
             return function
         scope = dict(function.__globals__) if names else function.__globals__
-        cells = tuple(map(self._start, function.__closure__ or ()))
+        cells = tuple(self._start(c) if matters(c) else c for c in function.__closure__ or ())
         twin = FunctionType(function.__code__, scope, function.__name__, None, cells or None)
         vars(twin).update(vars(function))
 
@@ -250,6 +254,32 @@ def _copy_foreign(value: Any) -> Any:
     if str(type(value).__module__).startswith("numpy.random"):
         return copy.deepcopy(value)
     return value
+
+
+def _captured(function: FunctionType) -> list[Any]:
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return [*(function.__closure__ or ()), *defaults]
+
+
+def _is_stateful(value: Any) -> bool:
+    return type(value) not in ATOMS
+
+
+def _reaches_module(value: Any, depth: int = 6) -> bool:
+    parts: list[Any] = []
+    if isinstance(value, CellType):
+        with suppress(ValueError):  # the cell is still empty
+            parts = [value.cell_contents]
+    elif isinstance(value, FunctionType):
+        parts = _captured(value)
+    elif isinstance(value, MethodType):
+        parts = [value.__self__]
+    elif isinstance(value, functools.partial):
+        parts = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, (list, tuple, dict)):
+        parts = list(value.values() if isinstance(value, dict) else value)
+    is_part = isinstance(value, (nn.Module, nn.Parameter))
+    return is_part or (depth > 0 and any(_reaches_module(part, depth - 1) for part in parts))
 
 
 def _stateful_globals(function: FunctionType) -> list[str]:

@@ -32,6 +32,7 @@ from vmapinfo.trace.values import survey
 
 # The exporter takes a size of 1 for a constant, so it sees 2 rows; the checks use others.
 _EXPORT_ROWS, _CHECK_ROWS = 2, (1, 5)
+_MAX_ROWS = 1024  # of the example, which is checked too
 _TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 5e-2}
 _DEFAULT_TOLERANCE = 1e-3
 
@@ -66,7 +67,8 @@ def export_onnx(
         keys, examples = _examples(original, resolved, given, vary=env is not None)
         unstacked = _runnable(resolved)
         reference = _Flat(original, keys)
-        batches = [[_with_rows(example, rows) for example in examples] for rows in _CHECK_ROWS]
+        sizes = dict.fromkeys((*_CHECK_ROWS, len(examples[0])))
+        batches = [[_with_rows(example, rows) for example in examples] for rows in sizes]
         try:
             with Guard(twin):
                 expected = [
@@ -160,7 +162,7 @@ def _examples(
         raise UnfitError(
             "inputs must be tensors with a batch dimension first, or one TensorDict of them"
         )
-    rows = max(_CHECK_ROWS)
+    rows = min(max(len(args[0]), *_CHECK_ROWS), _MAX_ROWS)
     examples = [_with_rows(arg, rows) for arg in args]
     # All-zero inputs would hide most mismatches.
     return keys, [torch.rand_like(x) if vary and x.is_floating_point() else x for x in examples]
@@ -246,9 +248,10 @@ def _verify(
         ]
     except Exception as error:
         raise VmapinfoError(
-            f"the exported graph does not check or run, so nothing was written: {error}"
+            "the exported graph does not check or run, so nothing was written. The exporter may "
+            f"have fixed the batch size, as it does for some recurrent layers: {error}"
         ) from error
-    for rows, result, outputs in zip(_CHECK_ROWS, results, expected, strict=True):
+    for batch, result, outputs in zip(batches, results, expected, strict=True):
         for entry, array, (_, wanted) in zip(session.get_outputs(), result, outputs, strict=False):
             got, wanted = torch.as_tensor(array).double(), wanted.cpu()
             tolerance = _TOLERANCE.get(wanted.dtype, _DEFAULT_TOLERANCE)
@@ -257,6 +260,6 @@ def _verify(
             ):
                 raise VmapinfoError(
                     f"the exported graph does not match the model in {entry.name!r} at batch size "
-                    f"{rows}, so nothing was written. Does the forward draw random numbers, keep "
-                    "state, or branch on the batch size?"
+                    f"{len(batch[0])}, so nothing was written. Does the forward draw random "
+                    "numbers, keep state, or branch on the batch size?"
                 )

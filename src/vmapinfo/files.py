@@ -20,6 +20,9 @@ def writable_path(file: str | os.PathLike[str]) -> Path:
 
 
 def write_whole(path: Path, content: bytes) -> None:
+    if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
+        path.write_bytes(content)
+        return
     target = Path(os.path.realpath(path))  # a link stays a link
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:

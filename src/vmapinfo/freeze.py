@@ -28,6 +28,8 @@ def freeze(
             "kernel_size": describe.kernel_size(module),
             "is_list": describe.prints_as_list(module),
         }
+        if not details["config"]:
+            details["settings"] = describe.settings(module)
         in_keys, out_keys = describe.tensordict_keys(module)
         if in_keys or out_keys:
             details["in_keys"] = tuple(map(describe.key_text, in_keys))

@@ -46,6 +46,14 @@ def outliers(values: Sequence[float]) -> list[int]:
     return sorted(far, key=lambda at: -abs(values[at] - middle))
 
 
+def is_sound_buffer(weight: Weight) -> bool:
+    """Masks hold infinities on purpose, so only NaN or broken running statistics count."""
+    if weight.role != "buffer" or weight.stats is None:
+        return False
+    is_statistic = weight.name.startswith("running_") and any(weight.stats.non_finite)
+    return not (is_statistic or any(map(math.isnan, weight.stats.norm)))
+
+
 def health_notes(root: Layer) -> Iterator[Note]:
     for layer in root.walk():
         yield from _non_finite(layer)
@@ -67,7 +75,7 @@ def health_notes(root: Layer) -> Iterator[Note]:
 def _non_finite(layer: Layer) -> Iterator[Note]:
     found = defaultdict(list)
     for weight in layer.weights:
-        if weight.stats is None:
+        if weight.stats is None or is_sound_buffer(weight):
             continue
         columns = (
             (weight.name, weight.stats.non_finite),

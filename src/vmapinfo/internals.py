@@ -97,6 +97,13 @@ def physical(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def without_vmap(tensor: Tensor) -> Tensor:
+    """An empty stand-in for a tensor that an earlier vmap left behind, and that is unusable."""
+    if not _is_wrapped(tensor):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
 def is_lazy(tensor: Tensor) -> bool:
     return issubclass(type(tensor), _LAZY)  # isinstance would run Parameter's Python metaclass
 

@@ -145,6 +145,7 @@ class Layer:
     path: str
     type: str
     config: str = ""
+    settings: tuple[str, ...] = ()  # such as "num_heads=8", which the module's repr leaves out
     weights: tuple[Weight, ...] = ()
     children: tuple[Layer, ...] = ()
     stack: Stack | None = None

@@ -43,7 +43,10 @@ def assert_structure(model: nn.Module | Summary, expected_text: str) -> None:
     summary = as_summary(model)
     problem = mismatch(expected_text, summary.tree())
     # Without counts, layers that differ only in them fold into one line.
-    if problem and mismatch(expected_text, summary.tree(counts=False)):
+    levels = max(layer.path.count(".") + 1 for layer in summary.layers())
+    depths = [None, *range(levels)] if "...)" in expected_text else [None]
+    forms = (summary.tree(depth, counts) for depth in depths for counts in (True, False))
+    if problem and all(mismatch(expected_text, form) for form in forms):
         raise AssertionError(problem)
 
 

@@ -34,6 +34,14 @@ def test_a_non_finite_value_is_traced_to_its_member():
     assert Summary.from_json(summary.to_json()) == summary
 
 
+def test_an_infinite_mask_is_no_fault_but_infinite_running_statistics_are():
+    norm = nn.BatchNorm1d(2)
+    norm.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    assert summarize(norm, stats=True).notes == ()
+    norm.running_var[0] = torch.inf
+    assert codes(summarize(norm, stats=True)) == ["non-finite"]
+
+
 def test_in_nested_stacks_too():
     loss = team_sac()
     loss.qvalue_network_params["module", "params", "2", "bias"].data[1, 0] = torch.nan

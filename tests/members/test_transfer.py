@@ -1,4 +1,5 @@
 import io
+import pickle
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ from hypothesis import given
 from nets import CustomTeam, Holder, ensemble, mlp, normed, observations, team, team_sac, team_specs
 from oracles import mlp_params, snapshot
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torchrl.modules import MLP
 from zoo import ZOO
@@ -46,6 +48,20 @@ def test_a_member_saves_at_its_own_size_and_loads_without_vmapinfo(tmp_path):
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True
     ).stdout
     assert float(printed) == pytest.approx(member(torch.ones(100)).sum().item())
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.TransformerEncoderLayer(6, 2, 8, dropout=0),
+        lambda: nn.utils.weight_norm(nn.Linear(6, 2)),
+    ],
+)
+def test_members_that_hold_functions_or_computed_weights_save_too(build):
+    net, x = CustomTeam(build), torch.randn(4, 3, 6)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = net(x)[:, 1]
+    assert_close(pickle.loads(pickle.dumps(extract(net, 1)))(x[:, 1]), expected)
 
 
 def test_nested_stacks():
@@ -115,6 +131,7 @@ def test_assign_writes_one_member_in_place(form):
     ("spoil", "clue"),
     [
         (lambda w: w.pop("2.bias"), "missing"),
+        (lambda w: w.update({"2.bias": torch.full((2,), 1e60, dtype=torch.double)}), "too large"),
         (lambda w: w.update(extra=torch.zeros(1)), "unexpected"),
         (lambda w: w.update({"2.bias": torch.zeros(1)}), "shape"),
         (lambda w: w.update({"2.bias": "text"}), "numbers"),

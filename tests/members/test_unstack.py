@@ -46,6 +46,13 @@ def test_hooks_see_plain_tensors(share):
     assert seen == [(4, 8)] * (3 if share else 1)
 
 
+def test_the_users_own_hooks_keep_their_records():
+    net, seen = team(), []
+    net.register_forward_hook(lambda *_: seen.append(1))
+    unstack(net)(torch.randn(4, 3, 6))
+    assert seen == [1]
+
+
 def test_weights_follow_optimizer_steps_but_gradients_stay_apart():
     net, x = team(), torch.randn(4, 3, 6)
     unstacked = unstack(net)

@@ -105,7 +105,7 @@ WRONG = {
     "integer softmax": (Holder(lambda _, x: x.int().softmax(-1)), BIG),
     "maximum of nothing": (Holder(lambda _, x: (x + 1)[:, :0].max(1)), BIG),
     "negative deviation": (Holder(lambda _, x: torch.normal(x, x + 1)), BIG),
-    "computed index": (Holder(lambda _, x: x.gather(1, (x * 1000).long())), BIG),
+    "computed index": (Holder(lambda _, x: x.gather(1, (x * 0 + 100).long())), BIG),
     "layout after padding": (
         Holder(
             lambda _, x: F.pad(x.view(2, 50, 100, 4).permute(0, 3, 1, 2), [1] * 4, "reflect").view(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from numbers import Integral
 from pathlib import Path
 
 from vmapinfo.checkpoint.entries import entries_of
@@ -30,7 +31,7 @@ def summarize_checkpoint(file: str | os.PathLike[str], *, agents: int | None = N
     """
     if not isinstance(file, (str, os.PathLike)):
         raise TypeError(f"the checkpoint must be given as a path, not as {type(file).__name__}")
-    if agents is not None and (not isinstance(agents, int) or isinstance(agents, bool)):
+    if agents is not None and (not isinstance(agents, Integral) or isinstance(agents, bool)):
         raise TypeError(f"agents must be a whole number, not {agents!r}")
     if agents is not None and agents < 1:
         raise UnfitError(f"agents must be 1 or more, not {agents}")
@@ -40,7 +41,7 @@ def summarize_checkpoint(file: str | os.PathLike[str], *, agents: int | None = N
         entries = entries_of(read(path))
     if not entries.tensors:
         raise UnfitError(f"{path} holds no named weights; save model.state_dict()")
-    builder = TreeBuilder(entries, agents)
+    builder = TreeBuilder(entries, agents and int(agents))
     root = builder.build()
     nodes, slots = list(root.walk()), list(root.all_slots())
     if agents is not None and not builder.used_agents:

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import pickle
 import re
 import zipfile
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import torch
 
+from vmapinfo.checkpoint.folders import damaged, natural, read_folder, read_trainer, stand_in
 from vmapinfo.errors import UnfitError
-
-BATCH_SIZE = "__batch_size"
 
 _KINDS = "a torch.save state dict, a safetensors file or a saved TensorDict folder"
 _LEGACY_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
-_MAX_META_BYTES = 64 * 2**20
-_MAX_FOLDER_DEPTH = 100
 _SAFETENSORS_DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64",
     "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "BOOL": "bool",
@@ -48,7 +43,7 @@ class _Ignored:
 def read(path: Path) -> Any:
     """The file's content as nested dicts, with tensors that need not have values."""
     if path.is_dir():
-        return _read_folder(path)
+        return read_folder(path)
     if not path.exists():
         raise FileNotFoundError(f"there is no file {path}")
     with path.open("rb") as file:
@@ -58,7 +53,7 @@ def read(path: Path) -> Any:
     if head.startswith(b"PK\x03\x04"):
         return _read_archive(path)
     if head.startswith(b"\x80") and _LEGACY_MAGIC in head:
-        return _load(path, map_location="meta")
+        return _load(path, map_location="cpu")
     if head[8:9] == b"{" and head[5:8] == b"\0\0\0":
         return _read_safetensors(path)
     hint = ""
@@ -71,17 +66,14 @@ def read(path: Path) -> Any:
     raise UnfitError(f"{path} is not a checkpoint, that is, {_KINDS}.{hint}")
 
 
-def _damaged(path: Path, detail: object) -> UnfitError:
-    reason = str(detail).strip().partition("\n")[0][:200]
-    return UnfitError(f"{path} is truncated or damaged ({reason}); save or copy it again")
-
-
 def _read_archive(path: Path) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
+            if "manifest.json" in archive.namelist():
+                return read_trainer(zipfile.Path(archive))
             names = [name.rpartition("/")[2] for name in archive.namelist()]
     except zipfile.BadZipFile:
-        raise _damaged(path, "its zip directory is missing") from None
+        raise damaged(path, "its zip directory is missing") from None
     if "constants.pkl" in names:
         raise UnfitError(
             f"{path} is a TorchScript program, not a state dict. If you trust it, use "
@@ -92,7 +84,7 @@ def _read_archive(path: Path) -> Any:
     try:
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     except Exception as error:
-        raise _damaged(path, error) from None
+        raise (_unsafe(path) if "operand" in str(error) else damaged(path, error)) from None
     allowed: list[Any] = []
     for name in sorted(foreign):
         if name.startswith("torch.nn.parameter.Uninitialized"):
@@ -116,12 +108,16 @@ def _load(path: Path, **options: Any) -> Any:
                 f"{path} is in torch's pre-1.6 format, which this torch no longer reads safely. "
                 "If you trust it, load it and save it again."
             ) from None
-        raise UnfitError(
-            f"{path} cannot be read safely: it is damaged, or holds more than plain data. "
-            "Save model.state_dict() with torch.save's default settings."
-        ) from None
+        raise _unsafe(path) from None
     except Exception as error:
-        raise _damaged(path, error) from None
+        raise damaged(path, error) from None
+
+
+def _unsafe(path: Path) -> UnfitError:
+    return UnfitError(
+        f"{path} cannot be read safely: it uses another pickle_protocol, holds more than plain "
+        "data, or is damaged. Save model.state_dict() with torch.save's default settings."
+    )
 
 
 def _pickled(path: Path, name: str) -> UnfitError:
@@ -132,84 +128,17 @@ def _pickled(path: Path, name: str) -> UnfitError:
     )
 
 
-def _stand_in(shape: Any, dtype_name: str) -> torch.Tensor:
-    dtype = getattr(torch, dtype_name.removeprefix("torch."), None)
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"unknown dtype {dtype_name}")
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
 def _read_safetensors(path: Path) -> dict[str, torch.Tensor]:
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(path, framework="pt") as file:  # type: ignore[no-untyped-call, unused-ignore]
-            parts = {name: file.get_slice(name) for name in sorted(file.keys(), key=_natural)}
+            parts = {name: file.get_slice(name) for name in sorted(file.keys(), key=natural)}
             return {
-                name: _stand_in(
+                name: stand_in(
                     part.get_shape(), _SAFETENSORS_DTYPES.get(part.get_dtype(), part.get_dtype())
                 )
                 for name, part in parts.items()
             }
     except (SafetensorError, ValueError) as error:
-        raise _damaged(path, error) from None
-
-
-def _natural(name: str) -> list[Any]:
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", name))]
-
-
-def _read_folder(folder: Path) -> dict[str, Any]:
-    if (folder / "meta.json").is_file():
-        return _read_tensordict(folder, 0)
-    # TorchRL's trainer writes one TensorDict for each of its parts.
-    parts = sorted(meta.parent for meta in folder.glob("*/meta.json"))
-    if not parts:
-        raise UnfitError(
-            f"the folder {folder} is not a saved TensorDict: it has no meta.json. "
-            "Give the checkpoint file itself."
-        )
-    return {part.name: _read_tensordict(part, 0) for part in parts}
-
-
-def _read_tensordict(folder: Path, depth: int) -> dict[str, Any]:
-    file = folder / "meta.json"
-    try:
-        if depth > _MAX_FOLDER_DEPTH or file.stat().st_size > _MAX_META_BYTES:
-            raise ValueError("it is too large or too deep")
-        meta = json.loads(file.read_bytes())
-        if not isinstance(meta, dict) or "_type" not in meta:
-            raise ValueError("it does not describe a TensorDict")
-        if "NonTensor" in meta["_type"]:
-            return {}
-        content: dict[str, Any] = {}
-        if isinstance(meta.get("shape"), list):
-            content[BATCH_SIZE] = torch.Size(meta["shape"])
-        subfolders = {
-            path.name: path for path in folder.iterdir() if (path / "meta.json").is_file()
-        }
-        for name, entry in meta.items():
-            if isinstance(entry, dict) and "dtype" in entry:
-                content[name] = _stand_in(entry["shape"], entry["dtype"])
-                _check_data(folder, name, content[name])
-            elif isinstance(entry, dict) and name in subfolders:
-                content[name] = _read_tensordict(subfolders.pop(name), depth + 1)
-            elif isinstance(entry, dict) and re.fullmatch(r"\w+", name):
-                raise ValueError(f"its part {name!r} is missing")
-        for name in sorted(subfolders, key=_natural):
-            content[unquote(name)] = _read_tensordict(subfolders[name], depth + 1)
-        return content
-    except UnfitError:
-        raise
-    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
-        raise _damaged(file, error) from None
-
-
-def _check_data(folder: Path, name: str, tensor: torch.Tensor) -> None:
-    data = folder / f"{name}.memmap"
-    if (
-        re.fullmatch(r"\w+", name)
-        and tensor.numel()
-        and (not data.is_file() or data.stat().st_size < tensor.nbytes)
-    ):
-        raise _damaged(data, "it is missing or too short")
+        raise damaged(path, error) from None

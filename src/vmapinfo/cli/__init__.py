@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
 
 from vmapinfo.cli.arguments import parse
 from vmapinfo.cli.sources import check_options, load
 from vmapinfo.compare import diff
 from vmapinfo.errors import UnfitError
 from vmapinfo.files import writable_path, write_whole
+from vmapinfo.render.columns import check_columns
 from vmapinfo.render.formats import format_of, render
+from vmapinfo.render.rows import check_depth
 from vmapinfo.render.words import encodable, printable
 from vmapinfo.summary import Summary
 
@@ -67,6 +71,11 @@ def _diff(options: Namespace) -> int:
 
 def _summary(options: Namespace) -> int:
     output = options.output not in (None, "-") and writable_path(options.output)
+    source = Path(re.sub(r"(?<=\.py):.*", "", options.sources[0]))
+    if output and output.exists() and source.exists() and output.samefile(source):
+        raise UnfitError(f"-o would overwrite the source, {output}; choose another file")
+    check_depth(options.depth)
+    check_columns(options.columns)
     kind = options.format or (format_of(output) if output else "table")
     if kind == "png" and not output and sys.stdout.isatty():
         raise UnfitError("a PNG cannot be shown on a terminal; add -o picture.png")

@@ -7,6 +7,8 @@ import importlib.util
 import re
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -33,7 +35,7 @@ def kind_of(source: str) -> Kind:
 
 
 def check_options(options: Namespace) -> None:
-    """An option that would have no effect is an error, not a silent nothing."""
+    """An option for another kind of source is an error, not a silent nothing."""
     kinds = set(map(kind_of, options.sources))
     for flag, given, kind in (
         ("--arg", options.arg, "model"),
@@ -51,10 +53,15 @@ def load(source: str, options: Namespace) -> Summary:
     if kind == "checkpoint":
         return vmapinfo.summarize_checkpoint(source, agents=options.agents)
     if kind == "model":
-        model = _build(source, dict(options.arg))
-        return vmapinfo.summarize(
-            model, input_size=_input_size(options.input_size), stats=options.stats
-        )
+        input_size = _input_size(options.input_size)
+        try:
+            with _importing_beside(source.rpartition(":")[0]):
+                model = _build(source, dict(options.arg))
+                return vmapinfo.summarize(model, input_size=input_size, stats=options.stats)
+        except SystemExit as stop:  # its status must not pass for ours
+            raise UnfitError(
+                f"{source} called sys.exit({stop.code!r}) instead of giving a model"
+            ) from None
     try:
         check_size(Path(source).stat().st_size)
         return Summary.from_json(Path(source).read_bytes())
@@ -94,18 +101,28 @@ def _build(source: str, arguments: dict[str, Any]) -> Any:
         ) from error
 
 
-def _import(where: str) -> ModuleType:
-    is_file = where.endswith(".py")
-    if is_file and not Path(where).is_file():
-        raise FileNotFoundError(f"there is no file {where}")
-    folder = str(Path(where).resolve().parent if is_file else Path.cwd())
-    sys.path.insert(0, folder)
-    # Two versions of a project, compared by diff, have neighbours of the same names.
-    for name in _loaded_beside_files:
-        sys.modules.pop(name, None)
-    known = set(sys.modules)
+@contextmanager
+def _importing_beside(where: str) -> Iterator[None]:
+    """Lets code import its neighbours, and then forgets them: two versions of a project that diff
+    compares have neighbours of the same names."""
+    folder = Path(where).resolve().parent if where.endswith(".py") else Path.cwd()
+    search_path, known = list(sys.path), set(sys.modules)
+    sys.path[:0] = [str(folder), str(Path.cwd())]
     try:
-        if not is_file:
+        yield
+    finally:
+        sys.path[:] = search_path
+        for name in set(sys.modules) - known:
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if str(file).startswith(str(folder / name.partition(".")[0])):
+                del sys.modules[name]
+
+
+def _import(where: str) -> ModuleType:
+    if where.endswith(".py") and not Path(where).is_file():
+        raise FileNotFoundError(f"there is no file {where}")
+    try:
+        if not where.endswith(".py"):
             return importlib.import_module(where)
         spec = importlib.util.spec_from_file_location(f"_vmapinfo_{Path(where).stem}", where)
         assert spec is not None
@@ -113,19 +130,6 @@ def _import(where: str) -> ModuleType:
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         return module
-    except (Exception, SystemExit) as error:
-        raise UnfitError(f"cannot import {where}: {type(error).__name__}: {error}") from error
-    finally:
-        _loaded_beside_files[:] = [
-            name
-            for name in set(sys.modules) - known
-            if is_file
-            and (
-                Path(folder, top := name.partition(".")[0]).is_dir()
-                or Path(folder, f"{top}.py").is_file()
-            )
-            and str(getattr(sys.modules[name], "__file__", "")).startswith(str(Path(folder, top)))
-        ]
-
-
-_loaded_beside_files: list[str] = []
+    except Exception as error:
+        hint = ". Name it as package.module:name" if "relative import" in str(error) else ""
+        raise UnfitError(f"cannot import {where}: {type(error).__name__}: {error}{hint}") from error

@@ -79,7 +79,11 @@ def _only_stack(node: Node, nested: bool) -> Node:
         return online[0]
     where = repr(node.path) if node.path else "the model"
     if not stacks:
-        cure = "the index has too many entries" if nested else "its layers are ordinary submodules"
+        cure = (
+            "the index and the path give too many numbers"
+            if nested
+            else "its layers are ordinary submodules"
+        )
         raise UnfitError(f"{where} has no stack of members: {cure}")
     paths = ", ".join(repr(stack.path) for stack in stacks)
     raise UnfitError(f"{where} has several stacks; choose one with path=: {paths}")

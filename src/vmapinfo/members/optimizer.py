@@ -64,7 +64,7 @@ def _notes(missed: list[Slot], covered: set[Slot]) -> list[Note]:
         which = f" ({', '.join(slot.name for slot in slots)})" if part in touched else ""
         message = (
             f"{sum(slot.count for slot in slots):,} trainable params{which} are not in the "
-            "optimizer, and will not change. Add them with add_param_group, or freeze them."
+            "optimizer. Add them with add_param_group, or freeze them."
         )
         notes.append(Note("not-optimized", part.path, message))
     return notes

@@ -39,21 +39,23 @@ def extract(
     assert node.scope is not None
     scope = node.scope
     copies: dict[int, Tensor] = {}
+    originals: list[Tensor] = []  # kept alive, so that their ids stay theirs
 
     def own_copy(stored: Tensor, axes: tuple[bool, ...], is_param: bool) -> Tensor:
         if id(stored) not in copies:
+            originals.append(stored)
             data = (select_member(stored, axes, numbers) if any(axes) else stored.detach()).clone()
             copies[id(stored)] = nn.Parameter(data, stored.requires_grad) if is_param else data
         return copies[id(stored)]
 
     def copy_tensor(tensor: Tensor) -> Tensor:
-        stored, axes, _ = scope.lookup(tensor) or (tensor, (), "")
+        stored, axes, _ = scope.lookup(tensor) or (internals.without_vmap(tensor), (), "")
         return own_copy(stored, axes, isinstance(tensor, nn.Parameter))
 
     with torch.inference_mode(False):
         for _, slot in _direct_slots(node, ""):
             own_copy(slot.tensor, slot.axes, slot.role != "buffer")
-        copier = Copier(copy_tensor)
+        copier = Copier(copy_tensor, lasting=True)
         member = copier.copy(node.module)
     for _, slot in _direct_slots(node, ""):
         holder = copier.copy_of(slot.node.module)
@@ -176,7 +178,10 @@ def _prepare(name: str, slot: Slot, value: Any, member: Member) -> tuple[Tensor,
     if not torch.can_cast(given.dtype, target.dtype):
         raise refuse(f"is {given.dtype}, which does not fit into {target.dtype}")
     # A copy, since the value may be a view of a member that is about to be overwritten.
+    finite = int(given.to_dense().isfinite().sum())
     given = given.detach().to_dense().to(target.device, target.dtype, copy=True)
+    if int(given.isfinite().sum()) < finite:
+        raise refuse(f"has values too large for {target.dtype}")
     sizes = [stack.size for stack in slot.node.stacks]
     shared = any(
         pick is not None and kept < size

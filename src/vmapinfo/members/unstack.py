@@ -54,7 +54,7 @@ class Unstacker:
             return nn.ModuleList(members)
         if node.module is None or (self.plain_stores and not is_layer(node.module)):
             return self._container(node, index)
-        copier = self._copiers.setdefault((node.scope, index), Copier(self._alias))
+        copier = self._copiers.setdefault((node.scope, index), Copier(self._alias, lasting=True))
         module = copier.copy(node.module)
         opaque = isinstance(module, torch.jit.ScriptModule) or any(s.packed for s in node.slots)
         if node.first is not None or opaque or not is_layer(module):
@@ -123,6 +123,7 @@ class Unstacker:
         return view if slot.role == "target" else _buffer(view)
 
     def _alias(self, tensor: Tensor) -> Tensor:
+        tensor = internals.without_vmap(tensor)
         if is_lazy(tensor):
             return internals.lazy_copy(tensor)
         if isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):

@@ -102,13 +102,17 @@ COLUMNS = {
 _EACH_OR_ALL = {"input": "each", "output": "each", "params": "all", "macs": "all"}
 
 
-def rows_and_columns(
-    report: Report, depth: int | None, keys: Sequence[str] | None, expand: bool
-) -> tuple[Row, list[Column]]:
+def check_columns(keys: Sequence[str] | None) -> None:
     if keys is not None and (isinstance(keys, str) or not isinstance(keys, Sequence)):
         raise TypeError(f"columns must be a list of names, such as ['params']; got {keys!r}")
     if unknown := [key for key in keys or () if key not in COLUMNS]:
         raise ValueError(f"there is no column {unknown[0]!r}; choose from {', '.join(COLUMNS)}")
+
+
+def rows_and_columns(
+    report: Report, depth: int | None, keys: Sequence[str] | None, expand: bool
+) -> tuple[Row, list[Column]]:
+    check_columns(keys)
     top = build_rows(report.root, depth, expand, buffers="buffers" in (keys or ()))
     return top, _choose(report, top, keys)
 

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from vmapinfo.health import index_text, listed, outliers, sizes_of
+from vmapinfo.health import index_text, is_sound_buffer, listed, outliers, sizes_of
 from vmapinfo.layer import Layer, Stats, join_path
 from vmapinfo.render.rows import innermost
 from vmapinfo.render.words import (
@@ -86,7 +86,7 @@ def health(report: Report) -> list[tuple[str, ...]]:
         )
         for layer in report.root.walk()
         for weight in layer.weights
-        if (stats := weight.stats) and (weight.role != "buffer" or any(stats.non_finite))
+        if (stats := weight.stats) and not is_sound_buffer(weight)
     ]
 
 

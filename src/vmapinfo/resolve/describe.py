@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,7 @@ from torch import nn
 from vmapinfo import internals
 from vmapinfo.layer import Shape
 
+_SETTINGS = "num_heads dropout batch_first norm_first activation distribution_class module".split()
 _ADDRESS = re.compile(r" (?:object )?at 0x[0-9a-fA-F]+")
 
 
@@ -28,6 +30,20 @@ def config(module: nn.Module) -> str:
         return _ADDRESS.sub("", text) if "0x" in text else text
     except Exception:  # a broken repr must not cost the user the counts
         return ""
+
+
+def settings(module: nn.Module) -> tuple[str, ...]:
+    """Options of attention, transformer and TensorDict modules that their reprs do not show."""
+    state = module.__dict__
+    texts = {name: _setting_text(state[name]) for name in _SETTINGS if name in state}
+    return tuple(f"{name}={text}" for name, text in texts.items() if text)
+
+
+def _setting_text(value: Any) -> str:
+    if isinstance(value, (bool, int, float, str)):
+        return repr(value)
+    is_named = isinstance(value, (type, FunctionType, BuiltinFunctionType))
+    return value.__name__ if is_named else ""
 
 
 def key_text(key: Any) -> str:

@@ -58,6 +58,9 @@ def places(template: nn.Module) -> dict[str, Place]:
         own = list(own_places(module))
         if inner_stack is None and not (own and own[0].kind == "param"):
             own += [place for place in attribute_places(module) if place.tensor.is_meta]
+            # Weight norm and pruning compute "weight" from the stored "weight_v" or "weight_orig".
+            computed = {p.name.rpartition("_")[0] for p in own if p.name.endswith(("_v", "_orig"))}
+            own = [place for place in own if place.name not in computed]
         for place in own:
             found[prefix + place.name] = place
     return found

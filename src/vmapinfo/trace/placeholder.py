@@ -52,8 +52,8 @@ class Placeholder(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise CannotSkip(
-            "this tensor has no data: vmapinfo skipped computing it, and the model kept it, perhaps "
-            "in a global cache. Clear that cache, and summarize with compute=True"
+            "this tensor has no data: vmapinfo skipped computing it, and the model kept it, "
+            "perhaps in a global cache. Clear that cache, and summarize with compute=True"
         )
 
     def _needs_values(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -34,12 +34,11 @@ class Twin:
         return twin
 
     def copy_tensor(self, tensor: Tensor) -> Tensor:
+        tensor = internals.without_vmap(tensor)
         if is_lazy(tensor):
             return internals.lazy_copy(tensor)
         if internals.is_dense(tensor):
             twin = self._view_or_copy(tensor)
-        elif internals.physical(tensor) is not tensor:  # left behind by an earlier vmap
-            return tensor
         else:
             twin = tensor.detach().clone()
             is_parameter = isinstance(tensor, nn.Parameter)
