@@ -34,6 +34,7 @@ bench: .venv/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q $(TORCH)
 	$(BIN)/pip install -q $(TORCH) -r requirements/dev.txt -e ".[all]"
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 .venv-benchmarl/ready: pyproject.toml requirements/*.txt

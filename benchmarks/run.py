@@ -3,7 +3,9 @@
 python benchmarks/run.py
 """
 
+import compileall
 import gc
+import importlib
 import multiprocessing
 import os
 import platform
@@ -82,7 +84,7 @@ def with_peak(call):
 
 def verdict(work, params, macs):
     wrong = [
-        f"{what} {100 * (got - right) / right:+.2g}%"
+        f"{what} {100 * (got - right) / right:+.3g}%"
         for what, got, right in (("params", params, work.params), ("MACs", macs, work.macs))
         if got is not None and got != right
     ]
@@ -113,6 +115,8 @@ def growth(build, small, large):
 
 def first_call(tool):
     work = models.resnet50(1)
+    importlib.import_module(tool)
+    gc.collect()  # else the full collection that importing torch has made due hits at random
     return timed(partial(TOOLS[tool], work))
 
 
@@ -120,9 +124,9 @@ def peak_at_1024_agents():
     return with_peak(partial(tools.ours, models.conv_team(1024, 32, with_twin=False)))[1]
 
 
-def import_ratio(statement):
+def import_ratio():
     clock = "time.perf_counter()"
-    code = f"import time; a = {clock}; import torch; b = {clock}; {statement}; "
+    code = f"import time; a = {clock}; import torch; b = {clock}; import vmapinfo; "
     code += f"print(({clock} - b) / (b - a))"
     return median(
         float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(FRESH_PROCESSES)
@@ -147,6 +151,7 @@ def ms(seconds):
 
 
 def main():
+    compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)  # as an install does
     print(f"{os.cpu_count()} cores, {platform.machine()}, torch {torch.__version__}\n")
     found = {name: alone(compare, name) for name in WORK}
     others = list(TOOLS)[1:]
@@ -203,10 +208,7 @@ def main():
         ]
     )
     rows.append(["Extra peak memory at 1,024 agents", f"{alone(peak_at_1024_agents):.0f} MB"])
-    for statement in ("import vmapinfo", "from vmapinfo import summarize"):
-        rows.append(
-            [f"`{statement}` after torch", f"{import_ratio(statement):.2g}× `import torch`"]
-        )
+    rows.append(["`import vmapinfo` after torch", f"{import_ratio():.2g}× `import torch`"])
     table(["Work", "Measured"], rows)
 
 

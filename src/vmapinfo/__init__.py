@@ -1,5 +1,6 @@
 """Shows what is inside a PyTorch model whose weights are stacked and run under vmap."""
 
+import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
@@ -64,3 +65,6 @@ if not _TYPE_CHECKING:
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
+
+    if "torch" in _sys.modules:  # then waiting saves nothing, and would slow the first call
+        __getattr__("summarize")

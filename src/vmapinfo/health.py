@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from statistics import median
 
 from vmapinfo.layer import Layer, Note, Weight
 from vmapinfo.paths import member_path
@@ -32,6 +31,8 @@ def listed(names: Sequence[str], most: int = 5) -> str:
 
 def outliers(values: Sequence[float]) -> list[int]:
     """Positions of the finite norms that lie far from the rest, the farthest first."""
+    from statistics import median  # slow to import, and needed only with stats
+
     finite = [value for value in values if math.isfinite(value)]
     if len(finite) < 3:
         return []

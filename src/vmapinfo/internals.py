@@ -196,6 +196,11 @@ def eager() -> AbstractContextManager[Any]:
     return nullcontext()
 
 
+def unoptimized_scripts() -> AbstractContextManager[Any]:
+    """TorchScript would profile and fuse operators on its first runs."""
+    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
+
+
 def vmap_in_dims(function: Any) -> Any:
     """The in_dims that torch.vmap made this function with, or None."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)

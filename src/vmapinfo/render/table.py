@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
+from vmapinfo.garbage import collection_paused
 from vmapinfo.render import footer
 from vmapinfo.render.columns import rows_and_columns
 from vmapinfo.render.rows import Row
@@ -26,7 +27,8 @@ Line = list[tuple[str, str]]
 
 def to_text(report: Report, depth: int | None, columns: Sequence[str] | None, expand: bool) -> str:
     lines = lay_out(report, depth, columns, expand, WIDTH)
-    return "\n".join(["".join([text for text, _ in line]).rstrip() for line in lines])
+    with collection_paused():
+        return "\n".join(["".join([text for text, _ in line]).rstrip() for line in lines])
 
 
 def lay_out(
@@ -43,7 +45,7 @@ def lay_out(
     if any(len(prefix) + _MIN_TEXT + 3 > room for _, prefix, _ in rows):  # deep, so indent less
         rows = list(top.walk(step=2))
     labels = [_label(row, prefix, lead, room) for row, prefix, lead in rows]
-    used = [[sum([width_of(text) for text, _ in line]) for line in label] for label in labels]
+    used = [[width_of("".join([text for text, _ in line])) for line in label] for label in labels]
     label_width = max(len("Layer"), *(size for sizes in used for size in sizes))
     pattern = "".join(
         f"{_GAP}{{:{'>' if c.numeric else '<'}{w}}}" for c, w in zip(columns, widths, strict=True)
@@ -53,6 +55,9 @@ def lay_out(
     yield [("Layer".ljust(label_width) + pattern.format(*(c.header for c in columns)), "header")]
     yield [(rule, "lines")]
     for (row, _, lead), label, sizes, texts in zip(rows, labels, used, cells, strict=True):
+        if len(label) == 1 and "\n" not in (figures := pattern.format(*texts)):  # most rows
+            yield [*label[0], (" " * (label_width - sizes[0]) + figures, "figures")]
+            continue
         stacked = list(zip_longest(*[text.split("\n") for text in texts], fillvalue=""))
         for at in range(max(len(label), len(stacked))):
             guide = _guide(row, lead) if at >= len(label) else ""

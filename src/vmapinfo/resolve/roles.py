@@ -20,12 +20,11 @@ def settle(walk: Walk, root: Node) -> None:
     nodes = list(root.walk())
     if walk.plugged or walk.spent:
         _drop_plugged(walk, nodes)
-    stores = [node for node in nodes if node.slots and _is_store(node)]
-    for store in stores:
-        _drop_orphan_templates(walk, store)
     if walk.displaced:
         _drop_stale_templates(walk, nodes)
     if any(slot.tensor.is_meta for node in nodes for slot in node.slots):
+        for store in [node for node in nodes if node.slots and _is_store(node)]:
+            _drop_orphan_templates(walk, store)
         _drop_meta_templates(walk, nodes)
     _mark_targets(
         [node for node in nodes if node.binding or (RAW_WEIGHTS in node.tags and node.slots)]

@@ -49,6 +49,11 @@ class Candidate:
         modules = (module for _, module in registered_modules(self.module))
         return next((p for m in modules for p in (*own_places(m), *attribute_places(m))), None)
 
+    @property
+    def looks_alive(self) -> bool:
+        first = self.first_weight
+        return self.registered and first is not None and not first.tensor.is_meta
+
     @cached_property
     def keys_by_spelling(self) -> dict[str, str]:
         """Names without their separators, which ParameterDict and register_buffer force out."""
@@ -69,8 +74,8 @@ class Store:
 
     def may_stack(self, candidate: Candidate) -> bool:
         """A quick test that spares reading all of a large candidate."""
-        first = candidate.first_weight
-        if self.keyed == "name" or first is None or first.tensor.is_meta or is_lazy(first.tensor):
+        first = None if self.keyed == "name" else candidate.first_weight
+        if first is None or first.tensor.is_meta or is_lazy(first.tensor):
             return True
         rank = first.tensor.dim()
         return any(is_lazy(t) or t.dim() > rank for t in self.tensors.values())

@@ -42,19 +42,17 @@ def find_bindings(owner: nn.Module, held: list[Held]) -> list[Binding]:
         return []
     candidates = candidates_of(owner, held)
     swaps = functools.cache(lambda: swaps_weights(owner))
-    # A registered layer with real weights is a template only for a TensorDict, for a
-    # target, or where the owner swaps weights.
-    likely = [
-        c
-        for c in candidates
-        if not c.registered or c.first_weight is None or c.first_weight.tensor.is_meta
-    ]
+    likely: list[Candidate] | None = None
     bindings: list[Binding] = []
     unmatched = []
     # Online stores choose first, so that a target gets the template that is left for it.
     for store in sorted(stores, key=lambda store: says_target(store.name)):
-        any_layer = internals.is_tensordict(store.holder) or says_target(store.name)
-        tried = candidates if any_layer or (len(likely) < len(candidates) and swaps()) else likely
+        tried = candidates
+        # For other stores, a working layer is a template only if the owner swaps weights.
+        if not (internals.is_tensordict(store.holder) or says_target(store.name)):
+            if likely is None:
+                likely = [candidate for candidate in candidates if not candidate.looks_alive]
+            tried = candidates if len(likely) < len(candidates) and swaps() else likely
         matches = [m for c in tried if store.may_stack(c) and (m := _match(store, c, swaps))]
         if not matches:
             unmatched.append(store)

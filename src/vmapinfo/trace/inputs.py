@@ -43,8 +43,12 @@ class Inputs:
         floats = [s.tensor for s in resolved.slots if s.tensor.is_floating_point() and not s.packed]
         weights = [s.tensor for s in resolved.slots if s.role == "param"]
         dtype = next((t.dtype for t in (*weights, *floats) if t.is_floating_point()), None)
-        device = next((t.device for t in (*weights, *floats)), torch.get_default_device())
-        embeds = [_is_embedding(node.module) for node in resolved.nodes if node.slots]
+        device = (weights or floats)[0].device if weights or floats else torch.get_default_device()
+        embeds = [
+            _is_embedding(node.module)
+            for node in resolved.nodes
+            if any(slot.role == "param" for slot in node.slots)
+        ]
         options = []
         for position, chosen in enumerate(self.dtypes):
             guesses = [dtype or torch.get_default_dtype()]

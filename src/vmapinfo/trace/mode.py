@@ -89,7 +89,12 @@ class Tracer(Guard):
             initializing = self.recorder.initializing
             out = self.skipper.skip(op, operator, args, kwargs, tensors, storages, initializing)
         if out is NotImplemented:
-            out = super().handle(op, operator, args, kwargs, tensors)
+            is_harmless = is_real_view and not self.twin.moved
+            out = (
+                op(*args, **kwargs)
+                if is_harmless
+                else super().handle(op, operator, args, kwargs, tensors)
+            )
             if self.skipper and not is_real_view:
                 self.skipper.computed(operator, storages, out)
         self.recorder.operator(operator, args, kwargs, tensors, out)

@@ -51,49 +51,68 @@ class Run:
 
 
 def trace(model: nn.Module, resolved: Resolved, inputs: Inputs, compute: bool) -> Run:
-    """Must be called inside the sandbox. If every guess at the dtypes fails, the first is kept."""
-    runs = (
-        _skipped_or_real(model, resolved, inputs, specs, compute)
-        for specs in inputs.candidates(resolved)
-    )
-    first = next(runs)
-    run = first if first.error is None else next((run for run in runs if run.error is None), first)
+    """Must be called inside the sandbox."""
+    run = _best_run(model, resolved, inputs, compute)
     # The run settles what structure could not: a layer whose own weights it used is no template.
     if used := [tensor for tensor in resolved.presumed_unused if run.has_read(tensor)]:
         return trace(model, resolve(model, [*resolved.in_use, *used]), inputs, compute)
     return run
 
 
-def _skipped_or_real(
-    model: nn.Module, resolved: Resolved, inputs: Inputs, specs: list[Spec], compute: bool
-) -> Run:
-    reason = None
-    if not compute and internals.CAN_SKIP:
-        skipper = Skipper()
-        CannotSkip.raised.clear()
-        random_state = torch.get_rng_state()
-        run = _attempt(model, resolved, inputs, specs, skipper)
-        got_through = run.error is None and not CannotSkip.raised
-        if got_through and not skipper.unchecked:
+def _best_run(model: nn.Module, resolved: Resolved, inputs: Inputs, compute: bool) -> Run:
+    """Tries each guess at the dtypes cheaply before any for real. If all fail, keeps the first."""
+    skipped: list[tuple[list[Spec], Run | None]] = []
+    for specs in inputs.candidates(resolved):
+        run = (
+            None
+            if compute or not internals.CAN_SKIP
+            else _skipped_run(model, resolved, inputs, specs)
+        )
+        if run and run.fallback_reason is None:
             return run
-        reason = next(iter(CannotSkip.raised), str(run.error))
-        reason = f"{skipper.unchecked[0]} checks values" if got_through else reason
-        on_meta = all(slot.tensor.is_meta for slot in resolved.slots) and bool(resolved.slots)
-        if skipper.largest_bytes > _memory_bytes() * _SHARE_OF_MEMORY and not on_meta:
-            if got_through:
-                return run
-            error = VmapinfoError(
-                f"{reason}. A real run would need {skipper.largest_bytes / 1e9:.1f} GB for one "
-                "tensor alone: use a smaller batch, or compute=True to try it anyway"
-            )
-            error.__cause__ = run.error
-            return replace(run, error=error)
-        torch.set_rng_state(random_state)
+        skipped.append((specs, run))
+    runs = (_real_run(model, resolved, inputs, specs, run) for specs, run in skipped)
+    first = next(runs)
+    return first if first.error is None else next((run for run in runs if run.error is None), first)
+
+
+def _skipped_run(model: nn.Module, resolved: Resolved, inputs: Inputs, specs: list[Spec]) -> Run:
+    skipper, random_state = Skipper(), torch.get_rng_state()
+    CannotSkip.raised.clear()
+    run = _attempt(model, resolved, inputs, specs, skipper)
+    torch.set_rng_state(random_state)
+    if CannotSkip.raised:  # also where the forward has caught it
+        run.fallback_reason = CannotSkip.raised[0]
+        run.error = run.error or VmapinfoError(run.fallback_reason)
+    elif run.error is not None:
+        run.fallback_reason = str(run.error)
+    elif skipper.unchecked:
+        run.fallback_reason = f"{skipper.unchecked[0]} checks values"
+    return run
+
+
+def _real_run(
+    model: nn.Module, resolved: Resolved, inputs: Inputs, specs: list[Spec], skipped: Run | None
+) -> Run:
+    needed = skipped.tracer.skipper.largest_bytes if skipped and skipped.tracer.skipper else 0
+    if skipped and needed > _memory_bytes() * _SHARE_OF_MEMORY and not _is_on_meta(resolved):
+        if skipped.error is None:
+            return skipped
+        error = VmapinfoError(
+            f"{skipped.fallback_reason}. A real run would need {needed / 1e9:.1f} GB for one "
+            "tensor alone: use a smaller batch, or compute=True to try it anyway"
+        )
+        error.__cause__ = skipped.error
+        return replace(skipped, error=error)
     run = _attempt(model, resolved, inputs, specs, None)
     if run.error is not None and "require grad" in str(run.error).replace("requires", "require"):
         with torch.enable_grad():  # the forward differentiates something itself
             run = _attempt(model, resolved, inputs, specs, None)
-    return replace(run, fallback_reason=reason)
+    return replace(run, fallback_reason=skipped.fallback_reason if skipped else None)
+
+
+def _is_on_meta(resolved: Resolved) -> bool:
+    return bool(resolved.slots) and all(slot.tensor.is_meta for slot in resolved.slots)
 
 
 def _memory_bytes() -> int:
@@ -144,7 +163,7 @@ def _arguments(
     twin: Twin,
     skipper: Skipper | None,
 ) -> Arguments:
-    on_meta = bool(resolved.slots) and all(slot.tensor.is_meta for slot in resolved.slots)
+    on_meta = _is_on_meta(resolved)
 
     def copy_input(tensor: Tensor) -> Tensor:
         if on_meta:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import gc
 import random
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 from vmapinfo import internals
+from vmapinfo.garbage import collection_paused
 
 # torch's dispatch flags, tensordict's modes and the random generators are process-wide.
 _LOCK = threading.RLock()
@@ -22,25 +23,34 @@ _EXTRA_FRAMES = 1500
 
 @contextmanager
 def sandbox() -> Iterator[None]:
-    with _LOCK, ExitStack() as undo:
-        # The copy is many short-lived objects. Collecting while they live would age them, and
-        # set off full collections that take longer than the whole summary.
-        if gc.isenabled():
-            undo.callback(gc.enable)
-            gc.disable()
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        undo.callback(random.setstate, random.getstate())
-        if numpy_random := sys.modules.get("numpy.random"):
-            undo.callback(numpy_random.set_state, numpy_random.get_state())
-        if torch.cuda.is_initialized():
-            undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-        undo.callback(sys.setrecursionlimit, sys.getrecursionlimit())
-        sys.setrecursionlimit(sys.getrecursionlimit() + _EXTRA_FRAMES)
-        undo.enter_context(warnings.catch_warnings())
+    with _LOCK, collection_paused(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        undo.enter_context(torch.inference_mode(False))
-        undo.enter_context(torch.no_grad())
-        undo.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
-        undo.enter_context(internals.eager())
-        yield
+        numpy_random = sys.modules.get("numpy.random")
+        numpy_state = numpy_random and numpy_random.get_state(legacy=False)
+        cuda_state = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+        torch_state, python_state = torch.get_rng_state(), random.getstate()
+        dtype, frames = torch.get_default_dtype(), sys.getrecursionlimit()
+        sys.setrecursionlimit(frames + _EXTRA_FRAMES)
+        try:
+            with (
+                torch.inference_mode(False),
+                torch.no_grad(),
+                internals.eager(),
+                internals.unoptimized_scripts(),
+            ):
+                yield
+        finally:
+            sys.setrecursionlimit(frames)
+            torch.set_default_dtype(dtype)
+            torch.set_rng_state(torch_state)
+            random.setstate(python_state)
+            if numpy_random:
+                _restore_numpy(numpy_random, numpy_state)
+            if cuda_state is not None:
+                torch.cuda.set_rng_state_all(cuda_state)
+
+
+def _restore_numpy(numpy_random: Any, state: Any) -> None:
+    if "key" in state["state"]:  # NumPy reads a list several times faster than an array
+        state["state"]["key"] = state["state"]["key"].tolist()
+    numpy_random.set_state(state)

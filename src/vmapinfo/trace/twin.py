@@ -35,6 +35,8 @@ class Twin:
 
     def copy_tensor(self, tensor: Tensor) -> Tensor:
         tensor = internals.without_vmap(tensor)
+        if type(tensor) is Tensor and tensor.is_meta and not tensor.requires_grad:
+            return tensor  # an emptied template's stand-in has nothing to protect
         if is_lazy(tensor):
             return internals.lazy_copy(tensor)
         if internals.is_dense(tensor):
