@@ -85,4 +85,7 @@ def _summarize(
         error = TraceError(failure_message(run))
         error.path, error.summary = failed_path(run), summary
         raise error from run.error
+    resolved.release()
+    if run:
+        run.tracer.twin.release()
     return summary

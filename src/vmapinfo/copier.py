@@ -40,7 +40,7 @@ _MAPPINGS = (OrderedDict, defaultdict, Counter, dict)
 _COLLECTIONS = (*_MAPPINGS, list, set, deque)
 _PLAIN_STDLIB = (SimpleNamespace, argparse.Namespace, UserDict, UserList)
 _SELF_CONTAINED = (random.Random, bytearray, itertools.count)
-_HOOK_TABLES = internals.MODULE_TABLES - {"_parameters", "_buffers", "_modules"}
+_HOOK_TABLES = internals.MODULE_TABLES - {"training", "_parameters", "_buffers", "_modules"}
 _LIBRARIES = frozenset({"torch", "tensordict", "torchrl", *sys.stdlib_module_names})
 
 
@@ -187,11 +187,12 @@ class Copier:
         state.update(module.__dict__)
         if "_cache" in state or "_last_op" in state:
             state.update(internals.tensordict_resets(module))
-        for name, value in state.items():
-            kind = type(value)
-            if kind not in ATOMS:
-                is_empty = name in _HOOK_TABLES and not value
-                state[name] = kind() if is_empty else self._start(value)
+        for name in _HOOK_TABLES:
+            if (table := state.get(name)) is not None:
+                state[name] = self._start(table) if table else type(table)()
+        for name in ("_parameters", "_buffers", "_modules", *internals.own_attributes(twin)):
+            if type(value := state[name]) not in ATOMS:
+                state[name] = self._start(value)
         self._fill_slots(module, twin)
 
     def _fill_object(self, original: Any, twin: Any) -> None:

@@ -6,8 +6,10 @@ tensordict is never imported here: a model that uses it has imported it already.
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -41,10 +43,16 @@ class OperatorMode(TorchDispatchMode):
         return False  # the default imports torch._dynamo, which takes over a second
 
 
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """A module's attributes without nn.Module's tables, which are most of them."""
+    state = module.__dict__.copy()
+    deque(map(state.pop, MODULE_TABLES, repeat(None)), 0)  # a loop that runs in C
+    return state
+
+
 def is_instance(value: object, module: str, name: str) -> bool:
     """isinstance against a class of a package that may not have been imported."""
-    cls = getattr(sys.modules.get(module), name, None)
-    return cls is not None and cls in type(value).__mro__
+    return getattr(sys.modules.get(module), name, None) in type(value).__mro__
 
 
 def is_tensordict(value: object) -> bool:

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from vmapinfo import internals
 from vmapinfo.internals import ATOMS
 
-_NOT_HOLDINGS = internals.MODULE_TABLES | internals.MIRRORS
 _MAX_NESTING = 12
 _LONG = 16
 
@@ -43,11 +42,11 @@ def holdings(module: nn.Module, searched: set[int]) -> list[Held]:
     """``searched`` remembers long lists of layers, which every layer in them may point back to."""
     if isinstance(module, torch.jit.ScriptModule) or internals.wrapped_child(module):
         return []
-    state = module.__dict__
+    state = internals.own_attributes(module)
     entries = [
         (name, value)
         for name, value in state.items()
-        if name not in _NOT_HOLDINGS and type(value) not in ATOMS and id(value) not in searched
+        if type(value) not in ATOMS and name not in internals.MIRRORS and id(value) not in searched
     ]
     found = _search(entries, (), {id(module)}) if entries else []
     for item in found:

@@ -14,7 +14,7 @@ from vmapinfo.layer import Note, Role, Shape, Stack, join_path
 
 def is_trained_kind(tensor: Tensor) -> bool:
     """Whether a tensor is the kind that an optimizer takes, frozen or not."""
-    return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+    return (tensor.requires_grad and tensor.is_leaf) or isinstance(tensor, nn.Parameter)
 
 
 @dataclass(eq=False)
@@ -140,6 +140,12 @@ class Resolved:
     @property
     def lazy(self) -> bool:
         return any(is_lazy(slot.tensor) for slot in self.slots)
+
+    def release(self) -> None:
+        """Breaks the tree's cycles: the garbage collector is slow to free a large one."""
+        for node in self.nodes:
+            node.children.clear()
+            node.slots.clear()
 
     @property
     def has_stores(self) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -13,8 +12,6 @@ from vmapinfo.errors import UnfitError
 from vmapinfo.internals import is_lazy
 from vmapinfo.layer import Shape
 from vmapinfo.resolve.holdings import is_layer, registered_modules
-
-_NOT_TENSORS = internals.ATOMS | {OrderedDict, dict, set, tuple}
 
 Kind = Literal["param", "buffer", "attribute"]
 
@@ -38,11 +35,8 @@ def own_places(module: nn.Module) -> Iterator[Place]:
 
 
 def attribute_places(module: nn.Module) -> list[Place]:
-    return [
-        Place(module, name, value, "attribute")
-        for name, value in module.__dict__.items()
-        if type(value) not in _NOT_TENSORS and isinstance(value, Tensor)
-    ]
+    attributes = internals.own_attributes(module).items()
+    return [Place(module, name, t, "attribute") for name, t in attributes if isinstance(t, Tensor)]
 
 
 def places(template: nn.Module) -> dict[str, Place]:

@@ -92,6 +92,7 @@ class Recorder:
                 state["forward"] = _Forward(self, module)
 
     def detach(self) -> None:
+        self.mode = nullcontext()
         for module in self.places.modules:
             del module.__dict__[internals.CALL]
             module.__dict__.pop("forward", None)

@@ -27,7 +27,10 @@ class Guard(internals.OperatorMode):
     ) -> Any:
         kwargs = kwargs or {}
         operator = describe(op)
-        tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        if operator.is_view:  # most operators are views, and these take one tensor
+            tensors = [args[0]]
+        else:
+            tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
         # Tensors made in inference mode bypass the stage that takes such operators apart.
         if operator.composite and tensors and all(map(_is_ordinary, tensors)):
             with self:
@@ -89,12 +92,7 @@ class Tracer(Guard):
             initializing = self.recorder.initializing
             out = self.skipper.skip(op, operator, args, kwargs, tensors, storages, initializing)
         if out is NotImplemented:
-            is_harmless = is_real_view and not self.twin.moved
-            out = (
-                op(*args, **kwargs)
-                if is_harmless
-                else super().handle(op, operator, args, kwargs, tensors)
-            )
+            out = super().handle(op, operator, args, kwargs, tensors)
             if self.skipper and not is_real_view:
                 self.skipper.computed(operator, storages, out)
         self.recorder.operator(operator, args, kwargs, tensors, out)

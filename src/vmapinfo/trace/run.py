@@ -145,12 +145,12 @@ def _attempt(
         error = caught
     finally:
         flow = recorder.flow.finish()
+        recorder.detach()
         if skipper:
             skipper.stale.close()
     after = resolved
     # A forward may also build its layers on first use.
     if error is None and (resolved.lazy or len(registered_parameters(copy)) > resolved.registered):
-        recorder.detach()
         after = resolve(copy, [twin.copier.copy(tensor) for tensor in resolved.in_use])
     return Run(resolved, after, tracer, flow, error, specs)
 

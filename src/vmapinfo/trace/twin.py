@@ -33,6 +33,10 @@ class Twin:
             _run_layer_by_layer(module)
         return twin
 
+    def release(self) -> None:
+        """Breaks the cycle through the copier, so that the copy is freed at once."""
+        del self.copier
+
     def copy_tensor(self, tensor: Tensor) -> Tensor:
         tensor = internals.without_vmap(tensor)
         if type(tensor) is Tensor and tensor.is_meta and not tensor.requires_grad:
