@@ -58,6 +58,7 @@ layers = st.one_of(
     st.builds(nn.GroupNorm, st.just(2), channels),
     st.builds(nn.ReLU, st.booleans()),
     st.builds(nn.Dropout),
+    st.builds(nn.LayerNorm, st.just(21)),
     st.builds(nn.Softmax, st.just(1)),
     st.builds(nn.LazyLinear, st.just(9)),
     st.sampled_from(
@@ -67,6 +68,8 @@ layers = st.one_of(
             lambda _, x: x + x.mean((2, 3), keepdim=True),
             lambda _, x: torch.cat([x[:, :2], x[:, 2:] * 2], 1),
             lambda _, x: x.masked_fill(x > 0, 1).contiguous(),
+            lambda _, x: torch.stack([x, x], 2).flatten(2, 3),
+            lambda _, x: torch.cat([x, x.transpose(2, 3)], -1),
             lambda _, x: x.double(),
         ]
     ).map(Holder),

@@ -1,7 +1,7 @@
 """What an operator would return, without running it.
 
 Meta kernels know nearly every operator, but most are slow Python that first imports torch._dynamo.
-The rules here cover what convolutional nets and MLPs need. Each checks what the real kernel checks,
+The rules here cover what common networks need. Each checks what the real kernel checks,
 and a doubt ends in a real run, which then raises torch's own error.
 """
 
@@ -22,7 +22,7 @@ _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _ELEMENTWISE = frozenset(
     "_to_copy clone copy fill zero masked_fill native_dropout uniform normal bernoulli relu where "
     "hardtanh hardswish hardsigmoid elu leaky_relu gelu silu softplus mish empty_like zeros_like "
-    "ones_like full_like rand_like randn_like".split()
+    "ones_like full_like rand_like randn_like _softmax _log_softmax".split()
 )
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 _MIXES_DTYPES = frozenset("cat stack embedding gather index index_select nll_loss_forward".split())
@@ -91,6 +91,8 @@ def _predict(
         result = _elementwise(op, name, args, kwargs, tensors)
     elif name in ("sum", "mean") and len(args) > 1 and args[1] and "out" not in kwargs:
         result = _reduction(op, args, kwargs)
+    elif name in ("cat", "stack") and not kwargs and all(tensor.numel() for tensor in tensors):
+        result = _joining(op, name, args)
     else:
         _check_what_meta_kernels_miss(name, operator, tensors)
         rule = _RULES.get(operator.name) if "out" not in kwargs else None
@@ -176,6 +178,32 @@ def _reduction(op: Any, args: Any, kwargs: Any) -> Any:
         1 if d in dims else size for d, size in enumerate(source.shape) if keep or d not in dims
     ]
     return _enlarged(op, args, kwargs, shape, source)
+
+
+def _joining(op: Any, name: str, args: Any) -> Any:
+    parts, shape = args[0], list(args[0][0].shape)
+    dim = (args[1] if len(args) > 1 else 0) % (len(shape) + (name == "stack"))
+    if name == "stack":
+        _require(all(list(part.shape) == shape for part in parts))
+        shape.insert(dim, len(parts))
+    else:
+        _require(len({part.shape[:dim] + part.shape[dim + 1 :] for part in parts}) == 1)
+        shape[dim] = sum(part.shape[dim] for part in parts)
+    return _enlarged(op, args, {}, shape, parts[0])
+
+
+def _layer_norm(source: Tensor, sides: list[int], *affine_and_eps: Any) -> tuple[Spec, ...]:
+    _require(sides and list(source.shape[-len(sides) :]) == list(sides))
+    _require(all(t is None or list(t.shape) == list(sides) for t in affine_and_eps[:2]))
+    moments = (*source.shape[: -len(sides)], *[1] * len(sides))
+    return tuple(
+        contiguous(s, source.dtype, source.device) for s in (source.shape, moments, moments)
+    )
+
+
+def _embedding(table: Tensor, ids: Tensor, *_: Any) -> Spec:
+    _require(table.dim() == 2)
+    return contiguous((*ids.shape, table.shape[1]), table.dtype, table.device)
 
 
 def _matrix_product(rank: int) -> Callable[..., Spec]:
@@ -271,5 +299,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "baddbmm": _matrix_product(3),
     "convolution": _convolution,
     "native_batch_norm": _batch_norm,
+    "native_layer_norm": _layer_norm,
+    "embedding": _embedding,
     "max_pool2d_with_indices": _max_pool,
 }
