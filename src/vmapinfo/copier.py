@@ -40,7 +40,6 @@ _MAPPINGS = (OrderedDict, defaultdict, Counter, dict)
 _COLLECTIONS = (*_MAPPINGS, list, set, deque)
 _PLAIN_STDLIB = (SimpleNamespace, argparse.Namespace, UserDict, UserList)
 _SELF_CONTAINED = (random.Random, bytearray, itertools.count)
-_HOOK_TABLES = internals.MODULE_TABLES - {"training", "_parameters", "_buffers", "_modules"}
 _LIBRARIES = frozenset({"torch", "tensordict", "torchrl", *sys.stdlib_module_names})
 
 
@@ -182,17 +181,15 @@ class Copier:
         return self._start(key) if isinstance(key, (nn.Module, Tensor)) else key
 
     def _fill_module(self, module: Any, twin: Any) -> None:
-        """Most of a module's state is empty tables of hooks, which need no remembering."""
-        state = twin.__dict__
+        """Most of a module's state is its own tables, which need no remembering when empty."""
+        state, start = twin.__dict__, self._start
         state.update(module.__dict__)
         if "_cache" in state or "_last_op" in state:
             state.update(internals.tensordict_resets(module))
-        for name in _HOOK_TABLES:
-            if (table := state.get(name)) is not None:
-                state[name] = self._start(table) if table else type(table)()
-        for name in ("_parameters", "_buffers", "_modules", *internals.own_attributes(twin)):
-            if type(value := state[name]) not in ATOMS:
-                state[name] = self._start(value)
+        tables = internals.MODULE_TABLES
+        for name, value in state.items():
+            if (kind := type(value)) not in ATOMS:
+                state[name] = kind() if name in tables and not value else start(value)
         self._fill_slots(module, twin)
 
     def _fill_object(self, original: Any, twin: Any) -> None:

@@ -106,7 +106,7 @@ def _label(row: Row, prefix: str, lead: str, room: int) -> list[Line]:
         config = shorten(row.config, left - 2)
         lines[-1].append((config and f"({config})", "config"))
         left -= width_of(config) + 2
-    for text, kind in ((tags, "tag"), (row.keys, "keys")):
+    for text, kind in ((tags, "tag"), (row.keys, "keys")) if tags or row.keys else ():
         gap = _GAP if kind == "keys" else " "
         if text and width_of(gap + text) <= left:
             lines[-1].append((gap + text, kind))

@@ -138,7 +138,8 @@ def tie_notes(nodes: list[Node]) -> Iterator[Note]:
                 first = node.first.path or "the model itself"
                 yield Note("tied", node.path, f"the same module as {first}, and counted there.")
             continue
-        weights = [slot for slot in node.slots if slot.role != "buffer"]
+        if not (weights := [slot for slot in node.slots if slot.role != "buffer"]):
+            continue
         if tied := [f"{s.name} with {s.tied_to.path}" for s in weights if s.tied_to]:
             yield Note("tied", node.path, f"shares {' and '.join(tied)}; counted once, there.")
         if expanded := [s.name for s in weights if not s.tied_to and _repeats_elements(s)]:

@@ -41,6 +41,11 @@ def register_resolver(cls: type[nn.Module]) -> Callable[[UserResolver], UserReso
     return register
 
 
+def has_resolver(module: nn.Module) -> bool:
+    """Whether a resolver other than the structural one serves this module."""
+    return len(_RESOLVERS.keys() & type(module).__mro__) > 1
+
+
 def bindings_of(module: nn.Module, held: list[Held]) -> list[Binding]:
     resolver = next(_RESOLVERS[cls] for cls in type(module).__mro__ if cls in _RESOLVERS)
     bindings = resolver(module, held)

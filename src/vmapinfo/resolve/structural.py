@@ -141,7 +141,7 @@ def _bind(matches: list[_Match], earlier: list[Binding]) -> Binding:
             not candidate.registered,
         )
 
-    best = max(matches, key=preference)
+    best = max(matches, key=preference) if len(matches) > 1 else matches[0]
     name = best.candidate.name
     second_use = any(binding.name == name for binding in earlier)
     if says_target(store.name) and not says_target(name):

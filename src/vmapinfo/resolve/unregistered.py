@@ -18,7 +18,7 @@ def add_unregistered(walk: Walk, root: Node) -> None:
     """Runs after the registered tree, so that a mere second reference to a layer adds nothing."""
     if not walk.unexplored:
         return
-    tensors = [slot.tensor for slot in root.all_slots()]
+    tensors = (slot.tensor for slot in root.all_slots())
     finder = _Finder(walk, root, has_real_weights=not all(t.is_meta for t in tensors))
     while walk.unexplored:
         node, held = walk.unexplored.popleft()

@@ -12,7 +12,7 @@ from vmapinfo.errors import UnfitError
 from vmapinfo.layer import ALL_MEMBERS, RAW_WEIGHTS, Role, Stack, join_path
 from vmapinfo.resolve.holdings import Held, holdings, is_layer
 from vmapinfo.resolve.node import Binding, Bound, Node, Scope, Slot, is_trained_kind
-from vmapinfo.resolve.registry import bindings_of
+from vmapinfo.resolve.registry import bindings_of, has_resolver
 from vmapinfo.resolve.template import Place, attribute_places, find_place, own_places
 
 MAX_DEPTH = 100
@@ -80,7 +80,9 @@ class Walk:
             node.slots += [Slot(node, n, t, "param", axes, packed=True) for n, t in packed.items()]
             return
         held = holdings(module, self.searched)
-        bindings = bindings_of(module, held) if held or module._modules or node.slots else []
+        bindings = (
+            bindings_of(module, held) if held or module._modules or has_resolver(module) else []
+        )
         bindings = [
             b
             for b in bindings

@@ -112,7 +112,10 @@ class Recorder:
                 return run(*args, **kwargs)
             finally:
                 call.module, call.in_forward = outer, was_in_forward
-        node = self.places.locate(module, ((c.node, c.turns) for c in reversed(running)))
+        places = self.places.of_module[id(module)]
+        node = places[0]
+        if len(places) > 1:
+            node = self.places.locate(module, ((c.node, c.turns) for c in reversed(running)))
         in_keys, out_keys = tensordict_keys(module)
         shapes, inputs = survey((args, kwargs) if kwargs else args, in_keys)
         sources = arrivals(inputs)
@@ -151,7 +154,7 @@ class Recorder:
     def _leave(
         self, call: Call, result: Any, out_keys: list[Any], inputs: Named, sources: Arrivals
     ) -> Any:
-        passes_through = isinstance(result, Tensor) and any(result is t for _, t in inputs)
+        passes_through = isinstance(result, Tensor) and id(result) in [id(t) for _, t in inputs]
         if passes_through and not (call.inner or call.wrote or result.is_nested):
             result = result[...] if result.layout is torch.strided else result  # a mark of its own
         call.output_shapes, outputs = survey(result, out_keys)
@@ -178,7 +181,7 @@ class Recorder:
             return
         call = self.running[-1]
         if operator.formula or operator.may_multiply:
-            _count(call.record, operator, args, out)
+            _count(call.record, operator, args, tensors, out)
         if operator.writes:
             call.wrote = True
         if call.node.children or call.inner:
@@ -192,12 +195,12 @@ class Recorder:
             )
 
 
-def _count(record: Record, operator: Operator, args: Sequence[Any], out: Any) -> None:
-    sparse = any(
-        "sparse" in str(t.layout) for t in tensors_in(args) if t.layout is not torch.strided
-    )
+def _count(
+    record: Record, operator: Operator, args: Sequence[Any], tensors: list[Tensor], out: Any
+) -> None:
+    sparse = ["sparse" in str(t.layout) for t in tensors if t.layout is not torch.strided]
     try:
-        macs = operator.formula(args, out) if operator.formula and not sparse else None
+        macs = operator.formula(args, out) if operator.formula and not any(sparse) else None
     except (RuntimeError, ValueError, TypeError, AttributeError):  # ragged or unusual arguments
         macs = None
     if macs is not None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from vmapinfo import internals
 from vmapinfo.layer import Shape
 from vmapinfo.report import Edge, Flow, Vertex
+from vmapinfo.trace.placeholder import Placeholder
 from vmapinfo.trace.values import Named, shape_of
 
 _MARK = "_vmapinfo_origin"
@@ -50,7 +51,8 @@ class FlowRecorder:
     def mark(self, tensor: Tensor, origin: Origin) -> None:
         tensor = internals.physical(tensor)
         tensor.__dict__[_MARK] = origin
-        self._marked.append(weakref.ref(tensor))
+        if type(tensor) is not Placeholder:
+            self._marked.append(weakref.ref(tensor))
 
     def inputs(self, tensors: Named) -> None:
         for position, (name, tensor) in enumerate(tensors):

@@ -79,6 +79,11 @@ class Tracer(Guard):
         kwargs: dict[str, Any],
         tensors: list[Tensor],
     ) -> Any:
+        if operator.is_view and type(source := args[0]) is Tensor and not self.twin.moved:
+            out = op(*args, **kwargs)  # the commonest operator by far, under vmap
+            self.used.add(internals.storage_id(source))
+            self.recorder.operator(operator, args, kwargs, tensors, out)
+            return out
         storages = []
         for tensor in tensors:
             if type(tensor) is not Placeholder:

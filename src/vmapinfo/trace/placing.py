@@ -44,9 +44,6 @@ class Places:
     def locate(self, module: nn.Module, callers: Iterable[tuple[Node, dict[int, int]]]) -> Node:
         """``callers`` are the running layers, innermost first, each with its count of turns."""
         key = id(module)
-        places = self.of_module[key]
-        if len(places) == 1:
-            return places[0]
         for caller, turns in (*callers, (None, {})):
             if by_scope := self._below.get((caller, key)):
                 scope = (

@@ -48,16 +48,17 @@ def predict(
     op: Any, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]
 ) -> Any:
     """The operator's result with a Spec in place of each tensor, or None if in doubt."""
-    if not all(type(t) is Placeholder or internals.is_dense(t) for t in tensors):
-        return None
+    for tensor in tensors:
+        if type(tensor) is not Placeholder and not internals.is_dense(tensor):
+            return None
     try:
         options = _signature(kwargs.items()) if kwargs else ()
         key = (id(op), _signature(args), options, torch.get_default_dtype())
-        if key not in _KNOWN:
+        if (result := _KNOWN.get(key)) is None:
             if len(_KNOWN) > _MAX_KNOWN:
                 _KNOWN.clear()
-            _KNOWN[key] = _predict(op, operator, args, kwargs, tensors)
-        return _KNOWN[key]
+            result = _KNOWN[key] = _predict(op, operator, args, kwargs, tensors)
+        return result
     except Exception:  # whatever is wrong, the real kernel says it best
         return None
 

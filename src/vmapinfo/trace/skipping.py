@@ -76,6 +76,10 @@ class Skipper:
         ``initializing`` needs real memory, but no values in it.
         """
         unknown = len(storages) < len(tensors)
+        if operator.is_view:  # of a placeholder; it neither writes nor checks values
+            return self._build(
+                predict(op, operator, args, kwargs, tensors) or _fail(operator, tensors)
+            )
         if operator.rearranges:
             with internals.without_dispatch():
                 return op(*args, **kwargs) if unknown else NotImplemented
