@@ -20,6 +20,7 @@ LARGE = 2**14
 # placeholder would break the model. Both are computed up to this size.
 HUGE = 2**24
 
+_CHEAP_MACS = 2**18
 _INDEX_DTYPES = (torch.int64, torch.int32)
 _FACTORIES = frozenset(
     "empty empty_strided zeros ones full rand randn new_empty new_zeros new_ones new_full".split()
@@ -148,6 +149,10 @@ def _small_like(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any])
 def _may_be_large(operator: Operator, args: Sequence[Any], tensors: list[Tensor]) -> bool:
     if not tensors or operator.is_higher_order:
         return False
+    if operator.name in ("mm", "bmm", "addmm"):  # a few rows through a mid-sized layer are cheap
+        left, right = tensors[-2:]
+        if right.dim() > 1 and left.numel() * right.shape[-1] <= _CHEAP_MACS:
+            return False
     sizes = sorted([tensor.numel() for tensor in tensors])
     if sizes[-1] > LARGE:
         return True
