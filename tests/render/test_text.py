@@ -109,6 +109,14 @@ def test_show_is_coloured_and_fits_the_terminal(capsys, monkeypatch):
     assert max(map(len, plain.splitlines())) <= 60
 
 
+def test_a_narrow_terminal_gets_fewer_columns(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    summarize(MultiAgentConvNet(3, False, False), input_size=(8, 3, 4, 84, 84)).show()
+    printed = capsys.readouterr().out
+    assert max(map(len, printed.splitlines())) <= 60
+    assert "MACs all" in printed
+
+
 def test_control_characters_are_spelled_out():
     summary = summarize(nn.ModuleDict({"a\x1b[2J\nb": nn.ReLU()}))
     assert all(r"a\x1b[2J\nb" in text for text in (str(summary), summary.tree(), summary.to_csv()))

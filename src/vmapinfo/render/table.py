@@ -19,6 +19,7 @@ WIDTH = 100
 _GAP = "  "
 _MIN_LABEL = 30
 _MIN_TEXT = 20
+_DISPENSABLE = ("params_each", "trainable", "targets", "output")
 _OBVIOUS_NAMES = re.compile(r"\b(?:in|out)_features=")
 
 # A line is pieces of text, each with the name of its style.
@@ -41,6 +42,11 @@ def lay_out(
         max(map(len, "\n".join([column.header, *(row[at] for row in cells)]).split("\n")))
         for at, column in enumerate(columns)
     ]
+    for key in _DISPENSABLE if keys is None and width < WIDTH else ():  # a narrow terminal
+        at = next((at for at, column in enumerate(columns) if column.key == key), None)
+        if at is not None and sum(widths) + len(_GAP) * len(widths) + _MIN_LABEL > width:
+            del columns[at], widths[at]
+            cells = [row[:at] + row[at + 1 :] for row in cells]
     room = max(width - sum(widths) - len(_GAP) * len(widths), _MIN_LABEL)
     if any(len(prefix) + _MIN_TEXT + 3 > room for _, prefix, _ in rows):  # deep, so indent less
         rows = list(top.walk(step=2))
