@@ -1,3 +1,4 @@
+import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -27,6 +28,11 @@ def test_a_failure_names_the_layer_and_keeps_what_was_known():
     assert caught.value.summary.params == 3 * 84
     assert "incomplete" in codes(caught.value.summary)
     assert snapshot(net, data) == before
+
+
+def test_a_shape_given_as_the_input_gets_a_hint():
+    with pytest.raises(TraceError, match="input_size="):
+        summarize(mlp(6, 2), (3, 6))
 
 
 def test_a_failure_that_the_forward_handles_is_not_blamed():
@@ -199,19 +205,20 @@ def test_layers_run_in_worker_threads():
     )
 
 
-def test_distributed_data_parallel(tmp_path):
-    torch.distributed.init_process_group(
-        "gloo", init_method=f"file://{tmp_path}/ranks", rank=0, world_size=1
-    )
-    try:
-        model = nn.parallel.DistributedDataParallel(
-            nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4))
-        )
-        summary = summarize(model, input_size=(3, 6))
-        assert (summary.params, summary["module.0"].macs, summary.notes) == (36, 72, ())
-        model(torch.randn(3, 6)).sum().backward()
-    finally:
-        torch.distributed.destroy_process_group()
+@pytest.fixture
+def process_group(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/ranks", rank=0, world_size=1)
+    yield
+    gc.collect()  # gloo can deadlock if a model outlives the group and is the one to free it
+    torch.distributed.destroy_process_group()
+
+
+def test_distributed_data_parallel(process_group):
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4)))
+    before = snapshot(model)
+    summary = summarize(model, input_size=(3, 6))
+    assert (summary.params, summary["module.0"].macs, summary.notes) == (36, 72, ())
+    assert snapshot(model) == before
 
 
 def test_fused_attention_kernels_in_eval():

@@ -13,6 +13,7 @@ from vmapinfo.trace.run import Run
 
 _CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict)
 _HINTS = {
+    "Tensor, not tuple": "If that tuple is a shape, pass it as input_size=.",
     "Expected more than 1 value per channel": "Use a larger batch, or call model.eval() first.",
     "shapes cannot be multiplied": "Check the input's last dimension.",
     "same dtype": "Check the input's dtype; with input_size, set dtypes=.",
