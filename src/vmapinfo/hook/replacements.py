@@ -99,24 +99,19 @@ class Replacements:
                 return self._layers(unstacked, resolved, None, batch_dim)
             _set_mode(twin.copier.modules, str(getattr(mode, "value", mode)))
             args, kwargs = ((), {**x, **kwargs}) if isinstance(x, dict) else (tuple(x), kwargs)
-            return self._run(copy, resolved, Inputs(args, kwargs), batch_dim, device)
+            inputs = _on_device(Inputs(args, kwargs), resolved) if device else Inputs(args, kwargs)
+            return self._run(copy, resolved, inputs, batch_dim)
 
-    def _run(
-        self, model: nn.Module, resolved: Resolved, inputs: Inputs, batch_dim: Any, device: Any
-    ) -> Any:
+    def _run(self, model: nn.Module, resolved: Resolved, inputs: Inputs, batch_dim: Any) -> Any:
         # The model's own forward says whether the input fits, and gives lazy weights their shapes.
-        run = trace(
-            model, resolved, _on_device(inputs, resolved) if device else inputs, compute=False
-        )
+        run = trace(model, resolved, inputs, compute=False)
         if run.error is not None:
             raise RuntimeError(f"{_FAILED} In short, {failure_message(run)}") from run.error
         if not any(node.container == "TensorDictParams" for node in resolved.nodes):
             twin = Twin()
             unstacked = twin.copy_model(Unstacker(always_per_agent=True).build(resolved.root))
             if not any(isinstance(module, Unrunnable) for module in twin.copier.modules):
-                args, kwargs = Copier(twin.copy_tensor).copy(
-                    _as_pair(_on_device(inputs, resolved) if device else inputs)
-                )
+                args, kwargs = Copier(twin.copy_tensor).copy((inputs.args, inputs.kwargs))
                 try:
                     with Guard(twin):
                         return self._layers(
@@ -148,16 +143,13 @@ class Replacements:
         return layers
 
 
-def _as_pair(inputs: Inputs) -> Any:
-    return inputs.args, inputs.kwargs
-
-
 def _on_device(inputs: Inputs, resolved: Resolved) -> Inputs:
     """torchinfo would move the model to the inputs. Moving the inputs gives the same table."""
     device = next((slot.tensor.device for slot in resolved.slots), None)
     if device is None:
         return inputs
-    return Inputs(*Copier(lambda t: t if is_lazy(t) else t.to(device)).copy(_as_pair(inputs)))
+    mover = Copier(lambda tensor: tensor if is_lazy(tensor) else tensor.to(device))
+    return Inputs(*mover.copy((inputs.args, inputs.kwargs)))
 
 
 def _set_mode(modules: list[nn.Module], mode: str) -> None:

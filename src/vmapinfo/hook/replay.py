@@ -36,7 +36,7 @@ class Replay:
     def _play(self, calls: list[Call], chosen: dict[Node, int]) -> None:
         for call in calls:
             node = self._nodes[call.node.path]
-            stacks = _stacks_above(node)
+            stacks = [above for above in node.ancestors() if above.stack][::-1]
             ranges = [
                 [chosen[s]] if s in chosen else range(s.stack.size) for s in stacks if s.stack
             ]
@@ -53,9 +53,3 @@ class Replay:
 
     def _stand_ins(self, shapes: tuple[Shape, ...]) -> list[Tensor]:
         return [torch.empty(shape, dtype=self._dtype, device="meta") for shape in shapes[:1]]
-
-
-def _stacks_above(node: Node) -> list[Node]:
-    if node.parent is None:
-        return []
-    return _stacks_above(node.parent) + ([node.parent] if node.parent.stack else [])

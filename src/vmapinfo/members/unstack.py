@@ -14,7 +14,7 @@ from vmapinfo.members.conventions import adapt
 from vmapinfo.members.filling import fill, refresh
 from vmapinfo.resolve import require_model, resolve
 from vmapinfo.resolve.holdings import is_layer
-from vmapinfo.resolve.node import Node, Scope, Slot, select_member
+from vmapinfo.resolve.node import Node, Scope, Slot, is_trained_kind, select_member
 from vmapinfo.trace.twin import unwrap_compiled
 
 Index = tuple[int, ...]
@@ -126,7 +126,7 @@ class Unstacker:
         tensor = internals.without_vmap(tensor)
         if is_lazy(tensor):
             return internals.lazy_copy(tensor)
-        if isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
+        if is_trained_kind(tensor):
             return self._parameter(tensor.detach(), tensor.requires_grad)
         return _buffer(tensor.detach())
 

@@ -32,6 +32,11 @@ class Held(NamedTuple):
         for part in self.parts:
             yield from part.walk()
 
+    def leaves(self) -> dict[str, Any]:
+        """What a container holds at any depth, by dotted name."""
+        start = len(self.names)
+        return {".".join(part.names[start:]): part.value for part in self.walk() if not part.parts}
+
 
 def is_layer(value: object) -> bool:
     """A module other than TensorDictParams, which is a store."""

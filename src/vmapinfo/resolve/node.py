@@ -121,6 +121,13 @@ class Node:
             yield node
             pending.extend(reversed(node.children))
 
+    def ancestors(self) -> Iterator[Node]:
+        """From the parent up to the root."""
+        node = self.parent
+        while node is not None:
+            yield node
+            node = node.parent
+
     def all_slots(self) -> Iterator[Slot]:
         return (slot for node in self.walk() for slot in node.slots)
 

@@ -108,8 +108,7 @@ def _drop_stale_templates(walk: Walk, nodes: list[Node]) -> None:
         id(s.tensor)
         for n in nodes
         if n not in inside
-        for s in (n.first or n).all_slots()
-        if n.first or s.node is n
+        for s in (n.first.all_slots() if n.first else n.slots)
     }
     for node in kept:
         stale = {id(s.tensor): s.tensor for s in node.all_slots() if id(s.tensor) not in alive}
@@ -152,7 +151,7 @@ def _mark_targets(stores: list[Node]) -> None:
 
 def _is_named_target(node: Node) -> bool:
     if node.parent is None or any(
-        TARGET in above.tags or _names_target(above) for above in _above(node)
+        TARGET in above.tags or _names_target(above) for above in node.ancestors()
     ):
         return False
     if _names_target(node):
@@ -165,10 +164,6 @@ def _names_target(node: Node) -> bool:
     if node.binding:
         return says_target(node.binding.store_name)
     return RAW_WEIGHTS in node.tags and says_target(node.name)
-
-
-def _above(node: Node) -> list[Node]:
-    return [] if node.parent is None else [node.parent, *_above(node.parent)]
 
 
 def _stored_slots(node: Node) -> list[Slot]:

@@ -69,7 +69,6 @@ class Store:
     holder: object
     tensors: dict[str, Tensor]
     keyed: Literal["name", "order", "own"]
-    registered: bool
     batch_size: Shape = ()
 
     def may_stack(self, candidate: Candidate) -> bool:
@@ -103,29 +102,20 @@ def stores_of(module: nn.Module, held: list[Held]) -> list[Store]:
         if isinstance(child, _PARAMETER_CONTAINERS):
             tensors = {place.name: place.tensor for place in own_places(child)}
             by_name = isinstance(child, nn.ParameterDict)
-            found.append(Store(name, child, tensors, "name" if by_name else "order", True))
+            found.append(Store(name, child, tensors, "name" if by_name else "order"))
         elif child is not None and not is_layer(child):
-            found.append(
-                Store(name, child, flatten_weights(child), "name", True, batch_size_of(child))
-            )
+            found.append(Store(name, child, flatten_weights(child), "name", batch_size_of(child)))
     for item in (part for top in held for part in top.walk()):
         name, value = "_".join(item.names), item.value
         if internals.is_tensordict(value):
-            found.append(
-                Store(name, value, flatten_weights(value), "name", False, batch_size_of(value))
-            )
+            found.append(Store(name, value, flatten_weights(value), "name", batch_size_of(value)))
         elif isinstance(value, dict) and _only_tensors(item):
-            tensors = {
-                ".".join(part.names[len(item.names) :]): part.value
-                for part in item.walk()
-                if not part.parts
-            }
-            found.append(Store(name, value, tensors, "name", False))
+            found.append(Store(name, value, item.leaves(), "name"))
         elif item.parts and all(isinstance(part.value, Tensor) for part in item.parts):
             tensors = {part.names[-1]: part.value for part in item.parts}
-            found.append(Store(name, value, tensors, "order", False))
+            found.append(Store(name, value, tensors, "order"))
     if own := {p.name: p.tensor for p in own_places(module)}:
-        found.append(Store("", None, own, "own", True))
+        found.append(Store("", None, own, "own"))
     return found
 
 

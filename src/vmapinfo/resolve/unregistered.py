@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from torch import Tensor, nn
 
 from vmapinfo import internals
@@ -100,7 +98,7 @@ class _Finder:
             return
         node.container = type(value).__name__
         if not item.parts or (isinstance(value, dict) and _holds_only_tensors(item)):
-            tensors = dict(_flat_tensors(item)) if item.parts else _tensors(value)
+            tensors = item.leaves() if item.parts else _tensors(value)
             self.walk.add_raw_weights(
                 node, {k: t for k, t in tensors.items() if self._is_unseen(t)}
             )
@@ -121,9 +119,3 @@ def _tensors(value: object) -> dict[str, Tensor]:
 
 def _holds_only_tensors(item: Held) -> bool:
     return all(part.parts or isinstance(part.value, Tensor) for part in item.walk())
-
-
-def _flat_tensors(item: Held) -> Iterator[tuple[str, Tensor]]:
-    for part in item.walk():
-        if not part.parts:
-            yield ".".join(part.names[len(item.names) :]), part.value

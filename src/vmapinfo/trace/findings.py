@@ -35,7 +35,7 @@ def idle_paths(run: Run) -> set[str]:
             continue
         twin = None if node.module is None else run.tracer.twin.copier.copy_of(node.module)
         # Online and target stacks share a template, so its having run proves nothing for either.
-        ran_elsewhere = id(twin) in recorder.ran and (node.scope is None or not _is_apart(node))
+        ran_elsewhere = id(twin) in recorder.ran and (node.scope is None or not _is_in_target(node))
         if not ran_elsewhere and not any(run.has_read(slot.tensor) for slot in node.slots):
             if node.first is None or not any(n.path in recorder.records for n in node.first.walk()):
                 idle.add(node)
@@ -56,8 +56,8 @@ def _is_sure(node: Node, run: Run, idle: set[Node]) -> bool:
     return next(node.all_slots(), None) is not None
 
 
-def _is_apart(node: Node | None) -> bool:
-    return node is not None and (TARGET in node.tags or _is_apart(node.parent))
+def _is_in_target(node: Node) -> bool:
+    return any(TARGET in part.tags for part in (node, *node.ancestors()))
 
 
 def run_notes(run: Run, idle: set[str]) -> Iterator[Note]:
