@@ -89,3 +89,9 @@ def test_exactly_the_changed_members_are_listed(dtype, edit):
     edit(net.params["2", "weight"].data[3])
     assert listed(diff(before, summarize(net, stats=True))) == [("changed", "agent_networks.3.2")]
     assert "not compared" in str(diff(before, net))
+
+
+def test_macs_that_are_a_lower_bound_say_so():
+    model = Holder(lambda _, x: torch.linalg.solve(x, x) @ x)
+    text = str(diff(summarize(model, torch.eye(2)), summarize(model, torch.eye(3))))
+    assert text.splitlines()[-1] == "macs: ≥ 8 → ≥ 27"

@@ -30,6 +30,7 @@ from vmapinfo.render.words import (
     shape_text,
     stack_text,
 )
+from vmapinfo.report import macs_are_partial
 from vmapinfo.summary import Summary
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ def _totals(old: Summary, new: Summary) -> Iterator[str]:
     for name in _TOTALS:
         before, after = getattr(old, name), getattr(new, name)
         if before != after and None not in (before, after):
-            bounds = [side.root.lazy and name != "macs" for side in (old, new)]
+            bounds = [macs_are_partial(s) if name == "macs" else s.root.lazy for s in (old, new)]
             delta = "" if any(bounds) else f" ({after - before:+,})"
             was, now = count_text(before, bounds[0], "0"), count_text(after, bounds[1], "0")
             yield f"{name}: {was} → {now}{delta}"

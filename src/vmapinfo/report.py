@@ -98,3 +98,8 @@ class Report:
         except KeyError:
             return False
         return True
+
+
+def macs_are_partial(report: Report) -> bool:
+    """Whether the MACs are a lower bound: an operator has no formula, or the forward failed."""
+    return report.root.totals.uncounted or any(note.code == "incomplete" for note in report.notes)

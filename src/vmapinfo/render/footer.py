@@ -17,7 +17,7 @@ from vmapinfo.render.words import (
     stack_text,
     trainability,
 )
-from vmapinfo.report import Report
+from vmapinfo.report import Report, macs_are_partial
 
 _NOTES_PER_CODE = 5
 _INPUTS_SHOWN = 3
@@ -31,7 +31,7 @@ def totals(report: Report) -> Iterator[tuple[str, str]]:
     if report.buffers:
         yield "Buffers", f"{report.buffers:,}"
     if report.macs is not None:
-        partial = report.root.totals.uncounted or any(n.code == "incomplete" for n in report.notes)
+        partial = macs_are_partial(report)
         shapes = [shape_text(shape) for shape in report.root.input_shapes]
         given = f" for input {listed(shapes, _INPUTS_SHOWN)}" if shapes else ""
         yield "MACs", f"{'≥ ' * partial}{report.macs:,}{given}"
