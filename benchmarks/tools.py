@@ -45,10 +45,10 @@ def flop_counter(work):
 
 def fallback_reason(work):
     """Why our trace had to compute for real, or None."""
+    from vmapinfo.isolate.sandbox import sandbox
     from vmapinfo.resolve import resolve
+    from vmapinfo.trace import trace
     from vmapinfo.trace.inputs import parse_inputs
-    from vmapinfo.trace.run import trace
-    from vmapinfo.trace.sandbox import sandbox
 
     with sandbox():
         inputs = parse_inputs(_inputs(work), work.size, None, None, None)

@@ -6,7 +6,7 @@ from nets import ensemble, observations, policy, team, team_sac, transitions
 
 def _filled(model):
     """Weights that do not depend on a generator, which may change between torch releases."""
-    for weight in model.parameters():
+    for weight in (*model.parameters(), *model.buffers()):
         steps = torch.arange(weight.numel(), dtype=weight.dtype)
         weight.data.copy_((steps % 17 - 8).view_as(weight) / 16)
     return model

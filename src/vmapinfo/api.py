@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from vmapinfo.analysis.freeze import freeze
+from vmapinfo.analysis.health import health_notes
+from vmapinfo.analysis.optimizer import inspect_optimizer
+from vmapinfo.analysis.stats import measure
 from vmapinfo.errors import TraceError
-from vmapinfo.freeze import freeze
-from vmapinfo.health import health_notes
-from vmapinfo.members.optimizer import inspect_optimizer
-from vmapinfo.members.stats import measure
-from vmapinfo.resolve import require_model, resolve
+from vmapinfo.integrations import require_model
+from vmapinfo.isolate.sandbox import sandbox
+from vmapinfo.resolve import resolve
 from vmapinfo.resolve.loose import LooseStack
+from vmapinfo.resolve.node import Resolved
 from vmapinfo.summary import Summary
-from vmapinfo.trace.findings import failed_path, failure_message, idle_paths, run_notes
+from vmapinfo.trace import Trace, trace
 from vmapinfo.trace.inputs import Inputs, parse_inputs
-from vmapinfo.trace.run import trace
-from vmapinfo.trace.sandbox import sandbox
 
 InputSize = Sequence[int] | Sequence[Sequence[int]] | Mapping[Any, Sequence[int]]
 Dtypes = torch.dtype | Sequence[torch.dtype | None] | Mapping[Any, torch.dtype]
@@ -66,26 +67,28 @@ def summarize(
         return _summarize(model, given, optimizer, stats, compute)
 
 
+def settle(model: nn.Module, given: Inputs, compute: bool) -> tuple[Resolved, Trace]:
+    """The model's tree and its trace, once the trace no longer contradicts the tree."""
+    resolved = resolve(model)
+    while (run := trace(model, resolved, given, compute)).refuted:
+        resolved = resolve(model, [*resolved.in_use, *run.refuted])
+    return resolved, run
+
+
 def _summarize(
     model: nn.Module, given: Inputs | None, optimizer: Any, stats: bool, compute: bool
 ) -> Summary:
-    resolved = resolve(model)
+    resolved, run = settle(model, given, compute) if given else (resolve(model), None)
     state, optimizer_notes = inspect_optimizer(optimizer, resolved)
     measured = measure(resolved.slots) if stats else {}
-    if given is None:
-        run, root, notes = None, freeze(resolved.root, None, (), measured), resolved.notes
-    else:
-        run = trace(model, resolved, given, compute)
-        idle = idle_paths(run)
-        root = freeze(run.resolved.root, run.tracer.recorder.records, idle, measured)
-        notes = [*run.resolved.notes, *run_notes(run, idle)]
+    shown = resolve(*run.grown) if run and run.grown else resolved
+    root = freeze(shown.root, run.records if run else None, run.idle if run else (), measured)
     health = health_notes(root) if stats else ()
-    summary = Summary(root, (*health, *notes, *optimizer_notes), run.flow if run else None, state)
-    if run and run.error is not None:
-        error = TraceError(failure_message(run))
-        error.path, error.summary = failed_path(run), summary
-        raise error from run.error
+    notes = (*health, *shown.notes, *(run.notes if run else ()), *optimizer_notes)
+    summary = Summary(root, notes, run.flow if run else None, state)
+    if run and run.failure:
+        error = TraceError(run.failure.message)
+        error.path, error.summary = run.failure.path, summary
+        raise error from run.failure.error
     resolved.release()
-    if run:
-        run.tracer.twin.release()
     return summary

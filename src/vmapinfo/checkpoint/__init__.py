@@ -7,11 +7,11 @@ import warnings
 from numbers import Integral
 from pathlib import Path
 
+from vmapinfo.analysis.freeze import freeze
 from vmapinfo.checkpoint.entries import entries_of
 from vmapinfo.checkpoint.readers import read
 from vmapinfo.checkpoint.tree import TreeBuilder
 from vmapinfo.errors import UnfitError
-from vmapinfo.freeze import freeze
 from vmapinfo.layer import Note
 from vmapinfo.resolve import ledger
 from vmapinfo.resolve.notes import lazy_notes, tie_notes

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vmapinfo import internals
 from vmapinfo.checkpoint.folders import BATCH_SIZE
+from vmapinfo.compat.tensordicts import is_tensordict, tensordict_items
 from vmapinfo.errors import UnfitError
 from vmapinfo.layer import Shape, join_path
 
@@ -92,9 +92,9 @@ def _has_weights(value: Any) -> bool:
 
 
 def _items(value: Any) -> Iterator[tuple[str, Any]]:
-    if internals.is_tensordict(value):
+    if is_tensordict(value):
         yield BATCH_SIZE, value.batch_size
-        yield from internals.tensordict_items(value)
+        yield from tensordict_items(value)
     elif isinstance(value, Mapping):
         yield from (
             (".".join(map(str, k)) if isinstance(k, tuple) else str(k), v) for k, v in value.items()

@@ -10,7 +10,7 @@ from itertools import takewhile
 from torch import Tensor
 
 from vmapinfo.checkpoint.entries import Entries
-from vmapinfo.internals import is_lazy
+from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.layer import ALL_MEMBERS, TARGET, Note, Role, Shape, Stack, join_path
 from vmapinfo.resolve.multi_agent import AGENT_NETWORKS
 from vmapinfo.resolve.node import Node, Slot
@@ -92,8 +92,10 @@ class TreeBuilder:
         role: Role,
     ) -> Node:
         """``known`` is the number of leading dimensions that enclosing stacks account for."""
-        lead, doubt = self._lead(stored_as, branch, known, in_stack=bool(parent and parent.stacks))
-        stacks = self._stacks(stored_as, lead)
+        stack_shape, doubt = self._lead(
+            stored_as, branch, known, in_stack=bool(parent and parent.stacks)
+        )
+        stacks = self._stacks(stored_as, stack_shape)
         if stacks and stored_as in _AGENT_STORES and name == stored_as:
             name = AGENT_NETWORKS
         top = node = self._walk.add_node(parent, name or ("_" if parent else ""))
@@ -101,14 +103,14 @@ class TreeBuilder:
             node.container, node.stack = "ModuleList", stack
             node = self._walk.add_node(node, ALL_MEMBERS)
         node.container = "Module"
-        if lead and not doubt and all(stack.noun != "agents" for stack in stacks):
+        if stack_shape and not doubt and all(stack.noun != "agents" for stack in stacks):
             doubt = (
-                f"the file does not say whether these {' × '.join(map(str, lead))} members are "
-                "agents, critics or an ensemble; agents= names a multi-agent net's size."
+                f"the file does not say whether these {' × '.join(map(str, stack_shape))} "
+                "members are agents, critics or an ensemble; agents= names a multi-agent net's size."
             )
         if doubt and role != "target":
             self.notes.append(Note("ambiguous-stack", top.path, doubt))
-        self._fill(node, branch, known + len(lead), role)
+        self._fill(node, branch, known + len(stack_shape), role)
         return top
 
     def _fill(self, node: Node, branch: _Branch, known: int, role: Role) -> None:
@@ -137,8 +139,8 @@ class TreeBuilder:
                 continue
             name = templates.get(stored_as, stored_as.removesuffix("_params"))
             name = stored_as if name in branch.branches and stored_as not in templates else name
-            twins = (b for n, b in branch.branches.items() if not says_target(n))
-            is_target = says_target(stored_as) and any(b.shapes() == child.shapes() for b in twins)
+            online = (b for n, b in branch.branches.items() if not says_target(n))
+            is_target = says_target(stored_as) and any(b.shapes() == child.shapes() for b in online)
             is_target = is_target and (
                 bool(_STORE.fullmatch(stored_as) or child.inner_stores()) or role == "target"
             )
@@ -179,21 +181,23 @@ class TreeBuilder:
         common = _common_start(list(shapes.values()))
         recorded = self.entries.batch_sizes.get(branch.key)
         if recorded is not None:
-            lead = recorded[known:]
-            fits = not shapes or common[: len(lead)] == lead
-            if lead or self.entries.batch_sizes.keys() & {b.key for b in branch.inner_stores()}:
-                return lead if fits else (), ""
+            stack_shape = recorded[known:]
+            fits = not shapes or common[: len(stack_shape)] == stack_shape
+            if stack_shape or self.entries.batch_sizes.keys() & {
+                b.key for b in branch.inner_stores()
+            }:
+                return stack_shape if fits else (), ""
         evidence = _bias_evidence(shapes)
-        lead = _common_start([common, *evidence]) if evidence else ()
+        stack_shape = _common_start([common, *evidence]) if evidence else ()
         if branch.inner_stores():
             return (
-                self._outer_part(name, lead, recorded is not None)
+                self._outer_part(name, stack_shape, recorded is not None)
                 if _STORE.fullmatch(name)
                 else ((), "")
             )
         if evidence or not is_store or recorded is not None:
             is_one_stack = is_store or len(evidence) == 1
-            return lead if is_one_stack else (), ""
+            return stack_shape if is_one_stack else (), ""
         if self.agents is not None and common[:1] == (self.agents,):
             return (self.agents,), ""
         if (
@@ -207,26 +211,29 @@ class TreeBuilder:
             )
         return (), ""
 
-    def _outer_part(self, name: str, lead: Shape, recorded: bool) -> tuple[Shape, str]:
+    def _outer_part(self, name: str, stack_shape: Shape, recorded: bool) -> tuple[Shape, str]:
         """A loss's store around a multi-agent net's: which of them does a dimension belong to?"""
-        if recorded or not lead:
+        if recorded or not stack_shape:
             return (), ""
-        if len(lead) > 1:
-            return lead[:1], ""
+        if len(stack_shape) > 1:
+            return stack_shape[:1], ""
         if self.agents is not None:
-            return (() if lead == (self.agents,) else lead), ""
+            return (() if stack_shape == (self.agents,) else stack_shape), ""
         if "qvalue" in name:
-            return lead, f"read as {lead[0]} critics, but they could be agents; agents= settles it."
+            return (
+                stack_shape,
+                f"read as {stack_shape[0]} critics, but they could be agents; agents= settles it.",
+            )
         return (), ""
 
-    def _stacks(self, name: str, lead: Shape) -> tuple[Stack, ...]:
-        stacks = stacks_for(name, lead)
+    def _stacks(self, name: str, stack_shape: Shape) -> tuple[Stack, ...]:
+        stacks = stacks_for(name, stack_shape)
         if self.agents is None:
             return stacks
-        if lead[-1:] == (self.agents,) and stacks[-1].noun == "members":
+        if stack_shape[-1:] == (self.agents,) and stacks[-1].noun == "members":
             self.used_agents = True
             return (*stacks[:-1], Stack(self.agents, "agents"))
-        if not lead and name in _AGENT_STORES:
+        if not stack_shape and name in _AGENT_STORES:
             self.used_agents = True
             return (Stack(1, "agents", self.agents),)
         return stacks

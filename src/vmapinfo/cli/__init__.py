@@ -14,8 +14,8 @@ from vmapinfo.cli.arguments import parse
 from vmapinfo.cli.sources import check_options, load
 from vmapinfo.compare import diff
 from vmapinfo.errors import UnfitError
-from vmapinfo.files import writable_path, write_whole
 from vmapinfo.render.columns import check_columns
+from vmapinfo.render.files import writable_path, write_whole
 from vmapinfo.render.formats import format_of, render
 from vmapinfo.render.rows import check_depth
 from vmapinfo.render.words import encodable, printable

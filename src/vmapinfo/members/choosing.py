@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from typing import Any, NamedTuple
 
+from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.errors import OutOfRangeError, UnfitError, UnknownPathError
-from vmapinfo.internals import is_lazy
 from vmapinfo.layer import ALL_MEMBERS, TARGET
 from vmapinfo.resolve.node import Node
 

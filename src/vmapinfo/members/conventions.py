@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from vmapinfo import internals
+from vmapinfo.compat.closures import vmap_in_dims
+from vmapinfo.compat.modules import MODULE_TABLES
 from vmapinfo.errors import VmapinfoError
 from vmapinfo.resolve import describe
 from vmapinfo.resolve.multi_agent import AGENT_NETWORKS
@@ -166,14 +167,14 @@ def adapt(owner: nn.Module, node: Node, removed: dict[str, Any], always_per_agen
         is_recurrent = hasattr(kind, "run_net") and kind.__module__.startswith("benchmarl")
         _become(owner, RecurrentAgentLoop if is_recurrent else AgentLoop)
     elif _inherits(owner, "tensordict.nn.ensemble", "_func_module_call"):
-        in_dims = internals.vmap_in_dims(state.pop("vmapped_forward"))
+        in_dims = vmap_in_dims(state.pop("vmapped_forward"))
         state.update(stubs, expands_input=in_dims != 0)
         _become(owner, EnsembleLoop)
     elif _inherits(owner, "torchrl.", "_q_logits") and _inherits(owner, "torchrl.", "_source"):
         state.update(dict.fromkeys(stubs, torch.zeros(0)))  # _source() hands these on unread
         _become(owner, QEnsembleLoop)
     else:
-        tables = {name: state[name] for name in internals.MODULE_TABLES if name in state}
+        tables = {name: state[name] for name in MODULE_TABLES if name in state}
         state.clear()
         state.update(
             tables, _config=describe.config(node.module) if node.module is not None else ""

@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vmapinfo import internals
-from vmapinfo.copier import Copier
+from vmapinfo.compat.tensordicts import is_tensordict, tensordict_leaves
+from vmapinfo.compat.tensors import is_lazy, without_vmap
 from vmapinfo.errors import UnfitError
-from vmapinfo.internals import is_lazy
+from vmapinfo.integrations import require_model
+from vmapinfo.isolate.copier import Copier
+from vmapinfo.isolate.isolation import unwrap_compiled
 from vmapinfo.layer import join_path
 from vmapinfo.members.choosing import Member, choose
 from vmapinfo.members.filling import fill, refresh
-from vmapinfo.resolve import require_model, resolve
+from vmapinfo.resolve import resolve
 from vmapinfo.resolve.node import Node, Slot, select_member
-from vmapinfo.resolve.template import find_place
-from vmapinfo.trace.twin import unwrap_compiled
+from vmapinfo.resolve.template import find_tensor
 
 Index = int | str | tuple[int | str, ...]
 _BOOKKEEPING = ("__batch_size", "__device", "_extra_state")
@@ -49,7 +50,7 @@ def extract(
         return copies[id(stored)]
 
     def copy_tensor(tensor: Tensor) -> Tensor:
-        stored, axes, _ = scope.lookup(tensor) or (internals.without_vmap(tensor), (), "")
+        stored, axes, _ = scope.lookup(tensor) or (without_vmap(tensor), (), "")
         return own_copy(stored, axes, isinstance(tensor, nn.Parameter))
 
     with torch.inference_mode(False):
@@ -115,8 +116,8 @@ def assign(model: nn.Module, index: Index, weights: Any, *, path: str | None = N
 
 
 def _named_values(weights: Any) -> dict[str, Any]:
-    if internals.is_tensordict(weights):
-        return dict(internals.tensordict_leaves(weights))
+    if is_tensordict(weights):
+        return dict(tensordict_leaves(weights))
     if isinstance(weights, nn.Module):
         weights = weights.state_dict(keep_vars=True)
     if not isinstance(weights, Mapping):
@@ -132,7 +133,7 @@ def _named_values(weights: Any) -> dict[str, Any]:
 def _check_names(node: Node, slots: dict[str, Slot], values: dict[str, Any]) -> None:
     assert node.module is not None
     # A state_dict repeats tied weights and reused layers, and leaves out non-persistent buffers.
-    unknown = [name for name in values if name not in slots and not find_place(node.module, name)]
+    unknown = [name for name in values if name not in slots and not find_tensor(node.module, name)]
     missing = [
         name
         for name, slot in slots.items()

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vmapinfo import internals
-from vmapinfo.copier import Copier
-from vmapinfo.internals import is_lazy
+from vmapinfo.compat.tensordicts import is_instance
+from vmapinfo.compat.tensors import alias, is_dense, is_lazy, lazy_copy, storage_id, without_vmap
+from vmapinfo.integrations import require_model
+from vmapinfo.isolate.copier import Copier
+from vmapinfo.isolate.isolation import unwrap_compiled
 from vmapinfo.members.conventions import adapt
 from vmapinfo.members.filling import fill, refresh
-from vmapinfo.resolve import require_model, resolve
+from vmapinfo.resolve import resolve
 from vmapinfo.resolve.holdings import is_layer
 from vmapinfo.resolve.node import Node, Scope, Slot, is_trained_kind, select_member
-from vmapinfo.trace.twin import unwrap_compiled
 
 Index = tuple[int, ...]
 
@@ -60,7 +61,7 @@ class Unstacker:
         if node.first is not None or opaque or not is_layer(module):
             return module
         unwrap_compiled(module)
-        if internals.is_instance(module, "torchrl.modules", "VmapModule"):
+        if is_instance(module, "torchrl.modules", "VmapModule"):
             module.__dict__["mock"] = True  # its own switch from vmap to a loop
         removed = self._remove_stores(module, node)
         for slot in node.slots:
@@ -90,17 +91,17 @@ class Unstacker:
         return module
 
     def _remove_stores(self, module: nn.Module, node: Node) -> dict[str, Any]:
-        spent = {
+        replaced = {
             id(part)
             for child in node.children
             if child.binding
-            for part in child.binding.spent
+            for part in child.binding.replaced
             if part is not None
         }
-        if not spent or node.module is None:
+        if not replaced or node.module is None:
             return {}
         originals = {**vars(node.module), **node.module._modules}
-        removed = {name: value for name, value in originals.items() if id(value) in spent}
+        removed = {name: value for name, value in originals.items() if id(value) in replaced}
         for name in removed:
             module.__dict__.pop(name, None)
         kept = {slot.name for slot in node.slots}
@@ -123,26 +124,26 @@ class Unstacker:
         return view if slot.role == "target" else _buffer(view)
 
     def _alias(self, tensor: Tensor) -> Tensor:
-        tensor = internals.without_vmap(tensor)
+        tensor = without_vmap(tensor)
         if is_lazy(tensor):
-            return internals.lazy_copy(tensor)
+            return lazy_copy(tensor)
         if is_trained_kind(tensor):
             return self._parameter(tensor.detach(), tensor.requires_grad)
         return _buffer(tensor.detach())
 
     def _parameter(self, view: Tensor, trainable: bool) -> Tensor:
         """Equal views become one Parameter, so that tied weights stay tied."""
-        if not internals.is_dense(view):
+        if not is_dense(view):
             return nn.Parameter(view, trainable)
         key = (
-            internals.storage_id(view),
+            storage_id(view),
             view.storage_offset(),
             view.shape,
             view.stride(),
             view.dtype,
         )
         if key not in self._views:
-            self._views[key] = nn.Parameter(internals.alias(view), trainable)
+            self._views[key] = nn.Parameter(alias(view), trainable)
         return self._views[key]
 
 

@@ -6,9 +6,9 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from vmapinfo.health import index_text, is_sound_buffer, listed, outliers, sizes_of
 from vmapinfo.layer import Layer, Stats, join_path
 from vmapinfo.render.rows import innermost
+from vmapinfo.render.standouts import index_text, is_sound_buffer, listed, outliers, sizes_of
 from vmapinfo.render.words import (
     bytes_text,
     plural,

@@ -7,8 +7,8 @@ import shutil
 from collections.abc import Sequence
 
 from vmapinfo.errors import MissingExtraError, UnfitError, VmapinfoError
-from vmapinfo.files import writable_path, write_whole
 from vmapinfo.render import json_format, markdown, records, table
+from vmapinfo.render.files import writable_path, write_whole
 from vmapinfo.report import Report
 
 EXTENSIONS = {

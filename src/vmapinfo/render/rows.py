@@ -6,16 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from vmapinfo.layer import (
-    NOT_RUN,
-    RAW_WEIGHTS,
-    TARGET,
-    Layer,
-    Stack,
-    Totals,
-    Weight,
-    add_up,
-)
+from vmapinfo.layer import NOT_RUN, RAW_WEIGHTS, TARGET, Layer, Stack, Totals, Weight, add_up
 from vmapinfo.paths import member
 from vmapinfo.render.words import keys_text, plural, printable, shape_text, stack_text
 

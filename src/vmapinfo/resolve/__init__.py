@@ -16,19 +16,6 @@ from vmapinfo.resolve.unregistered import add_unregistered
 from vmapinfo.resolve.walk import MAX_MODULES, Walk, too_many_modules
 
 
-def require_model(model: object) -> nn.Module:
-    if isinstance(model, nn.Module):
-        return model
-    hint = ""
-    if isinstance(model, type) and issubclass(model, nn.Module):
-        hint = f" That is the class; build one first: {model.__name__}(...)."
-    elif hasattr(model, "keys"):
-        hint = " For loose weights, use summarize(template, params=weights)."
-    elif isinstance(model, str) or hasattr(model, "__fspath__"):
-        hint = " For a saved file, use summarize_checkpoint(file)."
-    raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}.{hint}")
-
-
 def resolve(model: nn.Module, in_use: Sequence[Tensor] = ()) -> Resolved:
     registered = registered_parameters(model)
     listed = len(registered)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from vmapinfo import internals
+from vmapinfo.compat.tensordicts import is_instance
 from vmapinfo.layer import Shape
 
 _SETTINGS = "num_heads dropout batch_first norm_first activation distribution_class module".split()
@@ -51,14 +51,12 @@ def key_text(key: Any) -> str:
 
 
 def is_tensordict_module(module: nn.Module) -> bool:
-    return internals.is_instance(module, "tensordict.nn", "TensorDictModuleBase")
+    return is_instance(module, "tensordict.nn", "TensorDictModuleBase")
 
 
 def tensordict_keys(module: nn.Module) -> tuple[list[Any], list[Any]]:
     """in_keys and out_keys, where they are fixed. A loss's depend on its options, and are many."""
-    if not is_tensordict_module(module) or internals.is_instance(
-        module, "torchrl.objectives", "LossModule"
-    ):
+    if not is_tensordict_module(module) or is_instance(module, "torchrl.objectives", "LossModule"):
         return [], []
     try:
         probe = object.__new__(type(module))  # these properties may cache what they work out

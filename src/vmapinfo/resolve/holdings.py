@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from vmapinfo import internals
-from vmapinfo.internals import ATOMS
+from vmapinfo.compat.containers import ATOMS, contents
+from vmapinfo.compat.modules import MIRRORS, own_attributes, wrapped_child
+from vmapinfo.compat.tensordicts import is_tensordict
 
 _MAX_NESTING = 12
 _LONG = 16
@@ -45,13 +44,13 @@ def is_layer(value: object) -> bool:
 
 def holdings(module: nn.Module, searched: set[int]) -> list[Held]:
     """``searched`` remembers long lists of layers, which every layer in them may point back to."""
-    if isinstance(module, torch.jit.ScriptModule) or internals.wrapped_child(module):
+    if isinstance(module, torch.jit.ScriptModule) or wrapped_child(module):
         return []
-    state = internals.own_attributes(module)
+    state = own_attributes(module)
     entries = [
         (name, value)
         for name, value in state.items()
-        if type(value) not in ATOMS and name not in internals.MIRRORS and id(value) not in searched
+        if type(value) not in ATOMS and name not in MIRRORS and id(value) not in searched
     ]
     found = _search(entries, (), {id(module)}) if entries else []
     for item in found:
@@ -69,25 +68,15 @@ def _search(
         if kind in ATOMS or (kind in (tuple, list) and ATOMS.issuperset(map(type, value))):
             continue
         here = (*names, str(key))
-        if isinstance(value, (nn.Module, Tensor)) or internals.is_tensordict(value):
+        if isinstance(value, (nn.Module, Tensor)) or is_tensordict(value):
             found.append(Held(here, value))
         elif id(value) not in seen and len(here) < _MAX_NESTING:
             seen.add(id(value))
             if isinstance(value, (FunctionType, MethodType, functools.partial)):
                 found += _search(_captures(value), names, seen)
-            elif parts := _search(_contents(value), here, seen):
+            elif parts := _search(contents(value) or (), here, seen):
                 found.append(Held(here, value, tuple(parts)))
     return found
-
-
-def _contents(value: object) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, dict):
-        return dict.items(value)
-    if isinstance(value, (list, tuple, deque)):
-        return enumerate(value)
-    if isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value)):
-        return getattr(value, "__dict__", {}).items()
-    return ()
 
 
 def _captures(function: Any) -> Iterator[tuple[str, Any]]:
@@ -108,20 +97,3 @@ def _captures(function: Any) -> Iterator[tuple[str, Any]]:
         for name in code.co_names:
             if isinstance(value := function.__globals__.get(name), nn.Module):
                 yield name, value
-
-
-def registered_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Like named_modules, which users' attributes and TensorDictParams can break."""
-    seen = {id(root)}
-    yield "", root
-    pending = [("", iter(root._modules.items()))]
-    while pending:
-        prefix, children = pending[-1]
-        for name, child in children:
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                yield f"{prefix}{name}.", child
-                pending.append((f"{prefix}{name}.", iter(child._modules.items())))
-                break
-        else:
-            pending.pop()

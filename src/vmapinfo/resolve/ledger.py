@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vmapinfo import internals
-from vmapinfo.internals import is_lazy
+from vmapinfo.compat.tensors import is_dense, is_lazy, storage_id
 from vmapinfo.resolve.node import Slot
 
 _ROLE_ORDER = {"param": 0, "target": 1, "buffer": 2}
@@ -31,13 +30,13 @@ def count(slots: list[Slot]) -> None:
     opaque: dict[int, Slot] = {}
     for order, slot in enumerate(slots):
         tensor = slot.tensor
-        dense = internals.is_dense(tensor)
+        dense = is_dense(tensor)
         if slot.axes:
             slot.stored = _stored_copies(slot, dense)
         if not dense:
             _count_opaque(slot, opaque)
         elif tensor.numel():
-            space = internals.storage_id(tensor) if tensor.is_meta else tensor.device
+            space = storage_id(tensor) if tensor.is_meta else tensor.device
             spaces[space].append(_extent(slot, order))
     for extents in spaces.values():
         extents.sort()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vmapinfo import internals
+from vmapinfo.compat.tensordicts import is_lazy_stack, is_tensordict
 from vmapinfo.errors import UnfitError
 from vmapinfo.resolve.template import batch_size_of, fit, flatten_weights
 
@@ -17,20 +17,20 @@ class LooseStack(nn.Module):
 
     def __init__(self, template: nn.Module, params: Any) -> None:
         super().__init__()
-        store = params.contiguous() if internals.is_lazy_stack(params) else params
+        store = params.contiguous() if is_lazy_stack(params) else params
         weights = flatten_weights(store)
         try:
             self.levels = len(fit(template, weights, batch_size_of(store)))
         except UnfitError as error:
             raise UnfitError(f"params do not fit the template: {error}") from None
         self.template = template
-        vars(self)["store"] = store if internals.is_tensordict(store) else weights
+        vars(self)["store"] = store if is_tensordict(store) else weights
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         outputs = []
 
         def run_member(weights: Any) -> torch.Tensor:
-            if internals.is_tensordict(weights):
+            if is_tensordict(weights):
                 with weights.to_module(self.template):
                     outputs.append(self.template(*args, **kwargs))
             else:
@@ -41,7 +41,7 @@ class LooseStack(nn.Module):
         for _ in range(self.levels):
             run = torch.vmap(run, randomness="different")
         store: Any = self.store
-        if internals.is_tensordict(store) and store.batch_dims < self.levels:
+        if is_tensordict(store) and store.batch_dims < self.levels:
             store = store.copy().auto_batch_size_(self.levels)
         run(store)
         return outputs[0]

@@ -21,9 +21,9 @@ def name_agents(owner: nn.Module, bindings: list[Binding]) -> None:
         return
     has_name = AGENT_NETWORKS in owner._modules or "share_params" not in state
     for binding in bindings:
-        if binding.lead == (int(agents),) and binding.stacks[0].noun == "members":
+        if binding.stack_shape == (int(agents),) and binding.stacks[0].noun == "members":
             binding.stacks = (Stack(int(agents), "agents"),)
-        elif not binding.lead and state.get("share_params"):
+        elif not binding.stack_shape and state.get("share_params"):
             binding.stacks = (Stack(1, "agents", shared_by=int(agents)),)
         else:
             continue

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from vmapinfo.internals import is_lazy
+from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.layer import Note, Role, Shape, Stack, join_path
 
 
@@ -21,23 +21,23 @@ def is_trained_kind(tensor: Tensor) -> bool:
 class Binding:
     """A template and the weights that it runs with. This is what a resolver finds.
 
-    ``lead`` is the stack dimensions of the weights. ``stacks`` describes them, and may add the
-    one-member stack of a shared net. ``spent`` holds objects that the binding stands in for,
+    ``stack_shape`` is the weights' stack dimensions. ``stacks`` describes them, and may add the
+    one-member stack of a shared net. ``replaced`` holds objects that the binding stands in for,
     which are then not shown on their own.
     """
 
     name: str
     template: nn.Module
     weights: dict[str, Tensor]
-    lead: Shape
+    stack_shape: Shape
     stacks: tuple[Stack, ...]
     store_name: str = ""
-    spent: list[object] = field(default_factory=list)
+    replaced: list[object] = field(default_factory=list)
     owner_tags: tuple[str, ...] = ()
     presumed: bool = False  # the template could also be a working layer
 
 
-class Bound(NamedTuple):
+class StoredTensor(NamedTuple):
     """A stored tensor, and for each enclosing stack whether it has that dimension."""
 
     tensor: Tensor
@@ -51,10 +51,10 @@ class Scope:
 
     parent: Scope | None
     binding: Binding
-    by_place: dict[tuple[int, str], Bound] = field(default_factory=dict)
-    by_identity: dict[int, Bound] = field(default_factory=dict)
+    by_place: dict[tuple[int, str], StoredTensor] = field(default_factory=dict)
+    by_identity: dict[int, StoredTensor] = field(default_factory=dict)
 
-    def lookup(self, tensor: Tensor, place: tuple[int, str] | None = None) -> Bound | None:
+    def lookup(self, tensor: Tensor, place: tuple[int, str] | None = None) -> StoredTensor | None:
         found = (place and self.by_place.get(place)) or self.by_identity.get(id(tensor))
         if found is None and self.parent and (outer := self.parent.lookup(tensor, place)):
             return outer._replace(axes=outer.axes + (False,) * len(self.binding.stacks))

@@ -9,7 +9,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from vmapinfo.internals import is_lazy, view_base
+from vmapinfo.compat.tensors import is_lazy, view_base
 from vmapinfo.layer import RAW_WEIGHTS, UNREGISTERED, Note
 from vmapinfo.resolve.node import Node, Slot, is_trained_kind
 

@@ -66,11 +66,13 @@ def _checked(found: object, owner: str) -> list[Binding]:
             raise UnfitError(f"the resolver for {owner} named a stack {name!r}; use a module name")
         weights = flatten_weights(store)
         try:
-            lead = fit(template, weights, batch_size_of(store))
+            stack_shape = fit(template, weights, batch_size_of(store))
         except UnfitError as error:
             raise UnfitError(f"the weights of {owner}'s {name!r} do not fit: {error}") from None
-        stacks = stacks_for(name, lead)
-        bindings.append(Binding(name, template, weights, lead, stacks, name, [template, store]))
+        stacks = stacks_for(name, stack_shape)
+        bindings.append(
+            Binding(name, template, weights, stack_shape, stacks, name, [template, store])
+        )
     return bindings
 
 

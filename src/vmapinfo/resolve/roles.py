@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from torch import Tensor, nn
 
-from vmapinfo.internals import is_lazy, view_base
+from vmapinfo.compat.tensors import is_lazy, view_base
 from vmapinfo.layer import RAW_WEIGHTS, TARGET, TEMPLATE
 from vmapinfo.resolve.evidence import swaps_weights
 from vmapinfo.resolve.node import Node, Slot, is_trained_kind
@@ -18,7 +18,7 @@ _Signature = frozenset[tuple[str, tuple[int, ...] | None]]
 
 def settle(walk: Walk, root: Node) -> None:
     nodes = list(root.walk())
-    if walk.plugged or walk.spent:
+    if walk.plugged or walk.replaced:
         _drop_plugged(walk, nodes)
     if walk.displaced:
         _drop_stale_templates(walk, nodes)
@@ -42,7 +42,7 @@ def _drop_plugged(walk: Walk, nodes: list[Node]) -> None:
         if not (is_store or any(child.binding for child in node.children)):
             continue
         kept = [s for s in node.slots if s.key is not None or id(s.tensor) not in walk.plugged]
-        if is_store and id(node.module) in walk.spent and not node.binding:
+        if is_store and id(node.module) in walk.replaced and not node.binding:
             kept = []
         emptied = len(kept) < len(node.slots) and not kept
         node.slots = kept
@@ -94,7 +94,7 @@ def _empty(walk: Walk, template: Node, stale: Collection[int]) -> None:
 
 def _drop_stale_templates(walk: Walk, nodes: list[Node]) -> None:
     """A model may keep, beside its loss, the critic that the loss has stacked copies of."""
-    stacked = {id(n.binding.template) for n in nodes if n.binding and n.binding.lead}
+    stacked = {id(n.binding.template) for n in nodes if n.binding and n.binding.stack_shape}
     kept = [
         n
         for n in nodes
@@ -135,14 +135,16 @@ def _mark_targets(stores: list[Node]) -> None:
         return
     online = {_signature(node): node for node in reversed(stores) if node not in named}
     for node in named:
-        twin = online.get(_signature(node))
+        mirrored = online.get(_signature(node))
         in_a_loss = node.binding and node.binding.store_name == f"{node.name}_params"
         of_a_layer = node.binding and all(
-            p is not node.binding.template for p in node.binding.spent
+            p is not node.binding.template for p in node.binding.replaced
         )
-        if twin is None and not (in_a_loss or of_a_layer):
+        if mirrored is None and not (in_a_loss or of_a_layer):
             continue
-        params = {key for key, tensor in _tensors(twin or node).items() if is_trained_kind(tensor)}
+        params = {
+            key for key, tensor in _tensors(mirrored or node).items() if is_trained_kind(tensor)
+        }
         node.tags += (TARGET,)
         for slot in _stored_slots(node):
             is_copy = slot.role == "param" or (slot.key or slot.name) in params

@@ -9,17 +9,18 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from vmapinfo import internals
-from vmapinfo.internals import is_lazy
+from vmapinfo.compat.modules import registered_modules
+from vmapinfo.compat.tensordicts import is_tensordict
+from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.layer import Shape
-from vmapinfo.resolve.holdings import Held, is_layer, registered_modules
+from vmapinfo.resolve.holdings import Held, is_layer
 from vmapinfo.resolve.template import (
-    Place,
-    attribute_places,
+    ModuleTensor,
+    attribute_tensors,
     batch_size_of,
-    find_place,
+    find_tensor,
     flatten_weights,
-    own_places,
+    own_tensors,
     places,
 )
 
@@ -41,13 +42,13 @@ class Candidate:
     registered: bool
 
     @cached_property
-    def places(self) -> dict[str, Place]:
+    def places(self) -> dict[str, ModuleTensor]:
         return places(self.module)
 
     @cached_property
-    def first_weight(self) -> Place | None:
+    def first_weight(self) -> ModuleTensor | None:
         modules = (module for _, module in registered_modules(self.module))
-        return next((p for m in modules for p in (*own_places(m), *attribute_places(m))), None)
+        return next((p for m in modules for p in (*own_tensors(m), *attribute_tensors(m))), None)
 
     @property
     def looks_alive(self) -> bool:
@@ -87,7 +88,7 @@ class Store:
             return dict(zip(keys, self.tensors.values(), strict=True)) if same_length else None
         named = {}
         for name, tensor in self.tensors.items():
-            if find_place(candidate.module, name):
+            if find_tensor(candidate.module, name):
                 named[name] = tensor
             elif key := candidate.keys_by_spelling.get(_SEPARATORS.sub("", name)):
                 named[key] = tensor
@@ -100,21 +101,21 @@ def stores_of(module: nn.Module, held: list[Held]) -> list[Store]:
     found = []
     for name, child in module._modules.items():
         if isinstance(child, _PARAMETER_CONTAINERS):
-            tensors = {place.name: place.tensor for place in own_places(child)}
+            tensors = {place.name: place.tensor for place in own_tensors(child)}
             by_name = isinstance(child, nn.ParameterDict)
             found.append(Store(name, child, tensors, "name" if by_name else "order"))
         elif child is not None and not is_layer(child):
             found.append(Store(name, child, flatten_weights(child), "name", batch_size_of(child)))
     for item in (part for top in held for part in top.walk()):
         name, value = "_".join(item.names), item.value
-        if internals.is_tensordict(value):
+        if is_tensordict(value):
             found.append(Store(name, value, flatten_weights(value), "name", batch_size_of(value)))
         elif isinstance(value, dict) and _only_tensors(item):
             found.append(Store(name, value, item.leaves(), "name"))
         elif item.parts and all(isinstance(part.value, Tensor) for part in item.parts):
             tensors = {part.names[-1]: part.value for part in item.parts}
             found.append(Store(name, value, tensors, "order"))
-    if own := {p.name: p.tensor for p in own_places(module)}:
+    if own := {p.name: p.tensor for p in own_tensors(module)}:
         found.append(Store("", None, own, "own"))
     return found
 

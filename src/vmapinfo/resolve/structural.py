@@ -9,14 +9,15 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from vmapinfo import internals
+from vmapinfo.compat.tensordicts import is_tensordict
+from vmapinfo.compat.tensors import storage_id
 from vmapinfo.errors import UnfitError
 from vmapinfo.layer import Shape, Stack
 from vmapinfo.resolve.evidence import swaps_weights
 from vmapinfo.resolve.holdings import Held
 from vmapinfo.resolve.node import Binding
 from vmapinfo.resolve.stores import Candidate, Store, candidates_of, says_target, stores_of
-from vmapinfo.resolve.template import Place, find_place, left_out, stack_dims
+from vmapinfo.resolve.template import ModuleTensor, find_tensor, left_out, stack_dims
 
 _CRITIC = re.compile(r"critic|value|(?<![a-z])qs?(?![a-z])|qnet", re.IGNORECASE)
 
@@ -26,14 +27,16 @@ class _Match:
     store: Store
     candidate: Candidate
     weights: dict[str, Tensor]
-    lead: Shape
+    stack_shape: Shape
     emptied: bool
     presumed: bool = False
 
 
-def stacks_for(name: str, lead: Shape) -> tuple[Stack, ...]:
+def stacks_for(name: str, stack_shape: Shape) -> tuple[Stack, ...]:
     noun = "critics" if _CRITIC.search(name) else "members"
-    return tuple(Stack(size, noun if level == 0 else "members") for level, size in enumerate(lead))
+    return tuple(
+        Stack(size, noun if level == 0 else "members") for level, size in enumerate(stack_shape)
+    )
 
 
 def find_bindings(owner: nn.Module, held: list[Held]) -> list[Binding]:
@@ -49,15 +52,15 @@ def find_bindings(owner: nn.Module, held: list[Held]) -> list[Binding]:
     for store in sorted(stores, key=lambda store: says_target(store.name)):
         tried = candidates
         # For other stores, a working layer is a template only if the owner swaps weights.
-        if not (internals.is_tensordict(store.holder) or says_target(store.name)):
+        if not (is_tensordict(store.holder) or says_target(store.name)):
             if likely is None:
                 likely = [candidate for candidate in candidates if not candidate.looks_alive]
             tried = candidates if len(likely) < len(candidates) and swaps() else likely
         matches = [m for c in tried if store.may_stack(c) and (m := _match(store, c, swaps))]
         if not matches:
             unmatched.append(store)
-        elif twin := next((b for b in bindings if _is_alias(store, b, matches)), None):
-            twin.spent.append(store.holder)
+        elif original := next((b for b in bindings if _is_alias(store, b, matches)), None):
+            original.replaced.append(store.holder)
         else:
             bindings.append(_bind(matches, bindings))
     for binding in bindings:
@@ -77,11 +80,11 @@ def _match(store: Store, candidate: Candidate, swaps: Callable[[], bool]) -> _Ma
         return None
     template = candidate.module
     try:
-        lead = stack_dims(template, weights, store.batch_size)
+        stack_shape = stack_dims(template, weights, store.batch_size)
     except UnfitError:
         return None
     filled = [
-        (place, tensor) for key, tensor in weights.items() if (place := find_place(template, key))
+        (place, tensor) for key, tensor in weights.items() if (place := find_tensor(template, key))
     ]
     emptied = any(_is_emptied(place, tensor) for place, tensor in filled)
     taken = {id(place.tensor) for place, _ in filled}
@@ -91,23 +94,25 @@ def _match(store: Store, candidate: Candidate, swaps: Callable[[], bool]) -> _Ma
     # An emptied template may keep real layers that all members share.
     if missing and not (emptied and not any(place.tensor.is_meta for place in missing)):
         return None
-    match = _Match(store, candidate, weights, lead, emptied)
-    if store.keyed != "name" and not lead:
+    match = _Match(store, candidate, weights, stack_shape, emptied)
+    if store.keyed != "name" and not stack_shape:
         return None
     if emptied or _names_link(store, candidate):
         return match
     if all(place.kind == "buffer" for place, _ in filled):
         return None
     if all(place.tensor is tensor for place, tensor in filled):
-        return match if internals.is_tensordict(store.holder) else None
-    if not lead:  # a second set of one model's weights: a snapshot, unless it is named a target
+        return match if is_tensordict(store.holder) else None
+    if (
+        not stack_shape
+    ):  # a second set of one model's weights: a snapshot, unless it is named a target
         return match if says_target(store.name) else None
     hidden_template = not candidate.registered and store.keyed == "name"
     match.presumed = True
     return match if hidden_template or swaps() else None
 
 
-def _is_emptied(place: Place, stored: Tensor) -> bool:
+def _is_emptied(place: ModuleTensor, stored: Tensor) -> bool:
     return place.tensor.is_meta and (place.kind == "attribute" or not stored.is_meta)
 
 
@@ -118,7 +123,7 @@ def _is_alias(store: Store, binding: Binding, matches: list[_Match]) -> bool:
         match.candidate.module is binding.template
         and match.weights.keys() == binding.weights.keys()
         and all(
-            internals.storage_id(tensor) == internals.storage_id(binding.weights[key])
+            storage_id(tensor) == storage_id(binding.weights[key])
             for key, tensor in match.weights.items()
         )
         for match in ([best] if best else matches)
@@ -148,25 +153,25 @@ def _bind(matches: list[_Match], earlier: list[Binding]) -> Binding:
         name = f"target_{name.lstrip('_')}"
     elif second_use:
         name = store.name.removesuffix("_params") or name
-    spent: list[object] = [store.holder]
+    replaced: list[object] = [store.holder]
     # A target borrows its template, which may be a working layer.
-    if best.emptied or best.lead or not says_target(store.name):
-        spent.append(best.candidate.module)
+    if best.emptied or best.stack_shape or not says_target(store.name):
+        replaced.append(best.candidate.module)
     # Spare templates, and the modules that the stack was made from, are no part of the model.
-    spent += [
+    replaced += [
         match.candidate.module
         for match in matches
-        if match.emptied or (best.lead and not match.candidate.registered)
+        if match.emptied or (best.stack_shape and not match.candidate.registered)
     ]
-    stacks = stacks_for(f"{name} {store.name}", best.lead)
+    stacks = stacks_for(f"{name} {store.name}", best.stack_shape)
     return Binding(
         name,
         best.candidate.module,
         best.weights,
-        best.lead,
+        best.stack_shape,
         stacks,
         store.name,
-        spent,
+        replaced,
         presumed=best.presumed,
     )
 
@@ -180,10 +185,10 @@ def _add_buffers(binding: Binding, unmatched: list[Store]) -> None:
         extra = store.named_for(candidate, "buffer")
         if extra and extra.keys() <= left_out(binding.template, binding.weights).keys():
             try:
-                fits = stack_dims(binding.template, extra, store.batch_size) == binding.lead
+                fits = stack_dims(binding.template, extra, store.batch_size) == binding.stack_shape
             except UnfitError:
                 continue
             if fits:
                 binding.weights.update(extra)
-                binding.spent.append(store.holder)
+                binding.replaced.append(store.holder)
                 unmatched.remove(store)

@@ -7,16 +7,17 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from vmapinfo import internals
+from vmapinfo.compat.modules import own_attributes, registered_modules
+from vmapinfo.compat.tensordicts import is_tensordict, tensordict_leaves
+from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.errors import UnfitError
-from vmapinfo.internals import is_lazy
 from vmapinfo.layer import Shape
-from vmapinfo.resolve.holdings import is_layer, registered_modules
+from vmapinfo.resolve.holdings import is_layer
 
 Kind = Literal["param", "buffer", "attribute"]
 
 
-class Place(NamedTuple):
+class ModuleTensor(NamedTuple):
     """Where a template keeps a tensor. An emptied template keeps meta tensors as attributes."""
 
     holder: nn.Module
@@ -25,21 +26,25 @@ class Place(NamedTuple):
     kind: Kind
 
 
-def own_places(module: nn.Module) -> Iterator[Place]:
+def own_tensors(module: nn.Module) -> Iterator[ModuleTensor]:
     for name, parameter in module._parameters.items():
         if parameter is not None:
-            yield Place(module, name, parameter, "param")
+            yield ModuleTensor(module, name, parameter, "param")
     for name, buffer in module._buffers.items():
         if buffer is not None:
-            yield Place(module, name, buffer, "buffer")
+            yield ModuleTensor(module, name, buffer, "buffer")
 
 
-def attribute_places(module: nn.Module) -> list[Place]:
-    attributes = internals.own_attributes(module).items()
-    return [Place(module, name, t, "attribute") for name, t in attributes if isinstance(t, Tensor)]
+def attribute_tensors(module: nn.Module) -> list[ModuleTensor]:
+    attributes = own_attributes(module).items()
+    return [
+        ModuleTensor(module, name, t, "attribute")
+        for name, t in attributes
+        if isinstance(t, Tensor)
+    ]
 
 
-def places(template: nn.Module) -> dict[str, Place]:
+def places(template: nn.Module) -> dict[str, ModuleTensor]:
     """The tensors that a store for this template would hold, in the order of its parameters."""
     found = {}
     inner_stack = None
@@ -47,11 +52,11 @@ def places(template: nn.Module) -> dict[str, Place]:
         if inner_stack is not None and not prefix.startswith(inner_stack):
             inner_stack = None
         # Below a module with a store of its own, emptied layers get their weights from that store.
-        if inner_stack is None and any(map(internals.is_tensordict, module._modules.values())):
+        if inner_stack is None and any(map(is_tensordict, module._modules.values())):
             inner_stack = prefix
-        own = list(own_places(module))
+        own = list(own_tensors(module))
         if inner_stack is None and not (own and own[0].kind == "param"):
-            own += [place for place in attribute_places(module) if place.tensor.is_meta]
+            own += [place for place in attribute_tensors(module) if place.tensor.is_meta]
             # Weight norm and pruning compute "weight" from the stored "weight_v" or "weight_orig".
             computed = {p.name.rpartition("_")[0] for p in own if p.name.endswith(("_v", "_orig"))}
             own = [place for place in own if place.name not in computed]
@@ -60,7 +65,7 @@ def places(template: nn.Module) -> dict[str, Place]:
     return found
 
 
-def find_place(template: nn.Module, key: str) -> Place | None:
+def find_tensor(template: nn.Module, key: str) -> ModuleTensor | None:
     module, name = template, key
     while is_layer(module) and "." in name:
         step, name = name.split(".", 1)
@@ -68,22 +73,24 @@ def find_place(template: nn.Module, key: str) -> Place | None:
             return None
         module = child
     if not is_layer(module):
-        tensor = dict(internals.tensordict_leaves(module)).get(name)
+        tensor = dict(tensordict_leaves(module)).get(name)
         if tensor is None:
             return None
-        return Place(module, name, tensor, "param" if name in module._parameters else "buffer")
+        return ModuleTensor(
+            module, name, tensor, "param" if name in module._parameters else "buffer"
+        )
     if name in module._parameters and (tensor := module._parameters[name]) is not None:
-        return Place(module, name, tensor, "param")
+        return ModuleTensor(module, name, tensor, "param")
     if name in module._buffers and (tensor := module._buffers[name]) is not None:
-        return Place(module, name, tensor, "buffer")
+        return ModuleTensor(module, name, tensor, "buffer")
     tensor = module.__dict__.get(name)
-    return Place(module, name, tensor, "attribute") if isinstance(tensor, Tensor) else None
+    return ModuleTensor(module, name, tensor, "attribute") if isinstance(tensor, Tensor) else None
 
 
 def flatten_weights(weights: Any, prefix: str = "") -> dict[str, Tensor]:
     """Dotted names and tensors from a TensorDict, a nested dict or a (params, buffers) pair."""
-    if internals.is_tensordict(weights):
-        return dict(internals.tensordict_leaves(weights, prefix))
+    if is_tensordict(weights):
+        return dict(tensordict_leaves(weights, prefix))
     if isinstance(weights, (tuple, list)) and len(weights) == 2 and not prefix:
         if not isinstance(weights[0], Tensor):
             return {**flatten_weights(weights[0]), **flatten_weights(weights[1])}
@@ -103,15 +110,15 @@ def flatten_weights(weights: Any, prefix: str = "") -> dict[str, Tensor]:
 
 
 def batch_size_of(store: Any) -> Shape:
-    return tuple(store.batch_size) if internals.is_tensordict(store) else ()
+    return tuple(store.batch_size) if is_tensordict(store) else ()
 
 
 def stack_dims(template: nn.Module, weights: Mapping[str, Tensor], batch_size: Shape) -> Shape:
     """The dimensions that all weights have in front of the template's shapes."""
-    lead: Shape | None = None
+    stack_shape: Shape | None = None
     first = ""
     for key, stacked in weights.items():
-        place = find_place(template, key)
+        place = find_tensor(template, key)
         if place is None:
             known = ", ".join(list(places(template))[:6]) or "none"
             raise UnfitError(f"{key!r} is not a weight of the template, whose weights are: {known}")
@@ -125,13 +132,13 @@ def stack_dims(template: nn.Module, weights: Mapping[str, Tensor], batch_size: S
             )
         # Equal shapes under a batch size: the template holds the stacked tensors themselves.
         dims = shape[:extra] or batch_size
-        if lead is not None and dims != lead:
+        if stack_shape is not None and dims != stack_shape:
             raise UnfitError(
-                f"{key!r} has stack dimensions {list(dims)}, but {first!r} has {list(lead)}"
+                f"{key!r} has stack dimensions {list(dims)}, but {first!r} has {list(stack_shape)}"
             )
-        if lead is None:
-            lead, first = dims, key
-    return batch_size if lead is None else lead
+        if stack_shape is None:
+            stack_shape, first = dims, key
+    return batch_size if stack_shape is None else stack_shape
 
 
 def _has_no_shape(tensor: Tensor) -> bool:
@@ -139,16 +146,16 @@ def _has_no_shape(tensor: Tensor) -> bool:
     return is_lazy(tensor) or (tensor.is_meta and tuple(tensor.shape) == (0,))
 
 
-def left_out(template: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Place]:
+def left_out(template: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, ModuleTensor]:
     """The template's places that these weights do not fill."""
-    filled = {id(place.tensor) for key in weights if (place := find_place(template, key))}
+    filled = {id(place.tensor) for key in weights if (place := find_tensor(template, key))}
     return {key: p for key, p in places(template).items() if id(p.tensor) not in filled}
 
 
 def fit(template: nn.Module, weights: Mapping[str, Tensor], batch_size: Shape = ()) -> Shape:
     """The stack dimensions of weights that must fill all of the template's parameters."""
-    lead = stack_dims(template, weights, batch_size)
+    stack_shape = stack_dims(template, weights, batch_size)
     for key, place in left_out(template, weights).items():
         if place.kind != "buffer":
             raise UnfitError(f"the template's weight {key!r} is missing")
-    return lead
+    return stack_shape

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from vmapinfo import internals
+from vmapinfo.compat.modules import packed_weights, registered_modules
+from vmapinfo.compat.tensordicts import is_tensordict, tensordict_leaves
 from vmapinfo.layer import UNREGISTERED
-from vmapinfo.resolve.holdings import Held, holdings, is_layer, registered_modules
+from vmapinfo.resolve.holdings import Held, holdings, is_layer
 from vmapinfo.resolve.node import Node, is_trained_kind
-from vmapinfo.resolve.template import Place, own_places
+from vmapinfo.resolve.template import ModuleTensor, own_tensors
 from vmapinfo.resolve.walk import Walk
 
 
@@ -34,7 +35,7 @@ class _Finder:
 
     def is_new(self, item: Held) -> bool:
         value = item.value
-        if id(value) in self.walk.spent:
+        if id(value) in self.walk.replaced:
             return False
         if item.parts:
             return any(map(self.is_new, item.parts))
@@ -66,9 +67,9 @@ class _Finder:
                 if not item.parts
             ]
             if (
-                any(self._is_unseen(place.tensor) for place in own_places(part))
+                any(self._is_unseen(place.tensor) for place in own_tensors(part))
                 or any(self._is_new_weight(t) for v in loose for t in _tensors(v).values())
-                or internals.packed_weights(part)
+                or packed_weights(part)
             ):
                 return True
             for value in (*part._modules.values(), *loose):
@@ -84,7 +85,7 @@ class _Finder:
         if isinstance(value, Tensor):
             if self._is_new_weight(value):
                 holder = nn.Module() if parent.module is None else parent.module
-                self.walk.add_slot(parent, Place(holder, name, value, "param"))
+                self.walk.add_slot(parent, ModuleTensor(holder, name, value, "param"))
             return
         name = name.replace(".", "_") or "_"
         if top or not name.isdecimal():
@@ -105,7 +106,7 @@ class _Finder:
             return
         for part in item.parts:
             weightless = is_layer(part.value) and not any(
-                next(own_places(module), None) for _, module in registered_modules(part.value)
+                next(own_tensors(module), None) for _, module in registered_modules(part.value)
             )
             if self.is_new(part) or weightless or id(part.value) in self.walk.visited:
                 self.add(node, part)
@@ -114,7 +115,7 @@ class _Finder:
 def _tensors(value: object) -> dict[str, Tensor]:
     if isinstance(value, Tensor):
         return {"": value}
-    return dict(internals.tensordict_leaves(value)) if internals.is_tensordict(value) else {}
+    return dict(tensordict_leaves(value)) if is_tensordict(value) else {}
 
 
 def _holds_only_tensors(item: Held) -> bool:

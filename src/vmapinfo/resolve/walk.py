@@ -7,13 +7,14 @@ from collections.abc import Collection, Iterable
 
 from torch import Tensor, nn
 
-from vmapinfo import internals
+from vmapinfo.compat.modules import packed_weights
+from vmapinfo.compat.tensordicts import tensordict_leaves
 from vmapinfo.errors import UnfitError
 from vmapinfo.layer import ALL_MEMBERS, RAW_WEIGHTS, Role, Stack, join_path
 from vmapinfo.resolve.holdings import Held, holdings, is_layer
-from vmapinfo.resolve.node import Binding, Bound, Node, Scope, Slot, is_trained_kind
+from vmapinfo.resolve.node import Binding, Node, Scope, Slot, StoredTensor, is_trained_kind
 from vmapinfo.resolve.registry import bindings_of, has_resolver
-from vmapinfo.resolve.template import Place, attribute_places, find_place, own_places
+from vmapinfo.resolve.template import ModuleTensor, attribute_tensors, find_tensor, own_tensors
 
 MAX_DEPTH = 100
 MAX_MODULES = 200_000
@@ -33,7 +34,7 @@ class Walk:
         self.first_places: dict[tuple[int, int], Node] = {}
         self.visited: set[int] = set()
         self.accounted: set[int] = set()  # tensors that are shown, or that a store displaced
-        self.spent: set[int] = set()  # stores and templates that a binding stands in for
+        self.replaced: set[int] = set()  # stores and templates that a binding stands in for
         self.plugged: set[int] = set()  # stored tensors that found their place in a template
         self.displaced: list[tuple[Node, Tensor]] = []
         self.unexplored: deque[tuple[Node, list[Held]]] = deque()
@@ -68,14 +69,14 @@ class Walk:
             raise too_many_modules()
         if not is_layer(module):
             node.container = "TensorDictParams"
-            self.add_raw_weights(node, dict(internals.tensordict_leaves(module)))
+            self.add_raw_weights(node, dict(tensordict_leaves(module)))
             return
-        for place in own_places(module):
+        for place in own_tensors(module):
             self.add_slot(node, place)
         if node.scope:
-            for place in attribute_places(module):
+            for place in attribute_tensors(module):
                 self.add_slot(node, place)
-        if packed := internals.packed_weights(module):
+        if packed := packed_weights(module):
             axes = (False,) * len(node.stacks)
             node.slots += [Slot(node, n, t, "param", axes, packed=True) for n, t in packed.items()]
             return
@@ -105,7 +106,7 @@ class Walk:
         self.presumed_unused += tensors
         return True
 
-    def add_slot(self, node: Node, place: Place) -> None:
+    def add_slot(self, node: Node, place: ModuleTensor) -> None:
         tensor, kind, scope = place.tensor, place.kind, node.scope
         bound = scope and scope.lookup(tensor, (id(place.holder), place.name))
         role: Role
@@ -123,24 +124,29 @@ class Walk:
         holder = nn.Module() if node.module is None else node.module
         for name, tensor in tensors.items():
             self.add_slot(
-                node, Place(holder, name, tensor, "param" if is_trained_kind(tensor) else "buffer")
+                node,
+                ModuleTensor(
+                    holder, name, tensor, "param" if is_trained_kind(tensor) else "buffer"
+                ),
             )
 
     def _add_children_and_stacks(
         self, node: Node, owner: nn.Module, bindings: list[Binding]
     ) -> None:
         """Each stack takes the position of its store or template, whichever comes first."""
-        spent = {id(part) for binding in bindings for part in binding.spent if part is not None}
-        self.spent |= spent
+        replaced = {
+            id(part) for binding in bindings for part in binding.replaced if part is not None
+        }
+        self.replaced |= replaced
         waiting = list(bindings)
         for name, child in owner._modules.items():
-            if child is not None and id(child) not in spent:
+            if child is not None and id(child) not in replaced:
                 self.visit(self.add_node(node, name, child))
                 continue
             if child is not None and is_layer(child):
                 self._displace(node, child, bindings)
             for binding in [
-                b for b in waiting if any(part is child for part in b.spent if part is not None)
+                b for b in waiting if any(part is child for part in b.replaced if part is not None)
             ]:
                 waiting.remove(binding)
                 self.add_binding(node, binding)
@@ -161,7 +167,7 @@ class Walk:
             owner.tags += binding.owner_tags
             registered = owner.module._modules if owner.module is not None else {}
             taken = {child.name for child in owner.children}
-            taken |= {n for n, child in registered.items() if id(child) not in self.spent}
+            taken |= {n for n, child in registered.items() if id(child) not in self.replaced}
             while name in taken:
                 name += "_"
         top = node = self.add_node(owner, name if owner else "")
@@ -178,7 +184,7 @@ class Walk:
             node.slots.append(Slot(node, key, bound.tensor, role, bound.axes, bound.key))
         return top
 
-    def _plug(self, top: Node, binding: Binding) -> tuple[Scope | None, dict[str, Bound]]:
+    def _plug(self, top: Node, binding: Binding) -> tuple[Scope | None, dict[str, StoredTensor]]:
         """Maps the template's tensors to the stored ones. Also returns those without a place."""
         outer = top.scope
         scope = Scope(outer, binding)
@@ -186,12 +192,12 @@ class Walk:
         leftovers = {}
         changes_something = bool(binding.stacks)
         for key, stored in binding.weights.items():
-            place = find_place(binding.template, key)
+            place = find_tensor(binding.template, key)
             assert place is not None
-            found = (outer and outer.lookup(stored)) or Bound(
+            found = (outer and outer.lookup(stored)) or StoredTensor(
                 stored, (False,) * len(top.stacks), key
             )
-            bound = Bound(found.tensor, found.axes + own_axes, found.key)
+            bound = StoredTensor(found.tensor, found.axes + own_axes, found.key)
             # A layer that the template uses twice is stored twice, and runs with the first entry.
             taken = scope.by_place.setdefault((id(place.holder), place.name), bound)
             if taken.tensor is not bound.tensor:

@@ -12,14 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vmapinfo import internals
-from vmapinfo.internals import is_lazy
+from vmapinfo.compat.containers import tensors_in
+from vmapinfo.compat.modules import CALL
+from vmapinfo.compat.operators import Operator
+from vmapinfo.compat.tensors import is_lazy, view_base
 from vmapinfo.layer import Shape
 from vmapinfo.resolve.describe import tensordict_keys
 from vmapinfo.resolve.node import Node
 from vmapinfo.trace.flow import Arrivals, FlowRecorder, arrivals
-from vmapinfo.trace.operators import Operator, tensors_in
-from vmapinfo.trace.placing import Places
+from vmapinfo.trace.macs import count_macs, formula_for
+from vmapinfo.trace.placing import PlaceFinder
 from vmapinfo.trace.values import Named, survey
 
 
@@ -72,7 +74,7 @@ class _Forward:
 
 
 class Recorder:
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: PlaceFinder) -> None:
         self.places = places
         self.flow = FlowRecorder()
         self.records: dict[str, Record] = {}
@@ -86,15 +88,15 @@ class Recorder:
         self._one_thread_at_a_time = threading.Lock()
         for module in places.modules:
             state = module.__dict__
-            call = getattr(type(module), internals.CALL).__get__(module)
-            state[internals.CALL] = partial(self.observe, module, call, False)
+            call = getattr(type(module), CALL).__get__(module)
+            state[CALL] = partial(self.observe, module, call, False)
             if not isinstance(module, torch.jit.ScriptModule):
                 state["forward"] = _Forward(self, module)
 
     def detach(self) -> None:
         self.mode = nullcontext()
         for module in self.places.modules:
-            del module.__dict__[internals.CALL]
+            del module.__dict__[CALL]
             module.__dict__.pop("forward", None)
 
     def observe(
@@ -180,33 +182,21 @@ class Recorder:
         if not self.running:
             return
         call = self.running[-1]
-        if operator.formula or operator.may_multiply:
-            _count(call.record, operator, args, tensors, out)
+        if (macs := count_macs(operator, args, kwargs, tensors, out)) is not None:
+            call.record.macs += macs
+        elif operator.label not in call.record.uncounted:
+            call.record.uncounted += (operator.label,)
         if operator.writes:
             call.wrote = True
         if call.node.children or call.inner:
             results = tensors_in([out])
             if operator.writes:  # writing to a view changes the whole tensor
                 written = operator.written(args, kwargs)
-                bases = [b for t in written if (b := internals.view_base(t)) is not None]
+                bases = [b for t in written if (b := view_base(t)) is not None]
                 tensors, results = tensors + bases, results + written + bases
             self.flow.operator(
-                call.node.path, operator.name, bool(operator.formula), tensors, results
+                call.node.path, operator.name, bool(formula_for(operator)), tensors, results
             )
-
-
-def _count(
-    record: Record, operator: Operator, args: Sequence[Any], tensors: list[Tensor], out: Any
-) -> None:
-    sparse = ["sparse" in str(t.layout) for t in tensors if t.layout is not torch.strided]
-    try:
-        macs = operator.formula(args, out) if operator.formula and not any(sparse) else None
-    except (RuntimeError, ValueError, TypeError, AttributeError):  # ragged or unusual arguments
-        macs = None
-    if macs is not None:
-        record.macs += macs
-    elif operator.label not in record.uncounted:
-        record.uncounted += (operator.label,)
 
 
 def _follows_from(error: BaseException | None, earlier: BaseException) -> bool:

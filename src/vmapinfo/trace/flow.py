@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vmapinfo import internals
+from vmapinfo.compat.tensors import physical
 from vmapinfo.layer import Shape
 from vmapinfo.report import Edge, Flow, Vertex
-from vmapinfo.trace.placeholder import Placeholder
+from vmapinfo.trace.skip.placeholder import Placeholder
 from vmapinfo.trace.values import Named, shape_of
 
 _MARK = "_vmapinfo_origin"
@@ -26,7 +26,7 @@ Arrivals = list[tuple[Origin, Shape]]
 
 
 def origin_of(tensor: Tensor) -> Origin | None:
-    return internals.physical(tensor).__dict__.get(_MARK)
+    return physical(tensor).__dict__.get(_MARK)
 
 
 def arrivals(tensors: Named) -> Arrivals:
@@ -49,7 +49,7 @@ class FlowRecorder:
             self._edges[source, target, shape, key] = None
 
     def mark(self, tensor: Tensor, origin: Origin) -> None:
-        tensor = internals.physical(tensor)
+        tensor = physical(tensor)
         tensor.__dict__[_MARK] = origin
         if type(tensor) is not Placeholder:
             self._marked.append(weakref.ref(tensor))

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vmapinfo import internals
+from vmapinfo.compat.tensordicts import is_tensordict, tensordict_leaves
 from vmapinfo.errors import UnfitError
 from vmapinfo.layer import Shape
 from vmapinfo.resolve.describe import is_tensordict_module, tensordict_keys
 from vmapinfo.resolve.node import Resolved
-from vmapinfo.trace.placeholder import Spec, contiguous
+from vmapinfo.trace.skip.specs import Spec, contiguous
 
 _SIZE_FORMS = (
     "a shape with its batch dimension, such as (8, 3, 4); a list of shapes for several inputs; "
@@ -133,7 +133,7 @@ def parse_inputs(
 
 
 def _parse_sizes(input_size: Any) -> tuple[tuple[Any, ...], tuple[Shape, ...]]:
-    if not isinstance(input_size, (Mapping, tuple, list)) or internals.is_tensordict(input_size):
+    if not isinstance(input_size, (Mapping, tuple, list)) or is_tensordict(input_size):
         raise TypeError(f"input_size must be {_SIZE_FORMS}; got {type(input_size).__name__}")
     if not input_size:
         raise UnfitError(f"input_size is empty; it must be {_SIZE_FORMS}")
@@ -174,7 +174,7 @@ def _step_of(env: Any) -> Any:
             "wrap a Gym one in torchrl.envs.GymWrapper"
         )
     step = env.fake_tensordict().clone()
-    for key, tensor in internals.tensordict_leaves(step):
+    for key, tensor in tensordict_leaves(step):
         if tensor.dtype is torch.bool and "mask" in key:
             tensor.fill_(True)  # a policy cannot choose among no actions
     return step

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from math import prod
@@ -9,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from vmapinfo.compat.operators import Operator
 
 Formula = Callable[[Sequence[Any], Any], int]
 
@@ -104,7 +107,9 @@ _QUANTIZED_LIGHT = re.compile(
 _BOOKKEEPING = frozenset({"prim", "profiler", "c10d", "_c10d_functional"})
 
 
-def formula_for(namespace: str, name: str) -> Formula | None:
+@functools.cache
+def formula_for(operator: Operator) -> Formula | None:
+    namespace, name = operator.namespace, operator.name
     if namespace != "quantized":
         return (
             _FORMULAS.get(name.removesuffix("_")) if namespace in ("aten", "higher_order") else None
@@ -116,10 +121,27 @@ def formula_for(namespace: str, name: str) -> Formula | None:
     return _packed_convolution if name.startswith("conv") and "_output" not in name else None
 
 
-def may_multiply(namespace: str, name: str) -> bool:
+@functools.cache
+def may_multiply(operator: Operator) -> bool:
     """Whether an operator without a formula could hide matrix products."""
+    namespace, name = operator.namespace, operator.name
     if namespace == "aten":
         return bool(_HEAVY_WORDS.search(name)) and not _LIGHT_AFTER_ALL.search(name)
     if namespace == "quantized":
         return "cell" in name or not _QUANTIZED_LIGHT.search(name)
     return namespace not in _BOOKKEEPING
+
+
+def count_macs(
+    operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor], out: Any
+) -> int | None:
+    """The multiplications in one call, or None if it may have some that cannot be counted."""
+    formula = formula_for(operator)
+    if formula is None:
+        return None if may_multiply(operator) else 0
+    if any("sparse" in str(t.layout) for t in tensors if t.layout is not torch.strided):
+        return None
+    try:
+        return formula(args, out)
+    except (RuntimeError, ValueError, TypeError, AttributeError):  # ragged or unusual arguments
+        return None

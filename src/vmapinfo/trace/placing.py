@@ -7,25 +7,24 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from vmapinfo import internals
-from vmapinfo.copier import Copier
-from vmapinfo.internals import is_lazy
+from vmapinfo.compat.tensors import is_lazy, physical, storage_id
+from vmapinfo.isolate.copier import Copier
 from vmapinfo.resolve.node import Node, Scope
-from vmapinfo.resolve.template import find_place
+from vmapinfo.resolve.template import find_tensor
 
 
-class Places:
+class PlaceFinder:
     def __init__(self, nodes: list[Node], copier: Copier) -> None:
         self.copier = copier
         self.of_module: dict[int, list[Node]] = defaultdict(list)
         self.modules: list[nn.Module] = []
         for node in nodes:
-            twin = None if node.module is None else copier.copy_of(node.module)
-            if twin is not None:
-                if id(twin) not in self.of_module:
-                    self.modules.append(twin)
-                self.of_module[id(twin)].append(node)
-        # Places below each ancestor, by scope. Only the nearest ones can be called from there.
+            duplicate = None if node.module is None else copier.copy_of(node.module)
+            if duplicate is not None:
+                if id(duplicate) not in self.of_module:
+                    self.modules.append(duplicate)
+                self.of_module[id(duplicate)].append(node)
+        # PlaceFinder below each ancestor, by scope. Only the nearest ones can be called from there.
         self._below: dict[tuple[Node | None, int], dict[Scope | None, list[Node]]] = {}
         for key, places in self.of_module.items():
             for place in places if len(places) > 1 else ():
@@ -62,10 +61,10 @@ class Places:
         template = self.copier.copy_of(scope.binding.template)
         weights = list(scope.binding.weights.items())
         for key, stored in weights[:1] + weights[-1:]:
-            place = None if template is None else find_place(template, key)
-            twin = self.copier.copy_of(stored)
-            if place is None or twin is None or is_lazy(twin) or is_lazy(place.tensor):
+            place = None if template is None else find_tensor(template, key)
+            duplicate = self.copier.copy_of(stored)
+            if place is None or duplicate is None or is_lazy(duplicate) or is_lazy(place.tensor):
                 return -1
-            if internals.storage_id(internals.physical(place.tensor)) != internals.storage_id(twin):
+            if storage_id(physical(place.tensor)) != storage_id(duplicate):
                 return -1
         return 1

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from vmapinfo import internals
-from vmapinfo.internals import is_lazy
+from vmapinfo.compat.containers import ATOMS, contents
+from vmapinfo.compat.tensordicts import is_lazy_stack, is_tensor_collection, tensordict_items
+from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.layer import Shape, join_path
 from vmapinfo.resolve.describe import key_text
-from vmapinfo.trace.placeholder import Placeholder
+from vmapinfo.trace.skip.placeholder import Placeholder
 
 Named = list[tuple[str, Tensor]]
 
@@ -48,7 +48,7 @@ def _visit(
             shapes.append(shape_of(value))
             tensors.append((name, value))
         return
-    if type(value) in internals.ATOMS or id(value) in above or len(above) > _MAX_NESTING:
+    if type(value) in ATOMS or id(value) in above or len(above) > _MAX_NESTING:
         return
     if isinstance(value, Distribution):
         with suppress(AttributeError):  # a subclass that skipped Distribution.__init__
@@ -69,18 +69,12 @@ def _visit(
 def _parts(value: Any, keys: Sequence[Any]) -> Iterable[tuple[str, Any]]:
     if isinstance(value, PackedSequence):
         return [("", value.data)]
-    if isinstance(value, (tuple, list)):
-        return [("", part) for part in value]
-    if internals.is_tensor_collection(value):
-        if keys:
-            return [(key_text(key), _entry(value, key)) for key in keys]
-        return internals.tensordict_items(value)
-    if isinstance(value, Mapping):
-        return [(key_text(key), part) for key, part in value.items()]
+    if keys and is_tensor_collection(value):
+        return [(key_text(key), _entry(value, key)) for key in keys]
     if isinstance(value, Distribution):
         return [("", part) for part in vars(value).values()]
-    if dataclasses.is_dataclass(type(value)):
-        return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    if (parts := contents(value)) is not None:
+        return [("" if isinstance(value, Sequence) else key_text(key), part) for key, part in parts]
     if isinstance(value, torch.nn.Module) or callable(value):
         return ()
     return [
@@ -90,11 +84,11 @@ def _parts(value: Any, keys: Sequence[Any]) -> Iterable[tuple[str, Any]]:
 
 def _entry(td: Any, key: Any) -> Any:
     for step in key if isinstance(key, tuple) else (key,):
-        if internals.is_lazy_stack(td):
+        if is_lazy_stack(td):
             return [_entry(part, key) for part in td.tensordicts]
-        if not internals.is_tensor_collection(td):
+        if not is_tensor_collection(td):
             return None
-        td, key = dict(internals.tensordict_items(td)).get(step), key[1:]
+        td, key = dict(tensordict_items(td)).get(step), key[1:]
     return td
 
 

@@ -1,0 +1,1 @@
+"""Reads a settled tree and its trace: statistics, health, the optimizer, and frozen layers."""

@@ -1,0 +1,54 @@
+"""torch's dispatcher: modes that see every operator, and operators' schemas."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+
+CAN_SKIP = hasattr(Tensor, "_make_wrapper_subclass") and hasattr(_C, "_DisableTorchDispatch")
+no_torch_function = _C._disabled_torch_function_impl
+
+
+class OperatorMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports torch._dynamo, which takes over a second
+
+
+def without_dispatch() -> AbstractContextManager[None]:
+    return _C._DisableTorchDispatch()  # type: ignore[no-any-return]
+
+
+def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
+    """Position and name of the arguments that an operator declares it writes to."""
+    return tuple(
+        (position, argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def is_higher_order(op: Any) -> bool:
+    return not hasattr(op, "_schema")
+
+
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """The kernel that spells an operator as other operators, if it has one."""
+    key = _C.DispatchKey.CompositeImplicitAutograd
+    name = op.name()
+    if _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key):
+        return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
+    return None

@@ -1,0 +1,66 @@
+"""What a module keeps in its private tables, and the one walk over registered modules."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import repeat
+from typing import Any
+
+from torch import Tensor, nn
+
+CALL = "_call_impl"
+COMPILED_CALL = "_compiled_call_impl"
+MODULE_TABLES = frozenset(vars(nn.Module()))
+# Attributes that mirror weights kept elsewhere: an RNN's flat list, a loss's memo of its stores.
+MIRRORS = frozenset({"_flat_weights", "_flat_weight_refs", "_cache", "_param_maps"})
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """A module's attributes without nn.Module's tables, which are most of them."""
+    state = module.__dict__.copy()
+    deque(map(state.pop, MODULE_TABLES, repeat(None)), 0)  # a loop that runs in C
+    return state
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """The child that does all the work of a torch.compile or DistributedDataParallel wrapper."""
+    if "_orig_mod" in module._modules and "dynamo_ctx" in vars(module):
+        return "_orig_mod"
+    return "module" if isinstance(module, nn.parallel.DistributedDataParallel) else None
+
+
+def packed_weights(module: nn.Module) -> dict[str, Tensor] | None:
+    """The weights that a quantized layer keeps packed, or None for any other module."""
+    layer: Any = module
+    if hasattr(type(layer), "_weight_bias"):
+        unpacked = layer._weight_bias()
+        if isinstance(unpacked, dict):  # recurrent layers
+            named = {**unpacked["weight"], **unpacked["bias"]}
+        else:
+            named = dict(zip(("weight", "bias"), unpacked, strict=False))
+    elif "_packed_params" in module._modules:
+        packed = layer._packed_params
+        if hasattr(type(packed), "_weight"):  # embeddings
+            return {"weight": packed._weight()}
+        return packed_weights(packed)
+    else:
+        return None
+    return {name: tensor for name, tensor in named.items() if tensor is not None}
+
+
+def registered_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Like named_modules, which users' attributes and TensorDictParams can break."""
+    seen = {id(root)}
+    yield "", root
+    pending = [("", iter(root._modules.items()))]
+    while pending:
+        prefix, children = pending[-1]
+        for name, child in children:
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                yield f"{prefix}{name}.", child
+                pending.append((f"{prefix}{name}.", iter(child._modules.items())))
+                break
+        else:
+            pending.pop()

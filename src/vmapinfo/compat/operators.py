@@ -1,0 +1,76 @@
+"""What the guard and the tracer need to know about each operator, worked out once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vmapinfo.compat import dispatch
+from vmapinfo.compat.containers import tensors_in
+from vmapinfo.compat.dispatch import argument_names, composite_kernel, written_arguments
+
+# These update running statistics without declaring it.
+BATCH_NORMS = frozenset(
+    {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
+)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Operator:
+    """One overload of an operator. ``writes`` has the position and name of what it writes to."""
+
+    overload: Any
+    name: str
+    namespace: str
+    writes: tuple[tuple[int, str], ...] = ()
+    is_view: bool = False
+    rearranges: bool = False  # changes its argument's shape in place, and none of its data
+    is_pointwise: bool = False
+    is_higher_order: bool = False
+    composite: Callable[..., Any] | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name if self.is_higher_order else f"{self.namespace}.{self.name}"
+
+    def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        if self.name in BATCH_NORMS and len(args) > 5 and not args[5]:  # not training
+            return []
+        return tensors_in(
+            args[at] if at < len(args) else kwargs.get(name) for at, name in self.writes
+        )
+
+
+_KNOWN: dict[int, tuple[Operator, Any]] = {}
+
+
+def describe(op: Any) -> Operator:
+    known = _KNOWN.get(id(op))
+    if known is None:
+        known = _KNOWN[id(op)] = (_describe(op), op)
+    return known[0]
+
+
+def _describe(op: Any) -> Operator:
+    if dispatch.is_higher_order(op):
+        return Operator(op, op.name(), "higher_order", is_higher_order=True)
+    namespace, name = op.namespace, op.overloadpacket.__name__
+    writes = written_arguments(op)
+    if name in BATCH_NORMS:
+        arguments = enumerate(argument_names(op))
+        writes = tuple(pair for pair in arguments if pair[1].startswith("running_"))
+    rearranges = torch.Tag.inplace_view in op.tags and not name.startswith(("resize", "set"))
+    return Operator(
+        op,
+        name,
+        namespace,
+        () if rearranges or name == "set_" else writes,
+        op.is_view or name == "_unsafe_view",
+        rearranges,
+        torch.Tag.pointwise in op.tags,
+        composite=composite_kernel(op),
+    )

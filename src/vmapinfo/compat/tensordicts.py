@@ -1,0 +1,57 @@
+"""The private parts of tensordict, which is never imported here: a model that uses it has."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """isinstance against a class of a package that may not have been imported."""
+    return getattr(sys.modules.get(module), name, None) in type(value).__mro__
+
+
+def is_tensordict(value: object) -> bool:
+    return is_instance(value, "tensordict", "TensorDictBase")
+
+
+def is_tensor_collection(value: object) -> bool:
+    """A TensorDict or a tensorclass."""
+    return is_tensordict(value) or getattr(type(value), "_is_tensorclass", False) is True
+
+
+def is_lazy_stack(value: object) -> bool:
+    return is_instance(value, "tensordict", "LazyStackedTensorDict")
+
+
+def tensordict_items(td: Any) -> list[tuple[str, Any]]:
+    """One level of entries, without filling a cache or stacking a lazy stack."""
+    state = vars(td)
+    if "_param_td" in state:
+        return tensordict_items(state["_param_td"])
+    if is_lazy_stack(td):
+        return [(str(index), part) for index, part in enumerate(td.tensordicts)]
+    entries = state.get("_tensordict", td)
+    if entries is not td and is_tensordict(entries):
+        return tensordict_items(entries)
+    return list(entries.items())
+
+
+def tensordict_leaves(td: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    for key, value in tensordict_items(td):
+        if isinstance(value, Tensor):
+            yield prefix + key, value
+        elif is_tensor_collection(value):
+            yield from tensordict_leaves(value, f"{prefix}{key}.")
+
+
+def tensordict_resets(value: object) -> dict[str, Any]:
+    """Fresh values for the caches of a TensorDict or a loss, which a copy must not inherit."""
+    if is_instance(value, "torchrl.objectives", "LossModule"):
+        return {"_cache": {}}
+    state = vars(value) if is_tensordict(value) else {}
+    fresh: dict[str, Any] = {"_cache": None, "_last_op": None, "__lock_parents_weakrefs": []}
+    return {name: value for name, value in fresh.items() if name in state}

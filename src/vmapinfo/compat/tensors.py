@@ -1,0 +1,81 @@
+"""What torch keeps private about a tensor: its storage, its wrappers and its class."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_C: Any = torch._C
+_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
+_is_wrapped = _C._functorch.is_functorch_wrapped_tensor
+
+
+def physical(tensor: Tensor) -> Tensor:
+    """The tensor under vmap's wrappers, which holds all members."""
+    while _is_wrapped(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def without_vmap(tensor: Tensor) -> Tensor:
+    """An empty stand-in for a tensor that an earlier vmap left behind, and that is unusable."""
+    if not _is_wrapped(tensor):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    return issubclass(type(tensor), _LAZY)  # isinstance would run Parameter's Python metaclass
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether a tensor is plain strided memory, so that its storage tells what it holds."""
+    kind = type(tensor)
+    if kind is not Tensor and kind is not nn.Parameter:
+        own_dispatch = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if own_dispatch or is_lazy(tensor):
+            return False
+    return tensor.layout is torch.strided and not (
+        tensor.is_quantized or tensor.is_nested or _is_wrapped(tensor)
+    )
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Tells storages apart, also on the meta device. A tensor without one stands for itself."""
+    try:
+        return int(tensor.untyped_storage()._cdata)
+    except (RuntimeError, ValueError):
+        return id(tensor)
+
+
+def on_storage(like: Tensor, storage: torch.UntypedStorage) -> Tensor:
+    tensor = torch.empty(0, dtype=like.dtype, device=like.device)
+    return tensor.set_(storage, like.storage_offset(), like.shape, like.stride())
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """A view that may require grad and, unlike detach(), has a version counter of its own."""
+    return on_storage(tensor, tensor.untyped_storage()) if tensor.is_inference() else tensor.data
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return None if is_lazy(tensor) else tensor._base
+
+
+def retype(data: Tensor, like: Tensor) -> Tensor:
+    """``data`` as a new leaf with the class and requires_grad of ``like``."""
+    return Tensor._make_subclass(type(like), data, like.requires_grad)
+
+
+def dataless(
+    cls: type[Tensor], shape: Any, strides: Any, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+
+
+def lazy_copy(tensor: Tensor) -> Tensor:
+    duplicate = retype(torch.empty(0, dtype=tensor.dtype, device=tensor.device), tensor)
+    duplicate.__dict__.update(tensor.__dict__)
+    return duplicate

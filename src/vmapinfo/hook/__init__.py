@@ -1,1 +1,0 @@
-"""What ``vmapinfo.torchinfo`` puts in the place of torchinfo's internals."""

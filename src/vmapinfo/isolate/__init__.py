@@ -1,0 +1,1 @@
+"""Looking without touching: copies, the write guard and the sandbox."""

@@ -1,0 +1,61 @@
+"""Runs operators so that none of them writes to the user's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from vmapinfo.compat.containers import map_tensors, tensors_in
+from vmapinfo.compat.dispatch import OperatorMode
+from vmapinfo.compat.operators import Operator, describe
+from vmapinfo.compat.tensors import is_dense, storage_id
+from vmapinfo.isolate.isolation import Isolation
+
+
+class Guard(OperatorMode):
+    """Runs operators so that none of them writes to the user's tensors."""
+
+    def __init__(self, isolation: Isolation) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.isolation = isolation
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        operator = describe(op)
+        if operator.is_view:  # most operators are views, and these take one tensor
+            tensors = [args[0]]
+        else:
+            tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        # Tensors made in inference mode bypass the stage that takes such operators apart.
+        if operator.composite and tensors and all(map(self.is_ordinary, tensors)):
+            with self:
+                return operator.composite(*args, **kwargs)
+        if operator.name == "cond" and operator.is_higher_order:
+            with self:
+                return (args[1] if args[0] else args[2])(*args[3])
+        return self.handle(op, operator, args, kwargs, tensors)
+
+    def is_ordinary(self, tensor: Tensor) -> bool:
+        """Whether the tensor leaves its operators to torch's own kernels."""
+        return is_dense(tensor)
+
+    def handle(
+        self,
+        op: Any,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        tensors: list[Tensor],
+    ) -> Any:
+        isolation = self.isolation
+        if operator.writes:
+            for target in operator.written(args, kwargs):
+                isolation.before_write(storage_id(target), target)
+        if isolation.moved and not operator.rearranges:
+            if any(storage_id(tensor) in isolation.moved for tensor in tensors):
+                args, kwargs = map_tensors(isolation.redirect, (args, kwargs))
+        return op(*args, **kwargs)

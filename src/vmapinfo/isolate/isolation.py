@@ -1,0 +1,111 @@
+"""An isolated copy of a model that shares the weights' memory until something writes to it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from vmapinfo.compat.modules import COMPILED_CALL, wrapped_child
+from vmapinfo.compat.tensors import (
+    alias,
+    is_dense,
+    is_lazy,
+    lazy_copy,
+    on_storage,
+    retype,
+    storage_id,
+    without_vmap,
+)
+from vmapinfo.isolate.copier import Copier
+
+T = TypeVar("T")
+
+# Small buffers are copied outright, which also protects them from writes through .numpy().
+_SMALL_BYTES = 4096
+
+
+class Isolation:
+    def __init__(self) -> None:
+        self.copier = Copier(self.copy_tensor)
+        self.borrowed: dict[int, list[Tensor]] = defaultdict(list)  # storage → our views of it
+        self.moved: dict[int, torch.UntypedStorage] = {}  # storage → the copy that replaces it
+        self._small_copies: dict[int, torch.UntypedStorage] = {}
+
+    def copy_model(self, model: nn.Module) -> nn.Module:
+        duplicate = self.copier.copy(model)
+        for module in self.copier.modules:
+            unwrap_compiled(module)
+            _run_layer_by_layer(module)
+        return duplicate
+
+    def release(self) -> None:
+        """Breaks the cycle through the copier, so that the copy is freed at once."""
+        del self.copier
+
+    def copy_tensor(self, tensor: Tensor) -> Tensor:
+        tensor = without_vmap(tensor)
+        if type(tensor) is Tensor and tensor.is_meta and not tensor.requires_grad:
+            return tensor  # an emptied template's stand-in has nothing to protect
+        if is_lazy(tensor):
+            return lazy_copy(tensor)
+        if is_dense(tensor):
+            duplicate = self._view_or_copy(tensor)
+        else:
+            duplicate = tensor.detach().clone()
+            is_parameter = isinstance(tensor, nn.Parameter)
+            return nn.Parameter(duplicate, tensor.requires_grad) if is_parameter else duplicate
+        if tensor.__dict__:
+            duplicate.__dict__.update(tensor.__dict__)
+        return duplicate
+
+    def _view_or_copy(self, tensor: Tensor) -> Tensor:
+        key = storage_id(tensor)
+        data = alias(tensor)
+        if key not in self.borrowed and type(tensor) is Tensor and not tensor.is_meta:
+            storage = tensor.untyped_storage()
+            if storage.nbytes() <= _SMALL_BYTES:
+                self._small_copies[key] = storage.clone()
+        views = self.borrowed[key]
+        if key in self._small_copies:
+            return retype(on_storage(data, self._small_copies[key]), tensor)
+        views.append(retype(data, tensor))
+        return views[-1]
+
+    def before_write(self, key: int, tensor: Tensor) -> None:
+        """Moves a borrowed storage to a copy, which all later operators then use."""
+        if key in self.borrowed and key not in self.moved and not tensor.is_meta:
+            storage = self.moved[key] = tensor.untyped_storage().clone()
+            for view in self.borrowed[key]:
+                if storage_id(view) == key:
+                    view.data = on_storage(view, storage)
+
+    def redirect(self, tensor: Tensor) -> Tensor:
+        """An operator's argument, on the copy of its storage if there is one."""
+        storage = self.moved.get(storage_id(tensor))
+        return tensor if storage is None else on_storage(tensor, storage)
+
+
+def _call_child(module: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(module, name)(*args, **kwargs)
+
+
+def unwrap_compiled(module: nn.Module) -> None:
+    """Makes a copied wrapper call its child plainly: compiled code is bound to the original, and
+    DistributedDataParallel would wait for the other ranks."""
+    module.__dict__.pop(COMPILED_CALL, None)
+    if child := wrapped_child(module):
+        module.__dict__["forward"] = partial(_call_child, module, child)
+
+
+def _run_layer_by_layer(module: nn.Module) -> None:
+    state = module.__dict__
+    if isinstance(module, nn.DataParallel):
+        state["device_ids"] = module.device_ids[:1]
+    elif isinstance(module, nn.TransformerEncoder):
+        state["use_nested_tensor"] = False
+    elif isinstance(module, nn.TransformerEncoderLayer):
+        state["activation_relu_or_gelu"] = 0  # turns off the kernel that fuses the whole layer

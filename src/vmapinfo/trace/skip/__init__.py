@@ -1,0 +1,1 @@
+"""Skips large operators: placeholders stand in for their results."""

@@ -1,0 +1,208 @@
+"""A run that skips arithmetic must be indistinguishable from a real one."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from nets import Holder, mlp, team_specs
+from torch import nn
+from torchrl.modules import MultiAgentConvNet
+
+from vmapinfo import TraceError, summarize
+
+
+def outcome(model, *inputs, **options):
+    try:
+        return summarize(model, *inputs, **options).to_json()
+    except TraceError as error:
+        return error.path, str(error)
+
+
+def assert_same(model, *inputs):
+    skipped = outcome(model, *inputs)
+    assert skipped == outcome(model, *inputs, compute=True)
+    return skipped
+
+
+small = st.integers(1, 3)
+channels = st.sampled_from([4, 4, 4, 4, 2])  # now and then, one that does not fit
+layers = st.one_of(
+    st.builds(
+        nn.Conv2d,
+        channels,
+        st.just(4),
+        small,
+        small,
+        st.integers(0, 2),
+        small,
+        st.sampled_from([1, 2]),
+    ),
+    st.builds(
+        nn.ConvTranspose2d,
+        channels,
+        st.just(4),
+        small,
+        st.integers(1, 2),
+        st.integers(0, 1),
+        st.integers(0, 1),
+    ),
+    st.builds(
+        nn.MaxPool2d, small, small, st.integers(0, 1), st.integers(1, 2), ceil_mode=st.booleans()
+    ),
+    st.builds(nn.AvgPool2d, small),
+    st.builds(nn.AdaptiveAvgPool2d, st.sampled_from([1, 5])),
+    st.builds(lambda n, train: nn.BatchNorm2d(n).train(train), channels, st.booleans()),
+    st.builds(nn.GroupNorm, st.just(2), channels),
+    st.builds(nn.ReLU, st.booleans()),
+    st.builds(nn.Dropout),
+    st.builds(nn.LayerNorm, st.just(21)),
+    st.builds(nn.Softmax, st.just(1)),
+    st.builds(nn.LazyLinear, st.just(9)),
+    st.sampled_from(
+        [
+            lambda _, x: x.transpose(2, 3),
+            lambda _, x: x.view(len(x), -1).view(x.shape),
+            lambda _, x: x + x.mean((2, 3), keepdim=True),
+            lambda _, x: torch.cat([x[:, :2], x[:, 2:] * 2], 1),
+            lambda _, x: x.masked_fill(x > 0, 1).contiguous(),
+            lambda _, x: torch.stack([x, x], 2).flatten(2, 3),
+            lambda _, x: torch.cat([x, x.transpose(2, 3)], -1),
+            lambda _, x: x.double(),
+        ]
+    ).map(Holder),
+)
+
+
+@settings(max_examples=150)
+@given(st.lists(layers, min_size=1, max_size=5), st.booleans(), st.integers(20, 23))
+def test_random_networks_right_and_wrong(chosen, channels_last, side):
+    x = torch.randn(24, side, 21, 4).permute(0, 3, 1, 2)
+    assert_same(nn.Sequential(*chosen), x if channels_last else x.contiguous())
+
+
+@given(team_specs)
+def test_multi_agent_nets(spec):
+    assert isinstance(assert_same(spec.build(), spec.input(200 if spec.conv else 4000)), str)
+
+
+BIG = torch.randn(400, 100)
+WRONG = {
+    "dtype": (mlp(100, 4), BIG.double()),
+    "integers": (mlp(100, 4), BIG.long()),
+    "width": (mlp(99, 4), BIG),
+    "conv dtype": (nn.Conv1d(400, 2, 3), BIG.half()),
+    "norm dtype": (nn.LayerNorm(100), BIG.double()),
+    "id out of range": (nn.Embedding(400, 100), torch.tensor([3, 400])),
+    "float ids": (nn.Embedding(400, 100), torch.tensor([3.0])),
+    "index out of range": (Holder(lambda _, x: x[torch.tensor([400])]), BIG),
+    "view of a transpose": (Holder(lambda _, x: (x.T + 1).view(-1)), BIG),
+    "in-place promotion": (Holder(lambda _, x: (x > 0).add_(0.5)), BIG),
+    "in-place on an expansion": (Holder(lambda _, x: x[:1].expand(400, 100).add_(1)), BIG),
+    "negative scale": (
+        Holder(lambda _, x: torch.distributions.Normal(x, x, validate_args=True)),
+        BIG,
+    ),
+    "integer softmax": (Holder(lambda _, x: x.int().softmax(-1)), BIG),
+    "maximum of nothing": (Holder(lambda _, x: (x + 1)[:, :0].max(1)), BIG),
+    "negative deviation": (Holder(lambda _, x: torch.normal(x, x + 1)), BIG),
+    "computed index": (Holder(lambda _, x: x.gather(1, (x * 0 + 100).long())), BIG),
+    "layout after padding": (
+        Holder(
+            lambda _, x: F.pad(x.view(2, 50, 100, 4).permute(0, 3, 1, 2), [1] * 4, "reflect").view(
+                2, -1
+            )
+        ),
+        BIG,
+    ),
+    "recurrent dtype": (nn.LSTM(100, 4), BIG.double()),
+}
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_wrong_inputs_fail_alike(name):
+    assert isinstance(assert_same(*WRONG[name]), tuple)
+
+
+def swallowing(x):
+    try:
+        return int(x.max())
+    except Exception:
+        return 1
+
+
+def through_a_small_tensor(x):
+    kept = torch.zeros(1)
+    kept[0] = x.max()
+    return int(kept.tolist()[0])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: int(x.max()),
+        lambda x: int(x.numpy().max()),
+        lambda x: int(x.tolist()[0][0]),
+        lambda x: len(x[x > 0]) // 8000,
+        swallowing,
+        through_a_small_tensor,
+    ],
+)
+def test_a_forward_that_reads_values_gets_the_real_ones(read):
+    model = Holder(lambda _, x: x[: read(x + 2)])
+    assert summarize(model, torch.full((400, 100), 3.0)).root.output_shapes == ((5, 100),)
+
+
+def test_a_batch_that_would_not_fit_in_memory():
+    rows = 10**8
+    summary = summarize(MultiAgentConvNet(8, False, False), input_size=(rows, 8, 4, 84, 84))
+    assert summary.macs == rows * 8 * 32 * 25 * (4 * 1600 + 32 * 324 + 32 * 49)
+    tokens = summarize(
+        nn.Sequential(nn.Embedding(9, 64), nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)),
+        input_size=(rows, 128),
+    )
+    assert tokens.macs == rows * 128 * (6 * 64 * 64 + 2 * 128 * 64)
+
+
+def test_checks_on_values_are_skipped_with_a_note_only_at_such_a_batch():
+    def run(m, x):
+        choice = torch.distributions.Categorical(logits=m.fc(x), validate_args=True)
+        return choice.log_prob(choice.sample())
+
+    model = Holder(run, fc=nn.Linear(6, 3))
+    summary = summarize(model, input_size=(10**11, 6))
+    assert (summary.macs, [note.code for note in summary.notes]) == (18 * 10**11, ["unchecked"])
+    assert summarize(model, input_size=(10**4, 6)).notes == ()
+
+
+def test_what_a_forward_caches_outside_the_model_is_real():
+    @functools.cache
+    def mask(size):
+        return torch.ones(size, size).triu_(1) * 2
+
+    model = Holder(lambda _, x: mask(len(x)) @ x)
+    summarize(model, BIG)
+    assert model(torch.ones(400, 1))[0] == 2 * 399
+    assert {"numpy", "tolist"}.isdisjoint(vars(torch.Tensor))
+
+
+def test_such_a_batch_is_not_run_for_real_when_the_input_is_wrong():
+    with pytest.raises(TraceError, match="smaller batch") as caught:
+        summarize(mlp(6, 8, 2), input_size=(10**12, 7))
+    assert caught.value.path == "0"
+
+
+def test_without_the_private_interfaces_the_run_is_real(monkeypatch):
+    class Spy(nn.Linear):
+        def forward(self, x):
+            kinds.append(type(x) is torch.Tensor)
+            return super().forward(x)
+
+    kinds = []
+    summarize(Spy(100, 4), BIG)
+    summarize(Spy(100, 4), BIG, compute=True)
+    monkeypatch.setattr("vmapinfo.trace.attempt.CAN_SKIP", False)
+    assert summarize(Spy(100, 4), BIG).macs == 160_000
+    assert kinds == [False, True, True]
