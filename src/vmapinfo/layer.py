@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from math import prod
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Shape = tuple[int, ...]
 Role = Literal["param", "buffer", "target"]
@@ -27,57 +27,78 @@ def join_path(path: str, name: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Note:
-    """Something the figures alone do not say. ``path`` is the layer it is about."""
+    """Something that the figures alone do not say."""
 
     code: str
+    """The kind of note, such as ``"lazy"``, for tests and filters."""
     path: str
+    """The layer that it is about; empty for the whole model."""
     message: str
+    """What is the matter, and what to do about it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Stack:
-    """One stack dimension: ``size`` stored members, which are ``noun``.
-
-    A net that several agents share has one member, and their number in ``shared_by``.
-    """
+    """One dimension along which members are stacked."""
 
     size: int
+    """How many members are stored. A net that agents share is one member."""
     noun: str = "members"
+    """What the members are: agents, critics, experts or members."""
     shared_by: int | None = None
+    """How many agents share the one member; None where each has its own."""
+    active: int | None = None
+    """How many of these experts one token is routed to; None where nothing is routed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """A weight's values: one entry per member, outermost stack first."""
+    """A weight's values. Each field has one entry per member, outermost stack first."""
 
     mean: tuple[float, ...]
+    """The mean of the values."""
     std: tuple[float, ...]
+    """Their standard deviation, with Bessel's correction."""
     norm: tuple[float, ...]
+    """Their Euclidean norm."""
     non_finite: tuple[int, ...]
+    """How many of them are NaN or infinite."""
     checksum: tuple[str, ...]
+    """64 bits that change with any bit of any value."""
     grad_norm: tuple[float, ...] | None = None
+    """The Euclidean norm of the gradient; None where there is no gradient."""
     grad_non_finite: tuple[int, ...] | None = None
+    """How many values of the gradient are NaN or infinite."""
 
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    """One tensor of a layer. ``shape`` is one member's, or None while the weight is lazy.
-
-    ``count`` and ``nbytes`` are what it adds to the totals, over all members: nothing where the
-    same elements were counted at ``tied_to``. ``stored`` is the number of distinct copies along
-    each enclosing stack, which is 1 where the members share the weight.
-    """
+    """One tensor of a layer."""
 
     name: str
+    """Its name in the layer, such as ``"bias"``."""
     shape: Shape | None
+    """Its shape in one copy of the layer; None while it is lazy."""
     dtype: str
+    """The type of its elements, such as ``"float32"``."""
     trainable: bool
+    """Whether it is a param that requires grad."""
     role: Role = "param"
+    """Which total it counts for: params, buffers or targets."""
     count: int = 0
+    """The elements that it adds to that total, over all copies; 0 if counted at ``tied_to``."""
     nbytes: int = 0
+    """The memory of those elements."""
     stored: tuple[int, ...] = ()
+    """How many distinct copies it has along each enclosing stack; 1 where members share it."""
     tied_to: str | None = None
+    """The path of the weight that has the same elements, and counts them."""
     stats: Stats | None = None
+    """Its values in each copy; None without ``stats=True``."""
+    batched: Stack | None = None
+    """The members or experts along its own first dimension, as in a weight [E, in, out]."""
+    batched_stats: Stats | None = None
+    """Like ``stats``, with ``batched`` as the innermost stack."""
 
 
 class Totals(NamedTuple):
@@ -91,10 +112,12 @@ class Totals(NamedTuple):
     macs: int
     lazy: bool
     uncounted: bool
+    backward_macs: int = 0
+    saved_bytes: int = 0
+    backward_uncounted: bool = False
 
     def times(self, repeats: int) -> Totals:
-        p, t, g, b, size, macs = (figure * repeats for figure in self[:6])
-        return Totals(p, t, g, b, size, macs, self.lazy, self.uncounted)
+        return self._make(value if type(value) is bool else value * repeats for value in self)
 
 
 def add_up(
@@ -103,6 +126,9 @@ def add_up(
     macs: int = 0,
     uncounted: bool = False,
     levels: int = 0,
+    backward_macs: int = 0,
+    saved_bytes: int = 0,
+    backward_uncounted: bool = False,
 ) -> Totals:
     """With ``levels``, the weights count for one member of that many outermost stacks."""
     params = trainable = targets = buffers = param_bytes = 0
@@ -129,51 +155,96 @@ def add_up(
         macs += below.macs
         lazy = lazy or below.lazy
         uncounted = uncounted or below.uncounted
-    return Totals(params, trainable, targets, buffers, param_bytes, macs, lazy, uncounted)
+        backward_macs += below.backward_macs
+        saved_bytes += below.saved_bytes
+        backward_uncounted = backward_uncounted or below.backward_uncounted
+    return Totals(
+        params, trainable, targets, buffers, param_bytes, macs, lazy, uncounted,
+        backward_macs, saved_bytes, backward_uncounted,
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Layer:
-    """One module of the un-stacked model. Figures include the layers below it.
-
-    A layer with a ``stack`` is the ModuleList of its members, and its one child, named ``*``,
-    stands for all of them. ``stacks`` are the stacks around a layer that its path leaves open.
-    A module that is reached a second time has ``same_as``, no children and no counts.
-    """
+    """One module of the un-stacked model. Its figures include the layers below it."""
 
     name: str
+    """Its name in its parent."""
     path: str
+    """The names from the root down to it, joined with dots."""
     type: str
+    """The name of its class."""
     config: str = ""
-    settings: tuple[str, ...] = ()  # such as "num_heads=8", which the module's repr leaves out
+    """The text between the brackets of its repr."""
+    settings: tuple[str, ...] = ()
+    """Options that its repr leaves out, such as ``"num_heads=8"``."""
     weights: tuple[Weight, ...] = ()
+    """The tensors that it holds itself."""
     children: tuple[Layer, ...] = ()
+    """The layers in it. A stack has one child, ``*``, which stands for all its members."""
     stack: Stack | None = None
+    """Set where this layer is the ModuleList of a stack's members."""
     stacks: tuple[Stack, ...] = ()
+    """The stacks around it that its path leaves open with a ``*``, outermost first."""
     tags: tuple[str, ...] = ()
+    """Words such as "target" or "centralized", which tables print beside it."""
     same_as: str | None = None
+    """The module's first path, if this is a later one. It then has no children and no counts."""
     in_keys: tuple[str, ...] = ()
+    """The TensorDict keys that it reads; nested ones are joined with dots."""
     out_keys: tuple[str, ...] = ()
+    """The TensorDict keys that it writes."""
     kernel_size: Shape = ()
+    """The window of a convolution or a pooling layer."""
     is_list: bool = False
+    """Whether it prints as a ModuleList does, with equal children folded."""
     none_children: tuple[tuple[int, str], ...] = ()
+    """The position and name of each child that is set to None."""
     input_shapes: tuple[Shape, ...] = ()
+    """The shapes that one member was given in its first call."""
     output_shapes: tuple[Shape, ...] = ()
+    """The shapes that one member returned from its first call."""
     calls: int = 0
+    """How often it was called."""
     own_macs: int | None = None
+    """The multiplications that it did outside of its children; None without inputs."""
     uncounted_ops: tuple[str, ...] = ()
+    """Its own work that could not be counted, which makes its MACs a lower bound."""
     totals: Totals = field(init=False, compare=False)
+    """The sums that the properties read."""
+    order: int | None = None
+    """The rank of its first call among all layers'; None if it is not known to have run."""
+    result_keys: tuple[str, ...] = ()
+    """The keys that it was seen to return, where ``out_keys`` does not say, as for a loss."""
+    behaviour: tuple[str, ...] | None = None
+    """What decides its output beyond its repr, such as a policy's bounds; None if unknown."""
+    own_backward_macs: int | None = None
+    """Like ``own_macs``, for the backward pass; None without ``backward``."""
+    own_saved_bytes: int | None = None
+    """What its own operators keep for the backward pass; None without ``backward``."""
+    uncounted_backward_ops: tuple[str, ...] = ()
+    """Like ``uncounted_ops``, for the backward pass."""
 
     def __post_init__(self) -> None:
-        totals = add_up(self.weights, self.children, self.own_macs or 0, bool(self.uncounted_ops))
-        object.__setattr__(self, "totals", totals)
+        object.__setattr__(self, "totals", self.own_totals(self.weights, self.children))
 
     def __repr__(self) -> str:
         params = f"{'≥' if self.lazy else ''}{self.params}"
         return f"Layer(path={self.path!r}, type={self.type!r}, copies={self.copies}, {params=!s})"
 
+    def own_totals(
+        self, weights: tuple[Weight, ...] = (), children: tuple[Layer, ...] = ()
+    ) -> Totals:
+        """The work of this layer's own operators, added to these weights and layers."""
+        return add_up(
+            weights, children, self.own_macs or 0, bool(self.uncounted_ops), 0,
+            self.own_backward_macs or 0, self.own_saved_bytes or 0,
+            bool(self.uncounted_backward_ops),
+        )  # fmt: skip
+
     @property
     def all_stacks(self) -> tuple[Stack, ...]:
+        """The stacks around it, and then its own."""
         return (*self.stacks, self.stack) if self.stack else self.stacks
 
     @property
@@ -193,24 +264,38 @@ class Layer:
 
     @property
     def trainable_params(self) -> int:
+        """Those of ``params`` that require grad."""
         return self.totals.trainable
 
     @property
     def target_params(self) -> int:
+        """Target copies of parameters, which are not in ``params``."""
         return self.totals.targets
 
     @property
     def buffers(self) -> int:
+        """Elements of all other buffers."""
         return self.totals.buffers
 
     @property
     def param_bytes(self) -> int:
+        """The memory of ``params``."""
         return self.totals.param_bytes
 
     @property
     def macs(self) -> int | None:
         """Multiplications over the whole batch and all copies; None without inputs."""
         return None if self.own_macs is None else self.totals.macs
+
+    @property
+    def backward_macs(self) -> int | None:
+        """Multiplications in the backward pass, with recomputation; None without ``backward``."""
+        return None if self.own_backward_macs is None else self.totals.backward_macs
+
+    @property
+    def saved_bytes(self) -> int | None:
+        """What autograd keeps for it, besides weights and inputs; None without ``backward``."""
+        return None if self.own_saved_bytes is None else self.totals.saved_bytes
 
     @property
     def lazy(self) -> bool:
@@ -236,3 +321,15 @@ class Layer:
             layer = pending.pop()
             yield layer
             pending.extend(reversed(layer.children))
+
+
+def _unpickle(self: Any, values: list[Any]) -> None:
+    """A pickle lists the fields in order, so new fields go last and older pickles lack them."""
+    for position, known in enumerate(fields(self)):
+        value = values[position] if position < len(values) else known.default
+        object.__setattr__(self, known.name, value)
+
+
+for _grown in (Stack, Weight, Layer):
+    # Set from outside, because Python 3.10's dataclass would replace a method of this name.
+    _grown.__setstate__ = _unpickle  # type: ignore[union-attr]

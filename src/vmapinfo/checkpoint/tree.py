@@ -106,7 +106,8 @@ class TreeBuilder:
         if stack_shape and not doubt and all(stack.noun != "agents" for stack in stacks):
             doubt = (
                 f"the file does not say whether these {' × '.join(map(str, stack_shape))} "
-                "members are agents, critics or an ensemble; agents= names a multi-agent net's size."
+                "members are agents, critics or an ensemble; agents= names a multi-agent "
+                "net's size."
             )
         if doubt and role != "target":
             self.notes.append(Note("ambiguous-stack", top.path, doubt))
