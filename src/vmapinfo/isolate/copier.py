@@ -31,8 +31,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from vmapinfo.compat.closures import uncompiled
-from vmapinfo.compat.containers import ATOMS
+from vmapinfo.compat.closures import CLOSURES, captured, uncompiled, used_globals
+from vmapinfo.compat.containers import ATOMS, contents
 from vmapinfo.compat.modules import MODULE_TABLES
 from vmapinfo.compat.tensordicts import is_tensordict, tensordict_resets
 
@@ -100,7 +100,7 @@ class Copier:
             with suppress(TypeError):  # torch's own result tuples have no constructor for this
                 return tuple.__new__(kind, map(self._start, value))
             return value
-        if kind in (FunctionType, MethodType, BuiltinMethodType, functools.partial):
+        if kind in CLOSURES or kind is BuiltinMethodType:
             return self._make_callable(value)
         if kind is CellType:
             return self._later(self._fill_cell, value, CellType())
@@ -143,11 +143,15 @@ class Copier:
         if (plain := uncompiled(function)) is not None:
             return self._start(plain)
         names = [] if self.lasting else _stateful_globals(function)
-        matters = _reaches_module if self.lasting else _is_stateful
-        if not (names or any(map(matters, _captured(function)))):
+        matters = _reaches_module if self.lasting else lambda value: type(value) not in ATOMS
+        copied = {name for name, value in captured(function) if matters(value)}
+        if not self.lasting:  # the function may rebind any of these
+            copied.update(function.__code__.co_freevars)
+        if not (names or copied):
             return function
         scope = dict(function.__globals__) if names else function.__globals__
-        cells = tuple(self._start(c) if matters(c) else c for c in function.__closure__ or ())
+        enclosed = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        cells = tuple(self._start(cell) if name in copied else cell for name, cell in enclosed)
         duplicate = FunctionType(function.__code__, scope, function.__name__, None, cells or None)
         vars(duplicate).update(vars(function))
 
@@ -258,40 +262,19 @@ def _copy_foreign(value: Any) -> Any:
     return value
 
 
-def _captured(function: FunctionType) -> list[Any]:
-    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    return [*(function.__closure__ or ()), *defaults]
-
-
-def _is_stateful(value: Any) -> bool:
-    return type(value) not in ATOMS
-
-
 def _reaches_module(value: Any, depth: int = 6) -> bool:
-    parts: list[Any] = []
-    if isinstance(value, CellType):
-        with suppress(ValueError):  # the cell is still empty
-            parts = [value.cell_contents]
-    elif isinstance(value, FunctionType):
-        parts = _captured(value)
-    elif isinstance(value, MethodType):
-        parts = [value.__self__]
-    elif isinstance(value, functools.partial):
-        parts = [value.func, *value.args, *value.keywords.values()]
-    elif isinstance(value, (list, tuple, dict)):
-        parts = list(value.values() if isinstance(value, dict) else value)
-    is_part = isinstance(value, (nn.Module, nn.Parameter))
-    return is_part or (depth > 0 and any(_reaches_module(part, depth - 1) for part in parts))
+    if isinstance(value, (nn.Module, nn.Parameter)):
+        return True
+    parts = captured(value) if isinstance(value, CLOSURES) else contents(value) or ()
+    return depth > 0 and any(_reaches_module(part, depth - 1) for _, part in parts)
 
 
 def _stateful_globals(function: FunctionType) -> list[str]:
     """Globals through which a user's lambda or hook would reach the original, or keep records."""
-    scope = function.__globals__
-    if str(scope.get("__name__")).partition(".")[0] in _LIBRARIES:
+    if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
         return []
     return [
         name
-        for name in function.__code__.co_names
-        if isinstance(value := scope.get(name), (nn.Module, Tensor, *_COLLECTIONS))
-        or is_tensordict(value)
+        for name, value in used_globals(function).items()
+        if isinstance(value, (nn.Module, Tensor, *_COLLECTIONS)) or is_tensordict(value)
     ]
