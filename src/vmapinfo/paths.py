@@ -37,8 +37,15 @@ def children_of(root: Layer, layer: Layer) -> tuple[Layer, ...]:
 
 def _second_place(first: Layer, parent: Layer) -> Layer:
     weights = tuple(
-        replace(w, count=0, nbytes=0, stats=None, tied_to=join_path(first.path, w.name))
-        for w in first.weights
+        replace(
+            weight,
+            count=0,
+            nbytes=0,
+            stats=None,
+            batched_stats=None,
+            tied_to=join_path(first.path, weight.name),
+        )
+        for weight in first.weights
     )
     return replace(
         first,
@@ -49,7 +56,10 @@ def _second_place(first: Layer, parent: Layer) -> Layer:
         input_shapes=(),
         output_shapes=(),
         calls=0,
+        order=None,
         own_macs=None,
+        own_backward_macs=None,
+        own_saved_bytes=None,
     )
 
 
@@ -71,7 +81,10 @@ def member_path(path: str, sizes: Sequence[int], position: int) -> str:
 def _select(layer: Layer, parent_path: str, name: str, axis: int, index: int) -> Layer:
     path = join_path(parent_path, name)
     sizes = [stack.size for stack in layer.stacks]
-    macs = layer.own_macs
+
+    def share(total: int | None) -> int | None:
+        return None if total is None else _share(total, sizes[axis], index)
+
     return replace(
         layer,
         name=name,
@@ -79,7 +92,9 @@ def _select(layer: Layer, parent_path: str, name: str, axis: int, index: int) ->
         stacks=layer.stacks[:axis] + layer.stacks[axis + 1 :],
         weights=tuple(_select_weight(weight, sizes, axis, index) for weight in layer.weights),
         children=tuple(_select(child, path, child.name, axis, index) for child in layer.children),
-        own_macs=None if macs is None else _share(macs, sizes[axis], index),
+        own_macs=share(layer.own_macs),
+        own_backward_macs=share(layer.own_backward_macs),
+        own_saved_bytes=share(layer.own_saved_bytes),
     )
 
 
@@ -91,6 +106,7 @@ def _share(total: int, parts: int, index: int) -> int:
 def _select_weight(weight: Weight, sizes: list[int], axis: int, index: int) -> Weight:
     stored = weight.stored[axis]
     counts_here = index < stored  # a weight that members share counts at the first of them
+    with_batched = [*sizes, weight.batched.size] if weight.batched else sizes
     return replace(
         weight,
         count=_share(weight.count, stored, index) if counts_here else 0,
@@ -98,6 +114,8 @@ def _select_weight(weight: Weight, sizes: list[int], axis: int, index: int) -> W
         stored=weight.stored[:axis] + weight.stored[axis + 1 :],
         tied_to=weight.tied_to or (None if counts_here else "member 0"),
         stats=weight.stats and _select_stats(weight.stats, sizes, axis, index),
+        batched_stats=weight.batched_stats
+        and _select_stats(weight.batched_stats, with_batched, axis, index),
     )
 
 

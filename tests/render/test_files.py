@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+from made_up import routed_step
 from nets import team
 
 from vmapinfo import Summary, summarize
@@ -19,9 +20,32 @@ def test_a_version_1_file_opens_whole():
         ("non-finite", "agent_networks.1.0")
     ]
     assert (summary.optimizer.type, len(summary.flow.edges)) == ("Adam", 4)
-    assert json.loads(summary.to_json(), parse_constant=pytest.fail) == json.loads(
-        VERSION_1.read_text()
-    )
+    assert (summary.memory, summary.backward_macs, summary.active_params) == (None, None, None)
+    stored = json.loads(VERSION_1.read_text())
+    stored["totals"] |= {"backward_macs": None, "active_params": None}
+    assert json.loads(summary.to_json(), parse_constant=pytest.fail) == stored | {"version": 2}
+
+
+def test_version_2_keeps_every_new_field():
+    summary = routed_step()
+    assert Summary.from_json(summary.to_json()) == summary
+    assert json.loads(summary.to_json())["totals"]["backward_macs"] == 600
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "clue"),
+    [
+        ('"own_backward_macs":600', '"own_backward_macs":601', "totals"),
+        ('"inactive_params":24', '"inactive_params":49', "inactive_params"),
+        ('"active":2', '"active":5', "contradicts"),
+        ('"size":4', '"size":3', "contradicts"),
+        ('"peak":1000', '"peak":999', "memory"),
+        ('"phase":"backward"', '"phase":"lunch"', "phase"),
+    ],
+)
+def test_version_2_fields_are_checked(right, wrong, clue):
+    with pytest.raises(ValueError, match=clue):
+        Summary.from_json(routed_step().to_json().replace(right, wrong))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -42,7 +66,7 @@ def test_byte_order_marks_and_crlf(encoding):
         (lambda _: b"\x80\x02\xff", "not Unicode"),
         (lambda _: '{"name": "x"}', "not a vmapinfo summary"),
         (lambda _: "[" * 100_000, "nested too deeply"),
-        (lambda text: text.replace('"version":1', '"version":2'), "newer"),
+        (lambda text: text.replace('"version":1', '"version":3'), "newer"),
         (lambda text: text.replace('"count":144', '"count":"many"'), "count is not a count"),
         (lambda text: text.replace('"count":144', '"count":145'), "totals"),
         (lambda text: text.replace('"size":3', '"size":4'), "contradicts"),

@@ -11,22 +11,28 @@ import typing
 from typing import Any, Literal, NoReturn
 
 from vmapinfo.errors import UnfitError
-from vmapinfo.layer import ALL_MEMBERS, Layer, Stats, join_path
-from vmapinfo.report import Report
+from vmapinfo.layer import ALL_MEMBERS, Layer, Stack, Stats, Weight, join_path
+from vmapinfo.report import Memory, Report
 
 FORMAT = "vmapinfo-summary"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 256 * 2**20
 _MAX_DEPTH = 110
 _MAX_NUMBER = 10**40
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _TOTALS = ("params", "trainable_params", "target_params", "buffers", "param_bytes", "macs")
+_TOTALS_SINCE_VERSION_2 = ("backward_macs", "active_params")
 
 
 def dumps(report: Report) -> str:
-    totals = {name: getattr(report, name) for name in _TOTALS}
+    totals = _totals(report, VERSION)
     document = {"format": FORMAT, "version": VERSION, "totals": totals, **_encode(report)}
     return json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
+
+
+def _totals(report: Report, version: int) -> dict[str, int | None]:
+    names = _TOTALS + _TOTALS_SINCE_VERSION_2 if version >= 2 else _TOTALS
+    return {name: getattr(report, name) for name in names}
 
 
 def _encode(value: Any) -> Any:
@@ -68,7 +74,7 @@ def loads(text: str | bytes) -> Report:
     }
     report: Report = _decode(Report, body, "summary", 0)
     _check(report)
-    if document.get("totals") != {name: getattr(report, name) for name in _TOTALS}:
+    if document.get("totals") != _totals(report, version):
         _damaged("totals", "are not the sums of the layers")
     return report
 
@@ -170,28 +176,45 @@ def _check(report: Report) -> None:
             v.path in layers for v in flow.vertices
         ):
             _damaged("the flow", "refers to something that is not there")
+    if not 0 <= (report.inactive_params or 0) <= report.params:
+        _damaged("inactive_params", "is not a part of the params")
+    if report.memory and not _is_possible(report.memory):
+        _damaged("the memory", "has a part that is negative or above its peak")
+
+
+def _is_possible(memory: Memory) -> bool:
+    parts = (memory.weights, memory.inputs, memory.saved, memory.gradients, memory.optimizer)
+    alive = [nbytes for _, nbytes in memory.at_peak] + [at.nbytes for at in memory.timeline]
+    return min(memory.peak, *parts, *alive) >= 0 and max(alive, default=0) <= memory.peak
 
 
 def _is_consistent(layer: Layer) -> bool:
-    members = math.prod(stack.size for stack in layer.stacks)
-    columns = [
-        getattr(weight.stats, field.name)
-        for weight in layer.weights
-        if weight.stats
-        for field in dataclasses.fields(Stats)
-    ]
-    return (
-        (
-            not layer.stack
-            or (layer.stack.size >= 0 and [c.name for c in layer.children] == [ALL_MEMBERS])
-        )
-        and all(
-            c.stacks == layer.all_stacks and c.path == join_path(layer.path, c.name)
-            for c in layer.children
-        )
-        and all(
-            len(w.stored) == len(layer.stacks) and min(w.count, w.nbytes) >= 0
-            for w in layer.weights
-        )
-        and all(column is None or len(column) == members for column in columns)
+    stack = layer.stack
+    if stack and not (_is_sound(stack) and [c.name for c in layer.children] == [ALL_MEMBERS]):
+        return False
+    return all(_fits(weight, layer.stacks) for weight in layer.weights) and all(
+        child.stacks == layer.all_stacks and child.path == join_path(layer.path, child.name)
+        for child in layer.children
     )
+
+
+def _is_sound(stack: Stack) -> bool:
+    return 0 <= (stack.active or 0) <= stack.size
+
+
+def _fits(weight: Weight, stacks: tuple[Stack, ...]) -> bool:
+    batched = weight.batched
+    if batched and not (_is_sound(batched) and batched.size and weight.shape):
+        return False
+    members = math.prod(stack.size for stack in stacks)
+    return (
+        len(weight.stored) == len(stacks)
+        and min(weight.count, weight.nbytes, *weight.stored) >= 0
+        and _has_entries(weight.stats, members)
+        and _has_entries(weight.batched_stats, members * batched.size if batched else None)
+    )
+
+
+def _has_entries(stats: Stats | None, members: int | None) -> bool:
+    columns = (getattr(stats, field.name) for field in dataclasses.fields(Stats))
+    return stats is None or all(column is None or len(column) == members for column in columns)
