@@ -2,29 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
 from math import prod
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from vmapinfo.errors import UnknownPathError
-from vmapinfo.layer import ALL_MEMBERS, Layer, Stats, Weight, join_path
+from vmapinfo.layer import ALL_MEMBERS, Layer, Stack, Stats, Weight, join_path
+
+
+class Tree(Protocol):
+    """What a path needs of a tree: a summary's ``Layer``, or the ``Node`` of a live model."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def path(self) -> str: ...
+    @property
+    def stack(self) -> Stack | None: ...
+    @property
+    def children(self) -> Sequence[Any]: ...
+    def walk(self) -> Iterator[Tree]: ...
+
+
+T = TypeVar("T", bound=Tree)
+
+
+def follow(root: T, path: str, first_place: Callable[[T], T]) -> tuple[T, list[tuple[T, str]]]:
+    """The layer at a path, and each layer on the way to it with the name that was taken there.
+
+    From a stack that name is ``*`` or a number, whose range the caller checks. ``first_place``
+    gives the place where a shared module's children are stored.
+    """
+    if not isinstance(path, str):
+        raise TypeError(f"a path is text, such as 'agent_networks.0', not {type(path).__name__}")
+    layer, steps = first_place(root), []
+    for name in path.split(".") if path else ():
+        child = _child(layer, name)
+        if child is None:
+            raise _unknown(root, path, layer)
+        steps.append((layer, name))
+        layer = first_place(child)
+    return layer, steps
+
+
+def _child(layer: T, name: str) -> T | None:
+    wanted = ALL_MEMBERS if layer.stack and name.isdecimal() else name
+    return next((child for child in layer.children if child.name == wanted), None)
 
 
 def find(root: Layer, path: str) -> Layer:
-    if not isinstance(path, str):
-        raise TypeError(f"a path is text, such as 'agent_networks.0', not {type(path).__name__}")
+    _, steps = follow(root, path, lambda at: at if at.same_as is None else find(root, at.same_as))
     layer = root
-    for name in path.split(".") if path else ():
-        if layer.stack and name != ALL_MEMBERS:
-            if not (name.isdecimal() and int(name) < layer.stack.size):
-                raise _unknown(root, path, layer)
+    for _, name in steps:
+        if not layer.stack or name == ALL_MEMBERS:
+            layer = next(child for child in children_of(root, layer) if child.name == name)
+        elif int(name) < layer.stack.size:
             layer = member(layer, int(name))
-            continue
-        child = next((child for child in children_of(root, layer) if child.name == name), None)
-        if child is None:
+        else:
             raise _unknown(root, path, layer)
-        layer = child
     return layer
 
 
@@ -129,7 +165,7 @@ def _select_stats(stats: Stats, sizes: list[int], axis: int, index: int) -> Stat
     return Stats(*(pick(getattr(stats, column.name)) for column in fields(Stats)))
 
 
-def _unknown(root: Layer, path: str, reached: Layer) -> UnknownPathError:
+def _unknown(root: Tree, path: str, reached: Tree) -> UnknownPathError:
     import difflib
 
     message = f"no layer at {path!r}."
