@@ -10,6 +10,9 @@ from typing import Any, Protocol, TypeVar
 from vmapinfo.errors import UnknownPathError
 from vmapinfo.layer import ALL_MEMBERS, Layer, Stack, Stats, Weight, join_path
 
+ANY_LEVELS = "**"
+_MATCHES_LISTED = 8
+
 
 class Tree(Protocol):
     """What a path needs of a tree: a summary's ``Layer``, or the ``Node`` of a live model."""
@@ -32,13 +35,16 @@ def follow(root: T, path: str, first_place: Callable[[T], T]) -> tuple[T, list[t
     """The layer at a path, and each layer on the way to it with the name that was taken there.
 
     From a stack that name is ``*`` or a number, whose range the caller checks. ``first_place``
-    gives the place where a shared module's children are stored.
+    gives the place where a shared module's children are stored. ``**`` spans any levels, and must
+    leave one match.
     """
     if not isinstance(path, str):
         raise TypeError(f"a path is text, such as 'agent_networks.0', not {type(path).__name__}")
     layer, steps = first_place(root), []
     for name in path.split(".") if path else ():
         child = _child(layer, name)
+        if child is None and name == ANY_LEVELS:
+            return follow(root, _only_match(root, path, first_place), first_place)
         if child is None:
             raise _unknown(root, path, layer)
         steps.append((layer, name))
@@ -49,6 +55,44 @@ def follow(root: T, path: str, first_place: Callable[[T], T]) -> tuple[T, list[t
 def _child(layer: T, name: str) -> T | None:
     wanted = ALL_MEMBERS if layer.stack and name.isdecimal() else name
     return next((child for child in layer.children if child.name == wanted), None)
+
+
+def _only_match(root: T, pattern: str, first_place: Callable[[T], T]) -> str:
+    matches = list(_matches(root, pattern.split("."), first_place))
+    if not matches:
+        raise _unknown(root, pattern, root)
+    if len(matches) > 1:
+        rest = len(matches) - _MATCHES_LISTED
+        listed = ", ".join(map(repr, matches[:_MATCHES_LISTED]))
+        raise UnknownPathError(
+            f"{pattern!r} matches {len(matches):,} layers; add a name that tells them apart: "
+            + (f"{listed} and {rest:,} more" if rest > 0 else listed)
+        )
+    return matches[0]
+
+
+def _matches(root: T, names: list[str], first_place: Callable[[T], T]) -> Iterator[str]:
+    """A module in several places is one match, under the first path that fits."""
+    pending: list[tuple[T, str, int, tuple[str, ...]]] = [(root, "", 0, ())]
+    seen = set()
+    while pending:
+        layer, path, matched, members = pending.pop()
+        layer = first_place(layer)
+        if (layer.path, matched, members) in seen:
+            continue
+        seen.add((layer.path, matched, members))
+        if matched == len(names):
+            yield path
+        elif (name := names[matched]) == ANY_LEVELS:
+            below = reversed(layer.children)
+            pending += [(child, join_path(path, child.name), matched, members) for child in below]
+            pending.append((layer, path, matched + 1, members))
+        elif (child := _child(layer, name)) is not None:
+            if layer.stack and name != ALL_MEMBERS:
+                if int(name) >= (layer.stack.shared_by or layer.stack.size):
+                    continue
+                members += (f"{layer.path}.{name}",)
+            pending.append((child, join_path(path, name), matched + 1, members))
 
 
 def find(root: Layer, path: str) -> Layer:
