@@ -59,6 +59,16 @@ class Summary(Report):
 
         return to_records(self)
 
+    def scalars(self) -> dict[str, float]:
+        """The totals as a flat dict, for any logger. Figures that are unknown are left out.
+
+        With ``stats=True`` it also has the ``weight_norm`` and ``grad_norm`` of the model and of
+        each member, under keys such as ``"agent_networks/agent_1/grad_norm"``.
+        """
+        from vmapinfo.render.scalars import to_scalars
+
+        return to_scalars(self)
+
     def to_csv(self) -> str:
         from vmapinfo.render.records import to_csv
 
