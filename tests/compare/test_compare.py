@@ -95,3 +95,9 @@ def test_macs_that_are_a_lower_bound_say_so():
     model = Holder(lambda _, x: torch.linalg.solve(x, x) @ x)
     text = str(diff(summarize(model, torch.eye(2)), summarize(model, torch.eye(3))))
     assert text.splitlines()[-1] == "macs: ≥ 8 → ≥ 27"
+
+
+def test_edits_at_both_ends_leave_the_middle_paired():
+    middle = [nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 6)]
+    difference = diff(nn.Sequential(nn.Flatten(), *middle), nn.Sequential(*middle, nn.Softmax(1)))
+    assert listed(difference) == [("removed", "0"), ("added", "3")]

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo.checkpoint.folders import BATCH_SIZE
-from vmapinfo.compat.tensordicts import is_tensordict, tensordict_items
+from vmapinfo.compat.containers import contents
+from vmapinfo.compat.tensordicts import is_tensordict
 from vmapinfo.errors import UnfitError
 from vmapinfo.layer import Shape, join_path
 
@@ -94,15 +95,9 @@ def _has_weights(value: Any) -> bool:
 def _items(value: Any) -> Iterator[tuple[str, Any]]:
     if is_tensordict(value):
         yield BATCH_SIZE, value.batch_size
-        yield from tensordict_items(value)
-    elif isinstance(value, Mapping):
-        yield from (
-            (".".join(map(str, k)) if isinstance(k, tuple) else str(k), v) for k, v in value.items()
-        )
-    elif isinstance(value, (list, tuple)):
-        yield from (
-            (str(at), item) for at, item in enumerate(value) if not isinstance(item, (int, float))
-        )
+    for key, item in contents(value) or ():
+        if not isinstance(item, (int, float)):
+            yield ".".join(map(str, key)) if isinstance(key, tuple) else str(key), item
 
 
 def _collect(value: Any, path: str, entries: Entries, depth: int) -> None:
