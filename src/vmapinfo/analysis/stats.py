@@ -1,126 +1,130 @@
-"""Each member's statistics, computed across the stack in blocks of bounded size."""
+"""Each member's statistics, computed across the stack in pieces that fit a processor's cache."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from vmapinfo.compat.tensors import is_dense, is_lazy
+from vmapinfo.analysis.blocks import Block, blocks, by_member, has_values, is_readable
 from vmapinfo.layer import Stats
 from vmapinfo.resolve.node import Slot
 
-_BLOCK = 2**18
+Array = np.ndarray[Any, Any]
+Advance = Callable[[int], None]
+
+_PIECE = 31 * 2**11
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# Odd 64-bit constants, as signed integers: torch's integer arithmetic wraps around.
-_STEP, _MIX = -0x61C8864680B583EB, 0x2545F4914F6CDD1D
+# Odd 64-bit constants. Stored summaries hold checksums, so these can never change.
+_STEP, _MIX = 0x9E3779B97F4A7C15, np.uint64(0x2545F4914F6CDD1D)
+_HALF = np.uint64(32)
 
 
-def measure(slots: list[Slot]) -> dict[str, Stats]:
+def measure(slots: list[Slot], advance: Advance | None = None) -> dict[str, Stats]:
     """Statistics by weight path, for every weight that has values and is not a tie."""
-    found = {}
-    for slot in slots:
-        tensor = slot.tensor
-        if is_lazy(tensor) or tensor.is_meta or not slot.count:
-            continue
-        mean, std, norm, non_finite, checksum = _moments(_by_member(tensor, slot), len(slot.axes))
-        grad_norm = grad_non_finite = None
-        if tensor.is_leaf and tensor.grad is not None:
-            grad = _moments(_by_member(tensor.grad, slot), len(slot.axes), with_checksum=False)
-            grad_norm, grad_non_finite = _floats(grad[2]), tuple(grad[3].tolist())
-        found[slot.path] = Stats(
-            _floats(mean),
-            _floats(std),
-            _floats(norm),
-            tuple(non_finite.tolist()),
-            tuple(f"{value % 2**64:016x}" for value in checksum.tolist()),
-            grad_norm,
-            grad_non_finite,
-        )
-    return found
+    return {s.path: stats_of(s, 0, advance) for s in slots if s.count and has_values(s)}
 
 
-def _floats(values: Tensor) -> tuple[float, ...]:
+def stats_of(slot: Slot, batched: int = 0, advance: Advance | None = None) -> Stats:
+    """The weight's first ``batched`` dimensions count as stacks. ``advance`` hears of bytes."""
+    levels = len(slot.axes) + batched
+    sums = Sums(by_member(slot), levels, advance, identify=True)
+    gradient = slot.tensor.grad if slot.tensor.is_leaf else None
+    grad_norm = grad_non_finite = None
+    if gradient is not None and is_readable(gradient):
+        of_gradient = Sums(by_member(slot, gradient), levels)
+        grad_norm = _floats(np.sqrt(of_gradient.squares))
+        grad_non_finite = tuple(of_gradient.non_finite.tolist())
+    return Stats(
+        _floats(sums.mean),
+        _floats(np.sqrt(sums.spread / max(sums.each - 1, 1))),
+        _floats(np.sqrt(sums.squares)),
+        tuple(sums.non_finite.tolist()),
+        tuple(f"{value:016x}" for value in sums.checksum.tolist()),
+        grad_norm,
+        grad_non_finite,
+    )
+
+
+def _floats(values: Array) -> tuple[float, ...]:
     # One NaN object for all, so that equal summaries compare equal.
     return tuple(value if value == value else math.nan for value in values.tolist())
 
 
-def _by_member(tensor: Tensor, slot: Slot) -> Tensor:
-    """A view with one leading dimension for each enclosing stack."""
-    tensor = tensor.detach()
-    if not is_dense(tensor):
-        tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    for axis, present in enumerate(slot.axes):
-        tensor = tensor if present else tensor.unsqueeze(axis)
-    return (
-        tensor.expand(*(stack.size for stack in slot.node.stacks), *tensor.shape[len(slot.axes) :])
-        if slot.axes
-        else tensor
-    )
+class Sums:
+    """One pass over a tensor whose first ``levels`` dimensions are stacks: sums for each member.
 
+    ``identify`` adds what tells one set of values from another, which takes most of the time.
+    """
 
-def _row_blocks(tensor: Tensor, levels: int) -> Iterator[Tensor]:
-    """Runs of whole members, in order."""
-    members = math.prod(tensor.shape[:levels])
-    if members == 1:
-        yield tensor[(0,) * levels][None]
-    elif tensor.numel() <= _BLOCK:
-        yield tensor.flatten(0, levels - 1)
-    elif len(tensor) == 1:
-        yield from _row_blocks(tensor[0], levels - 1)
-    else:
-        for part in tensor.split(max(1, _BLOCK * len(tensor) // tensor.numel())):
-            yield from _row_blocks(part, levels)
+    def __init__(
+        self, tensor: Tensor, levels: int, advance: Advance | None = None, identify: bool = False
+    ) -> None:
+        members, self.each = math.prod(tensor.shape[:levels]), math.prod(tensor.shape[levels:])
+        self.mean, self.spread, self.squares = np.zeros((3, members))
+        self.non_finite = np.zeros(members, np.int64)
+        self.checksum = np.zeros(members, np.uint64)
+        with np.errstate(all="ignore"):
+            for block in blocks(tensor, levels):
+                for member, start, piece in _pieces(block):
+                    rows = slice(member, member + len(piece))
+                    values = _copy(piece.abs() if piece.is_complex() else piece, torch.float64)
+                    if identify:
+                        self.checksum[rows] += _checksum(piece, start)
+                    self._add_moments(rows, start, values)
+                if advance:
+                    advance(block.values.nbytes)
 
-
-def _column_blocks(rows: Tensor) -> Iterator[Tensor]:
-    """Runs of the rows' elements, in order."""
-    if rows.numel() <= _BLOCK or rows.dim() == 1:
-        yield rows.reshape(len(rows), -1)
-    elif rows.shape[1] == 1:
-        yield from _column_blocks(rows[:, 0])
-    else:
-        for part in rows.split(max(1, _BLOCK * rows.shape[1] // rows.numel()), 1):
-            yield from _column_blocks(part)
-
-
-def _moments(tensor: Tensor, levels: int, with_checksum: bool = True) -> list[Tensor]:
-    parts = [_row_moments(rows, with_checksum) for rows in _row_blocks(tensor, levels)]
-    return [torch.cat(column) for column in zip(*parts, strict=True)]
-
-
-def _row_moments(rows: Tensor, with_checksum: bool) -> tuple[Tensor, ...]:
-    mean, spread, squares = torch.zeros(3, len(rows), dtype=torch.float64, device="cpu")
-    non_finite, checksum = torch.zeros(2, len(rows), dtype=torch.int64, device="cpu")
-    seen = 0
-    for block in _column_blocks(rows):
-        block = block.cpu()
-        values = (block.abs() if block.is_complex() else block).double()
+    def _add_moments(self, rows: slice, seen: int, values: Array) -> None:
         size = values.shape[1]
-        block_mean = values.mean(1)
-        shift = block_mean - mean
-        # Merging the blocks' spreads avoids the cancellation in E[x²] - E[x]².
-        spread += (values - block_mean[:, None]).square_().sum(1) + shift**2 * (
-            seen * size / (seen + size)
-        )
-        mean += shift * (size / (seen + size))
-        squares += values.square().sum(1)
-        non_finite += size - values.isfinite().sum(1)
-        if with_checksum:
-            checksum += _checksum(block, seen)
-        seen += size
-    return mean, (spread / max(seen - 1, 1)).sqrt(), squares.sqrt(), non_finite, checksum
+        squares = np.einsum("ij,ij->i", values, values)
+        self.squares[rows] += squares
+        if not np.isfinite(squares).all():
+            self.non_finite[rows] += size - np.isfinite(values).sum(1)
+        mean = np.einsum("ij->i", values) / size
+        shift = mean - self.mean[rows]
+        values -= mean[:, None]
+        # Merging the pieces' spreads avoids the cancellation in E[x²] - E[x]².
+        between = shift**2 * (seen * size / (seen + size))
+        self.spread[rows] += np.einsum("ij,ij->i", values, values) + between
+        self.mean[rows] += shift * (size / (seen + size))
 
 
-def _checksum(block: Tensor, offset: int) -> Tensor:
+def _pieces(block: Block) -> Iterator[Block]:
+    """Cuts a block so that no piece crosses a multiple of ``_PIECE`` within a member."""
+    members, size = block.values.shape
+    step = max(1, _PIECE // size)
+    for row in range(0, members, step):
+        for edge in range(-(block.start % _PIECE), size, _PIECE):
+            column = max(edge, 0)
+            values = block.values[row : row + step, column : edge + _PIECE]
+            yield Block(block.member + row, block.start + column, values)
+
+
+def _copy(values: Tensor, dtype: torch.dtype) -> Array:
+    """Always a copy: torch never again resizes a storage that NumPy has seen."""
+    return values.to(dtype, copy=True, memory_format=torch.contiguous_format).numpy()
+
+
+def _checksum(piece: Tensor, start: int) -> Array:
     """Depends on every bit and its position: moments would miss swapped or negated values."""
-    width = min(block.element_size(), 8)
-    bits = block.contiguous().reshape(-1).view(_BITS[width]).view(len(block), -1).long()
-    offset *= block.element_size() // width
-    mixed = bits + torch.arange(offset + 1, offset + 1 + bits.shape[1], device="cpu") * _STEP
-    for _ in range(2):
-        mixed ^= (mixed >> 32) & 0xFFFFFFFF
-        mixed *= _MIX
-    return mixed.sum(1)
+    width = min(piece.element_size(), 8)
+    words = piece.contiguous().reshape(-1).view(_BITS[width]).view(len(piece), -1)
+    mixed = _copy(words, torch.int64).view(np.uint64)
+    mixed += _steps()[: mixed.shape[1]]
+    mixed += np.uint64(start * (piece.element_size() // width) * _STEP % 2**64)
+    mixed ^= mixed >> _HALF
+    mixed *= _MIX
+    mixed ^= mixed >> _HALF
+    total: Array = mixed.sum(1) * _MIX
+    return total
+
+
+@cache
+def _steps() -> Array:
+    return np.arange(1, 2 * _PIECE + 1, dtype=np.uint64) * np.uint64(_STEP)

@@ -1,0 +1,98 @@
+"""Reads a weight's values in blocks of bounded size, from a live tensor or from a file.
+
+A weight in a file is a meta tensor whose storage knows how to read any view of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from math import prod
+from typing import NamedTuple
+
+from torch import Tensor
+
+from vmapinfo.compat.tensors import is_dense, is_lazy
+from vmapinfo.resolve.node import Slot
+
+Reader = Callable[[Tensor], Tensor]
+
+BLOCK_ELEMENTS = 2**21
+_READER = "_vmapinfo_reader"
+
+
+class Block(NamedTuple):
+    """Some whole members, or a run of one member's elements."""
+
+    member: int
+    """The first row's member, counted over all stacks, the outermost first."""
+    start: int
+    """The first column's position among a member's elements."""
+    values: Tensor
+    """[members, elements] on the CPU. It may be the model's own memory, so never write to it."""
+
+
+def set_reader(tensor: Tensor, reader: Reader) -> Tensor:
+    """Gives values to a meta tensor, and to every view of its storage."""
+    setattr(tensor.untyped_storage(), _READER, reader)
+    return tensor
+
+
+def _reader(tensor: Tensor) -> Reader | None:
+    return getattr(tensor.untyped_storage(), _READER, None) if is_dense(tensor) else None
+
+
+def is_readable(tensor: Tensor) -> bool:
+    return not is_lazy(tensor) and (not tensor.is_meta or _reader(tensor) is not None)
+
+
+def has_values(slot: Slot) -> bool:
+    return is_readable(slot.tensor)
+
+
+def fetch(tensor: Tensor) -> Tensor:
+    """All of a tensor's values, on the CPU."""
+    reader = _reader(tensor) if tensor.is_meta else None
+    return reader(tensor) if reader else tensor.cpu()
+
+
+def by_member(slot: Slot, tensor: Tensor | None = None) -> Tensor:
+    """The slot's tensor, or one of its shape, with a leading dimension for each enclosing stack."""
+    tensor = (slot.tensor if tensor is None else tensor).detach()
+    if not is_dense(tensor):
+        tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    for axis, present in enumerate(slot.axes):
+        tensor = tensor if present else tensor.unsqueeze(axis)
+    if not slot.axes:
+        return tensor
+    sizes = [stack.size for stack in slot.node.stacks]
+    return tensor.expand(*sizes, *tensor.shape[len(sizes) :])
+
+
+def runs(tensor: Tensor, most: int, dim: int = 0) -> Iterator[Tensor]:
+    """Views of at most ``most`` elements that cover a tensor in order, cut from ``dim`` on."""
+    if tensor.numel() <= most or dim == tensor.dim():
+        yield tensor
+        return
+    for part in tensor.split(max(1, most * tensor.shape[dim] // tensor.numel()), dim):
+        yield from runs(part, most, dim + 1)
+
+
+def blocks(tensor: Tensor, levels: int) -> Iterator[Block]:
+    """A tensor whose first ``levels`` dimensions are stacks, one member after another."""
+    each, position = prod(tensor.shape[levels:]), 0
+    for part in runs(tensor, BLOCK_ELEMENTS) if tensor.numel() else ():
+        values = fetch(part).reshape(-1, min(part.numel(), each))
+        yield Block(*divmod(position, each), values)
+        position += part.numel()
+
+
+def member_blocks(slot: Slot, batched: int = 0) -> Iterator[Block]:
+    """One member after another. The weight's first ``batched`` dimensions count as stacks too."""
+    return blocks(by_member(slot), len(slot.axes) + batched)
+
+
+def member_columns(slot: Slot, batched: int = 0) -> Iterator[Tensor]:
+    """[all members, some elements]: the same elements of every member, side by side."""
+    tensor, levels = by_member(slot), len(slot.axes) + batched
+    for part in runs(tensor, BLOCK_ELEMENTS, levels) if tensor.numel() else ():
+        yield fetch(part).reshape(prod(tensor.shape[:levels]), -1)
