@@ -32,6 +32,9 @@ class Operator:
     is_pointwise: bool = False
     is_higher_order: bool = False
     composite: Callable[..., Any] | None = None
+    is_view_copy: bool = False
+    takes_tensor: bool = True  # besides one to write its result to
+    returns_tensor: bool = True
 
     @property
     def label(self) -> str:
@@ -63,6 +66,11 @@ def _describe(op: Any) -> Operator:
     if name in BATCH_NORMS:
         arguments = enumerate(argument_names(op))
         writes = tuple(pair for pair in arguments if pair[1].startswith("running_"))
+    elif namespace == "c10d" and name.endswith("_"):  # a collective fills its first argument
+        writes = ((0, argument_names(op)[0]),)
+    elif name == "irecv":
+        writes = ((0, "tensor"),)
+    schema = op._schema
     rearranges = torch.Tag.inplace_view in op.tags and not name.startswith(("resize", "set"))
     return Operator(
         op,
@@ -73,4 +81,7 @@ def _describe(op: Any) -> Operator:
         rearranges,
         torch.Tag.pointwise in op.tags,
         composite=composite_kernel(op),
+        is_view_copy=torch.Tag.view_copy in op.tags,
+        takes_tensor=any("Tensor" in str(a.type) and not a.is_out for a in schema.arguments),
+        returns_tensor=any("Tensor" in str(result.type) for result in schema.returns),
     )
