@@ -18,10 +18,10 @@ from vmapinfo.compat.switches import closing_vmap_levels, unvalidated_distributi
 from vmapinfo.compat.tensordicts import is_tensordict
 from vmapinfo.errors import MissingExtraError, UnfitError, VmapinfoError
 from vmapinfo.integrations import require_model
+from vmapinfo.isolate.adapters import Unrunnable
 from vmapinfo.isolate.guard import Guard
 from vmapinfo.isolate.isolation import Isolation
 from vmapinfo.isolate.sandbox import sandbox
-from vmapinfo.members.conventions import Unrunnable
 from vmapinfo.members.unstack import Unstacker
 from vmapinfo.render.files import writable_path, write_whole
 from vmapinfo.resolve import resolve

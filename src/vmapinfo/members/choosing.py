@@ -6,8 +6,9 @@ import operator
 from typing import Any, NamedTuple
 
 from vmapinfo.compat.tensors import is_lazy
-from vmapinfo.errors import OutOfRangeError, UnfitError, UnknownPathError
+from vmapinfo.errors import OutOfRangeError, UnfitError
 from vmapinfo.layer import ALL_MEMBERS, TARGET
+from vmapinfo.paths import follow
 from vmapinfo.resolve.node import Node
 
 
@@ -23,7 +24,10 @@ def choose(root: Node, index: Any, path: str | None) -> Member:
     wanted = list(index) if isinstance(index, tuple) else [index]
     if not wanted:
         raise UnfitError("the index is empty; give a member's number, or one for each nested stack")
-    node, picks = _follow(root, path)
+    node, steps = follow(root, "" if path is None else path, lambda node: node.first or node)
+    picks: list[tuple[Node, Any]] = [
+        (at, name if name == ALL_MEMBERS else int(name)) for at, name in steps if at.stack
+    ]
     for position, (stack, pick) in enumerate(picks):
         if pick == ALL_MEMBERS and wanted:
             picks[position] = (stack, wanted.pop(0))
@@ -46,24 +50,6 @@ def choose(root: Node, index: Any, path: str | None) -> Member:
     sharing = [s.stack.shared_by for s, pick in picks if s.stack and pick != ALL_MEMBERS]
     numbers = tuple(_position(stack, pick) for stack, pick in picks)
     return Member(node, numbers, next((count for count in sharing if count and count > 1), None))
-
-
-def _follow(root: Node, path: str | None) -> tuple[Node, list[tuple[Node, Any]]]:
-    if path is not None and not isinstance(path, str):
-        raise TypeError(f"path must be text, such as 'agent_networks', not {type(path).__name__}")
-    node = root
-    picks: list[tuple[Node, Any]] = []
-    for name in path.split(".") if path else ():
-        node = node.first or node
-        if node.stack and (name == ALL_MEMBERS or name.isdecimal()):
-            picks.append((node, name if name == ALL_MEMBERS else int(name)))
-            node = node.children[0]
-        elif found := next((child for child in node.children if child.name == name), None):
-            node = found
-        else:
-            paths = ", ".join(repr(stack.path) for stack in _outermost_stacks(root)) or "none"
-            raise UnknownPathError(f"no layer at {path!r}. The model's stacks are: {paths}")
-    return node.first or node, picks
 
 
 def _outermost_stacks(node: Node) -> list[Node]:

@@ -9,16 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo.compat.tensordicts import is_tensordict, tensordict_leaves
-from vmapinfo.compat.tensors import is_lazy, without_vmap
+from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.errors import UnfitError
 from vmapinfo.integrations import require_model
-from vmapinfo.isolate.copier import Copier
-from vmapinfo.isolate.isolation import unwrap_compiled
 from vmapinfo.layer import join_path
+from vmapinfo.members.building import MemberBuilder
 from vmapinfo.members.choosing import Member, choose
-from vmapinfo.members.filling import fill, refresh
 from vmapinfo.resolve import resolve
-from vmapinfo.resolve.node import Node, Slot, select_member
+from vmapinfo.resolve.node import Node, Slot
 from vmapinfo.resolve.template import find_tensor
 
 Index = int | str | tuple[int | str, ...]
@@ -36,36 +34,17 @@ def extract(
     numbers = tuple(pick for pick in picks if pick is not None)
     if len(numbers) < len(picks):
         raise UnfitError("extract returns one member, so give its number; unstack returns them all")
-    assert node.module is not None
-    assert node.scope is not None
-    scope = node.scope
-    copies: dict[int, Tensor] = {}
-    originals: list[Tensor] = []  # kept alive, so that their ids stay theirs
-
-    def own_copy(stored: Tensor, axes: tuple[bool, ...], is_param: bool) -> Tensor:
-        if id(stored) not in copies:
-            originals.append(stored)
-            data = (select_member(stored, axes, numbers) if any(axes) else stored.detach()).clone()
-            copies[id(stored)] = nn.Parameter(data, stored.requires_grad) if is_param else data
-        return copies[id(stored)]
-
-    def copy_tensor(tensor: Tensor) -> Tensor:
-        stored, axes, _ = scope.lookup(tensor) or (without_vmap(tensor), (), "")
-        return own_copy(stored, axes, isinstance(tensor, nn.Parameter))
-
     with torch.inference_mode(False):
-        for _, slot in _direct_slots(node, ""):
-            own_copy(slot.tensor, slot.axes, slot.role != "buffer")
-        copier = Copier(copy_tensor, lasting=True)
-        member = copier.copy(node.module)
-    for _, slot in _direct_slots(node, ""):
-        holder = copier.copy_of(slot.node.module)
-        if holder is not None and slot.key is not None and "." not in slot.name:
-            fill(holder, slot.name, copies[id(slot.tensor)])
-    for module in copier.modules:
-        unwrap_compiled(module)
-        refresh(module)
+        member: nn.Module = _build(MemberBuilder(independent=True), node, numbers)
     return member
+
+
+def _build(builder: MemberBuilder, node: Node, index: tuple[int, ...]) -> Any:
+    """Stacks inside the member stay stacks, so that it runs without vmapinfo."""
+    for child in node.children:
+        if not child.binding:
+            _build(builder, child, index)
+    return None if node.module is None else builder.layer(node, index)
 
 
 def _direct_slots(node: Node, prefix: str) -> Iterator[tuple[str, Slot]]:

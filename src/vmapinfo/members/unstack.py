@@ -5,23 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from vmapinfo.compat.tensordicts import is_instance
-from vmapinfo.compat.tensors import alias, is_dense, is_lazy, lazy_copy, storage_id, without_vmap
+from vmapinfo.compat.modules import MODULE_TABLES
 from vmapinfo.integrations import require_model
-from vmapinfo.isolate.copier import Copier
-from vmapinfo.isolate.isolation import unwrap_compiled
-from vmapinfo.members.conventions import adapt
-from vmapinfo.members.filling import fill, refresh
-from vmapinfo.resolve import resolve
+from vmapinfo.isolate.adapters import CONVENTIONS, Unrunnable, Unstacked, adapted_class
+from vmapinfo.members.building import Index, MemberBuilder, fill, is_editable
+from vmapinfo.resolve import describe, resolve
 from vmapinfo.resolve.holdings import is_layer
-from vmapinfo.resolve.node import Node, Scope, Slot, is_trained_kind, select_member
-
-Index = tuple[int, ...]
-
-# A forward updates running statistics. Those are small, and copied so that the original's stay.
-_COPIED_BUFFER_SIZE = 2**14
+from vmapinfo.resolve.node import Node, Slot
 
 
 def unstack(model: nn.Module) -> nn.Module:
@@ -34,15 +26,17 @@ def unstack(model: nn.Module) -> nn.Module:
 
 
 class Unstacker:
-    """``always_per_agent`` calls a shared net once for each agent even where that could change
-    its output. ``plain_stores`` makes ordinary modules of unmatched stores, which cannot run."""
+    """Rebuilds a model with a ModuleList of real members in the place of each stack.
+
+    ``always_per_agent`` calls a shared net once for each agent even where that could change its
+    output. ``plain_stores`` makes ordinary modules of unmatched stores, which cannot run.
+    """
 
     def __init__(self, *, always_per_agent: bool = False, plain_stores: bool = False) -> None:
         self.always_per_agent = always_per_agent
         self.plain_stores = plain_stores
         self.modules: dict[tuple[Node, Index], nn.Module] = {}
-        self._copiers: dict[tuple[Scope | None, Index], Copier] = {}
-        self._views: dict[Any, Tensor] = {}
+        self._builder = MemberBuilder(independent=False)
 
     def build(self, node: Node, index: Index = ()) -> nn.Module:
         with torch.inference_mode(False):
@@ -54,98 +48,54 @@ class Unstacker:
             members = (self.build(node.children[0], (*index, at)) for at in range(node.stack.size))
             return nn.ModuleList(members)
         if node.module is None or (self.plain_stores and not is_layer(node.module)):
-            return self._container(node, index)
-        copier = self._copiers.setdefault((node.scope, index), Copier(self._alias, lasting=True))
-        module = copier.copy(node.module)
-        opaque = isinstance(module, torch.jit.ScriptModule) or any(s.packed for s in node.slots)
-        if node.first is not None or opaque or not is_layer(module):
+            names = [child.name for child in node.children]
+            is_list = names == list(map(str, range(len(names)))) and not node.slots
+            module: nn.Module = nn.ModuleList() if is_list else nn.ModuleDict()
+            self._register(module, node, index, node.slots)
             return module
-        unwrap_compiled(module)
-        if is_instance(module, "torchrl.modules", "VmapModule"):
-            module.__dict__["mock"] = True  # its own switch from vmap to a loop
-        removed = self._remove_stores(module, node)
-        for slot in node.slots:
-            if slot.key is not None or slot.name not in module._buffers:
-                fill(module, slot.name, self._member_view(slot, index))
-        refresh(module)
-        children = {child.name: self.build(child, index) for child in node.children}
-        if not any(child.binding for child in node.children):
+        module = self._builder.layer(node, index)
+        if is_editable(node):
+            stacks = [child for child in node.children if child.binding]
+            removed = _remove_stores(module, node, stacks) if stacks else {}
+            unstored = [s for s in node.slots if s.key is None and s.name not in module._buffers]
             # Plain lists and dicts stay where the forward expects them, and are registered too.
-            module._modules.update(children)
-            return module
-        for name in children:
-            module.__dict__.pop(name, None)
-        module._modules.clear()
-        module._modules.update(children)
-        adapt(module, node, removed, self.always_per_agent)
+            self._register(module, node, index, unstored)
+            templates = {stack.name: stack.binding.template for stack in stacks if stack.binding}
+            _adapt(Unstacked(module, templates, removed, self.always_per_agent), node.module)
         return module
 
-    def _container(self, node: Node, index: Index) -> nn.Module:
-        in_order = [child.name for child in node.children] == list(
-            map(str, range(len(node.children)))
-        )
-        module = nn.ModuleList() if in_order and not node.slots else nn.ModuleDict()
+    def _register(self, module: nn.Module, node: Node, index: Index, slots: list[Slot]) -> None:
         module._modules.update({child.name: self.build(child, index) for child in node.children})
-        for slot in node.slots:
-            fill(module, slot.name, self._member_view(slot, index))
-        return module
-
-    def _remove_stores(self, module: nn.Module, node: Node) -> dict[str, Any]:
-        replaced = {
-            id(part)
-            for child in node.children
-            if child.binding
-            for part in child.binding.replaced
-            if part is not None
-        }
-        if not replaced or node.module is None:
-            return {}
-        originals = {**vars(node.module), **node.module._modules}
-        removed = {name: value for name, value in originals.items() if id(value) in replaced}
-        for name in removed:
-            module.__dict__.pop(name, None)
-        kept = {slot.name for slot in node.slots}
-        for table in (module._parameters, module._buffers):
-            for name in table.keys() - kept:
-                del table[name]
-        return removed
-
-    def _member_view(self, slot: Slot, index: Index) -> Tensor:
-        tensor = slot.tensor
-        if is_lazy(tensor):
-            lazy: Any = (
-                nn.UninitializedParameter if slot.role == "param" else nn.UninitializedBuffer
-            )
-            unshaped: Tensor = lazy(slot.trainable, tensor.device, tensor.dtype)
-            return unshaped
-        view = select_member(tensor, slot.axes, index) if any(slot.axes) else tensor.detach()
-        if slot.role == "param":
-            return self._parameter(view, (slot.tied_to or slot).trainable)
-        return view if slot.role == "target" else _buffer(view)
-
-    def _alias(self, tensor: Tensor) -> Tensor:
-        tensor = without_vmap(tensor)
-        if is_lazy(tensor):
-            return lazy_copy(tensor)
-        if is_trained_kind(tensor):
-            return self._parameter(tensor.detach(), tensor.requires_grad)
-        return _buffer(tensor.detach())
-
-    def _parameter(self, view: Tensor, trainable: bool) -> Tensor:
-        """Equal views become one Parameter, so that tied weights stay tied."""
-        if not is_dense(view):
-            return nn.Parameter(view, trainable)
-        key = (
-            storage_id(view),
-            view.storage_offset(),
-            view.shape,
-            view.stride(),
-            view.dtype,
-        )
-        if key not in self._views:
-            self._views[key] = nn.Parameter(alias(view), trainable)
-        return self._views[key]
+        for slot in slots:
+            fill(module, slot.name, self._builder.weight(slot, index))
 
 
-def _buffer(view: Tensor) -> Tensor:
-    return view.clone() if view.numel() <= _COPIED_BUFFER_SIZE else view
+def _remove_stores(module: nn.Module, node: Node, stacks: list[Node]) -> dict[str, Any]:
+    """Clears a copy for its members. Returns the stores and templates that it had, by attribute."""
+    assert node.module is not None
+    parts = [part for stack in stacks if stack.binding for part in stack.binding.replaced]
+    replaced = {id(part) for part in parts if part is not None}
+    originals = {**vars(node.module), **node.module._modules}
+    removed = {name: value for name, value in originals.items() if id(value) in replaced}
+    for name in (*removed, *(child.name for child in node.children)):
+        module.__dict__.pop(name, None)
+    module._modules.clear()
+    kept = {slot.name.replace(".", "_") for slot in node.slots}
+    for table in (module._parameters, module._buffers):
+        for name in table.keys() - kept:
+            del table[name]
+    return removed
+
+
+def _adapt(copy: Unstacked, original: nn.Module) -> None:
+    """Makes the owner of a stack call its members in a loop, or say why it cannot."""
+    module, state = copy.module, vars(copy.module)
+    adapter = next(filter(None, (prepare(copy) for prepare in CONVENTIONS)), None)
+    if adapter is None and copy.templates:
+        adapter = Unrunnable
+        for name in state.keys() - MODULE_TABLES:
+            del state[name]
+        state["_config"] = describe.config(original)
+        module._forward_pre_hooks.clear()
+    if adapter is not None:
+        object.__setattr__(module, "__class__", adapted_class(adapter, type(module)))

@@ -1,0 +1,28 @@
+"""tensordict: how its EnsembleModule calls its stack."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from vmapinfo.compat.closures import vmap_in_dims
+from vmapinfo.isolate.adapters import Adapter, Unstacked, convention
+
+
+class EnsembleLoop(Adapter):
+    """EnsembleModule, which gives each member the whole input or its own row of it."""
+
+    def vmapped_forward(self, tensordict: Any, _params: Any) -> Any:
+        members: Any = self.module
+        inputs = [tensordict] * len(members) if self.expands_input else tensordict.unbind(0)
+        return torch.stack([one(part.copy()) for one, part in zip(members, inputs, strict=True)])
+
+
+@convention
+def ensemble_module(copy: Unstacked) -> type[Adapter] | None:
+    if not (copy.templates and copy.inherits("tensordict.nn.ensemble", "_func_module_call")):
+        return None
+    state = vars(copy.module)
+    state.update(copy.stand_ins(), expands_input=vmap_in_dims(state.pop("vmapped_forward")) != 0)
+    return EnsembleLoop
