@@ -155,3 +155,19 @@ def test_a_faulty_resolver_gets_a_clear_error():
         summarize(faulty())
     with pytest.raises(TypeError, match="subclass"):
         register_resolver(len)
+
+
+def run_member(template, weights, x):
+    return swap_and_run(template, weights, x)
+
+
+def swap_and_run(template, weights, x):
+    return torch.func.functional_call(template, weights, (x,))
+
+
+def test_the_code_that_swaps_weights_may_lie_two_helpers_away():
+    def run(m, x):
+        return torch.vmap(lambda one: run_member(m.base, one, x))(m.weights)
+
+    model = Holder(run, base=mlp(6, 8, 2), weights=stack_module_state(members())[0])
+    assert summarize(model).params == 5 * MEMBER

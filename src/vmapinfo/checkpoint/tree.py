@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -11,23 +10,24 @@ from torch import Tensor
 
 from vmapinfo.checkpoint.entries import Entries
 from vmapinfo.compat.tensors import is_lazy
+from vmapinfo.integrations import load_integrations
 from vmapinfo.layer import ALL_MEMBERS, TARGET, Note, Role, Shape, Stack, join_path
-from vmapinfo.resolve.multi_agent import AGENT_NETWORKS
+from vmapinfo.resolve import rules
 from vmapinfo.resolve.node import Node, Slot
-from vmapinfo.resolve.stores import says_target
-from vmapinfo.resolve.structural import stacks_for
 from vmapinfo.resolve.walk import Walk
-
-_STORE = re.compile(r"(.*_)?params(_td)?|_empty_net")
-_AGENT_STORES = ("params", "_empty_net")
-_BUFFER = re.compile(r"running_(mean|var)|num_batches_tracked|.*_mask")
 
 
 @dataclass
 class _Branch:
+    """The saved tensors whose names begin with ``key``."""
+
     key: str
     tensors: dict[str, Tensor] = field(default_factory=dict)
     branches: dict[str, _Branch] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition(".")[2]
 
     def walk(self) -> Iterator[_Branch]:
         yield self
@@ -43,9 +43,21 @@ class _Branch:
         }
 
     def inner_stores(self) -> list[_Branch]:
-        return [
-            b for b in self.walk() if b is not self and _STORE.fullmatch(b.key.rpartition(".")[2])
-        ]
+        return [b for b in self.walk() if b is not self and rules.is_store(b.name)]
+
+    def outside_stores(self) -> Iterator[_Branch]:
+        for branch in self.branches.values():
+            if not rules.is_store(branch.name):
+                yield branch
+                yield from branch.outside_stores()
+
+
+def _is_template(shapes: rules.Shapes, stored: rules.Shapes) -> bool:
+    return (
+        bool(shapes)
+        and shapes.keys() == stored.keys()
+        and all(rules.leading_dims(stored[key], shape) for key, shape in shapes.items())
+    )
 
 
 def _common_start(shapes: list[Shape]) -> Shape:
@@ -65,12 +77,27 @@ def _bias_evidence(shapes: dict[str, Shape]) -> set[Shape]:
     return found
 
 
+def _stale_templates(top: _Branch) -> set[str]:
+    """The keys of the layers, anywhere in the file, that a loss has stacked copies of."""
+    stores = [b.shapes() for b in top.inner_stores() if rules.stack_name(b.name) != b.name]
+    layers = {branch.key: branch.shapes() for branch in top.outside_stores()} if stores else {}
+    return {
+        key
+        for key, shapes in layers.items()
+        if shapes not in stores and any(_is_template(shapes, stored) for stored in stores)
+    }
+
+
 class TreeBuilder:
+    """Makes the nodes for a file's entries."""
+
     def __init__(self, entries: Entries, agents: int | None) -> None:
         self.entries, self.agents = entries, agents
         self.notes: list[Note] = []
         self.used_agents = False
         self._walk = Walk()
+        self._stale: set[str] = set()
+        load_integrations()
 
     def build(self) -> Node:
         top = _Branch("")
@@ -80,6 +107,7 @@ class TreeBuilder:
             for step in steps:
                 branch = branch.branches.setdefault(step, _Branch(join_path(branch.key, step)))
             branch.tensors[name] = tensor
+        self._stale = _stale_templates(top)
         return self._add(None, "", "", top, 0, "param")
 
     def _add(
@@ -92,12 +120,12 @@ class TreeBuilder:
         role: Role,
     ) -> Node:
         """``known`` is the number of leading dimensions that enclosing stacks account for."""
-        stack_shape, doubt = self._lead(
+        stack_shape, doubt = self._stack_shape(
             stored_as, branch, known, in_stack=bool(parent and parent.stacks)
         )
         stacks = self._stacks(stored_as, stack_shape)
-        if stacks and stored_as in _AGENT_STORES and name == stored_as:
-            name = AGENT_NETWORKS
+        if stacks and name == stored_as:
+            name = rules.agents_name(stored_as) or name
         top = node = self._walk.add_node(parent, name or ("_" if parent else ""))
         for stack in stacks:
             node.container, node.stack = "ModuleList", stack
@@ -116,34 +144,31 @@ class TreeBuilder:
 
     def _fill(self, node: Node, branch: _Branch, known: int, role: Role) -> None:
         axes = tuple(stack.shared_by is None for stack in node.stacks)
-        in_a_loss = node.name == "_value_estimator" or any(
-            n.endswith("_params") for n in branch.branches
-        )
+        siblings = branch.tensors.keys() | branch.branches.keys()
         for name, tensor in branch.tensors.items():
-            is_setting = (
-                in_a_loss
-                and not is_lazy(tensor)
-                and not tensor.dim()
-                and not name.startswith("log_alpha")
-            )
-            is_number = tensor.is_floating_point() or tensor.is_complex() or "weight" in name
-            is_buffer = (
-                is_setting or _BUFFER.fullmatch(name) or not (is_number or tensor.is_quantized)
+            shape = None if is_lazy(tensor) else tuple(tensor.shape)
+            is_number = tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized
+            is_buffer = rules.is_buffer(name, shape, node.name, siblings) or not (
+                is_number or "weight" in name
             )
             if not is_lazy(tensor) and (tensor.is_floating_point() or tensor.is_complex()):
                 tensor = tensor.detach().requires_grad_()
             node.slots.append(Slot(node, name, tensor, "buffer" if is_buffer else role, axes))
         templates = self._templates(node, branch)
+        stores = [name for name in branch.branches if rules.agents_name(name)]
         for stored_as, child in branch.branches.items():
-            is_emptied = stored_as.startswith("_empty_") and "params" in branch.branches
-            if is_emptied or stored_as in templates.values():
+            if stored_as in templates.values() or any(rules.is_pair(s, stored_as) for s in stores):
                 continue
-            name = templates.get(stored_as, stored_as.removesuffix("_params"))
+            if child.key in self._stale:
+                self._note_template(node, stored_as, "a stack")
+                continue
+            name = templates.get(stored_as, rules.stack_name(stored_as))
             name = stored_as if name in branch.branches and stored_as not in templates else name
-            online = (b for n, b in branch.branches.items() if not says_target(n))
-            is_target = says_target(stored_as) and any(b.shapes() == child.shapes() for b in online)
-            is_target = is_target and (
-                bool(_STORE.fullmatch(stored_as) or child.inner_stores()) or role == "target"
+            online = (b.shapes() for n, b in branch.branches.items() if not rules.says_target(n))
+            is_target = (
+                rules.says_target(stored_as)
+                and (rules.is_store(stored_as) or bool(child.inner_stores()) or role == "target")
+                and rules.is_target(stored_as, child.shapes(), online)
             )
             top = self._add(node, name, stored_as, child, known, "target" if is_target else role)
             top.tags += (TARGET,) if is_target else ()
@@ -151,31 +176,25 @@ class TreeBuilder:
     def _templates(self, node: Node, branch: _Branch) -> dict[str, str]:
         """For each store, the sibling that was saved with it although it is only its template."""
         found: dict[str, str] = {}
-        for store_name, store in branch.branches.items():
-            stacked = store.shapes() if _STORE.fullmatch(store_name) else {}
-            for name, other in branch.branches.items() if stacked else ():
-                own = other.shapes()
-                if (
-                    own.keys() == stacked.keys()
-                    and not _STORE.fullmatch(name)
-                    and name not in found.values()
-                    and all(
-                        len(stacked[key]) > len(shape)
-                        and stacked[key][len(stacked[key]) - len(shape) :] == shape
-                        for key, shape in own.items()
-                    )
-                ):
-                    found[store_name] = name
-                    message = (
-                        f"the file also holds the template of {store_name}, which is not counted."
-                    )
-                    self.notes.append(Note("unused-template", join_path(node.path, name), message))
+        for store in filter(rules.is_store, branch.branches):
+            stored = branch.branches[store].shapes()
+            for name, other in branch.branches.items():
+                is_free = not rules.is_store(name) and name not in found.values()
+                if is_free and _is_template(other.shapes(), stored):
+                    found[store] = name
+                    self._note_template(node, name, store)
                     break
         return found
 
-    def _lead(self, name: str, branch: _Branch, known: int, in_stack: bool) -> tuple[Shape, str]:
+    def _note_template(self, node: Node, name: str, store: str) -> None:
+        message = f"the file also holds the template of {store}, which is not counted."
+        self.notes.append(Note("unused-template", join_path(node.path, name), message))
+
+    def _stack_shape(
+        self, name: str, branch: _Branch, known: int, in_stack: bool
+    ) -> tuple[Shape, str]:
         """The stack dimensions that this branch adds, and any doubt about them."""
-        is_store = bool(_STORE.fullmatch(name)) or not branch.key
+        is_store = rules.is_store(name) or not branch.key
         if in_stack and not is_store:
             return (), ""
         shapes = {key: shape[known:] for key, shape in branch.shapes().items()}
@@ -193,7 +212,7 @@ class TreeBuilder:
         if branch.inner_stores():
             return (
                 self._outer_part(name, stack_shape, recorded is not None)
-                if _STORE.fullmatch(name)
+                if rules.is_store(name)
                 else ((), "")
             )
         if evidence or not is_store or recorded is not None:
@@ -220,7 +239,7 @@ class TreeBuilder:
             return stack_shape[:1], ""
         if self.agents is not None:
             return (() if stack_shape == (self.agents,) else stack_shape), ""
-        if "qvalue" in name:
+        if rules.is_usually_stacked(name):
             return (
                 stack_shape,
                 f"read as {stack_shape[0]} critics, but they could be agents; agents= settles it.",
@@ -228,13 +247,8 @@ class TreeBuilder:
         return (), ""
 
     def _stacks(self, name: str, stack_shape: Shape) -> tuple[Stack, ...]:
-        stacks = stacks_for(name, stack_shape)
-        if self.agents is None:
-            return stacks
-        if stack_shape[-1:] == (self.agents,) and stacks[-1].noun == "members":
-            self.used_agents = True
-            return (*stacks[:-1], Stack(self.agents, "agents"))
-        if not stack_shape and name in _AGENT_STORES:
-            self.used_agents = True
-            return (Stack(1, "agents", self.agents),)
-        return stacks
+        stacks = rules.stacks_for(name, stack_shape)
+        may_be_shared = rules.agents_name(name) is not None
+        named = self.agents and rules.as_agents(stacks, self.agents, may_be_shared)
+        self.used_agents |= bool(named)
+        return named or stacks

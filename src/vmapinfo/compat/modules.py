@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import repeat
 from typing import Any
 
@@ -21,6 +21,11 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     state = module.__dict__.copy()
     deque(map(state.pop, MODULE_TABLES, repeat(None)), 0)  # a loop that runs in C
     return state
+
+
+def is_layer(value: object) -> bool:
+    """A module other than TensorDictParams, which is a store."""
+    return isinstance(value, nn.Module) and "_param_td" not in value.__dict__
 
 
 def wrapped_child(module: nn.Module) -> str | None:
@@ -49,15 +54,20 @@ def packed_weights(module: nn.Module) -> dict[str, Tensor] | None:
     return {name: tensor for name, tensor in named.items() if tensor is not None}
 
 
-def registered_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Like named_modules, which users' attributes and TensorDictParams can break."""
+def registered_modules(
+    root: nn.Module, skip: Container[int] = ()
+) -> Iterator[tuple[str, nn.Module]]:
+    """Like named_modules, which users' attributes and TensorDictParams can break.
+
+    A name ends in a dot. Modules whose ids are in ``skip`` are left out with all below them.
+    """
     seen = {id(root)}
     yield "", root
     pending = [("", iter(root._modules.items()))]
     while pending:
         prefix, children = pending[-1]
         for name, child in children:
-            if child is not None and id(child) not in seen:
+            if child is not None and id(child) not in seen and id(child) not in skip:
                 seen.add(id(child))
                 yield f"{prefix}{name}.", child
                 pending.append((f"{prefix}{name}.", iter(child._modules.items())))

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from vmapinfo.compat.extensible import Extensible
+
 
 def is_instance(value: object, module: str, name: str) -> bool:
     """isinstance against a class of a package that may not have been imported."""
@@ -48,10 +50,9 @@ def tensordict_leaves(td: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]
             yield from tensordict_leaves(value, f"{prefix}{key}.")
 
 
+@Extensible
 def tensordict_resets(value: object) -> dict[str, Any]:
-    """Fresh values for the caches of a TensorDict or a loss, which a copy must not inherit."""
-    if is_instance(value, "torchrl.objectives", "LossModule"):
-        return {"_cache": {}}
+    """Fresh values for caches of and about TensorDicts, which a copy must not inherit."""
     state = vars(value) if is_tensordict(value) else {}
     fresh: dict[str, Any] = {"_cache": None, "_last_op": None, "__lock_parents_weakrefs": []}
     return {name: value for name, value in fresh.items() if name in state}

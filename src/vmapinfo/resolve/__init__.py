@@ -2,60 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torch import Tensor, nn
 
+from vmapinfo.compat.modules import registered_modules
 from vmapinfo.resolve import ledger
 from vmapinfo.resolve.loose import LooseStack
-from vmapinfo.resolve.node import Resolved
+from vmapinfo.resolve.node import Node, Resolved
 from vmapinfo.resolve.notes import counting_notes
+from vmapinfo.resolve.omissions import Omissions
 from vmapinfo.resolve.registry import bindings_of
-from vmapinfo.resolve.roles import drop_viewed, settle
+from vmapinfo.resolve.roles import mark_targets
 from vmapinfo.resolve.unregistered import add_unregistered
 from vmapinfo.resolve.walk import MAX_MODULES, Walk, too_many_modules
 
 
 def resolve(model: nn.Module, in_use: Sequence[Tensor] = ()) -> Resolved:
+    """The model's tree, as if each stack were a ModuleList, with every weight counted once."""
     registered = registered_parameters(model)
     listed = len(registered)
-    walk = Walk({id(tensor) for tensor in in_use})
-    if isinstance(model, LooseStack):
-        (binding,) = bindings_of(model, [])
-        root = walk.add_binding(None, binding)
-        # The caller holds these weights, and knows that the template's own are not used.
-        registered = {id(s.tensor): s.tensor for s in root.all_slots() if s.role == "param"}
-    else:
-        root = walk.add_node(None, "", model)
-        walk.visit(root)
-    add_unregistered(walk, root)
-    settle(walk, root)
-    nodes = list(root.walk())
+    walk, nodes = _lay_out(model, in_use)
+    omissions = Omissions(walk, nodes)
+    if omissions.paths:
+        nodes = _lay_out(model, in_use, omissions.paths)[1]
+    for node in nodes if omissions.tags else ():
+        node.tags += omissions.tags.get(node.path, ())
     slots = [slot for node in nodes for slot in node.slots]
-    ledger.count(slots)
     shown = {id(slot.tensor) for slot in slots}
-    if walk.plugged:
-        slots = drop_viewed(slots)
-    unused = {id(t): (node, t) for node, t in reversed(walk.displaced) if id(t) not in shown}
-    displaced = list(reversed(unused.values()))
-    notes = counting_notes(nodes, slots, registered, [] if root.binding else displaced)
-    return Resolved(root, nodes, slots, notes, listed, walk.presumed_unused, in_use)
+    unused = {id(t): (n, t) for n, t in reversed(walk.template_weights) if id(t) not in shown}
+    if isinstance(model, LooseStack):
+        # The caller holds these weights, and knows that the template's own are not used.
+        registered, unused = {id(s.tensor): s.tensor for s in slots if s.role == "param"}, {}
+    notes = counting_notes(nodes, slots, registered, list(reversed(unused.values())))
+    return Resolved(nodes[0], nodes, slots, notes, listed, walk.presumed_unused, in_use)
+
+
+def _lay_out(
+    model: nn.Module, in_use: Sequence[Tensor], omitted: Collection[str] = ()
+) -> tuple[Walk, list[Node]]:
+    walk = Walk({id(tensor) for tensor in in_use}, omitted)
+    if isinstance(model, LooseStack):
+        root = walk.add_binding(None, *bindings_of(model, []))
+    else:
+        walk.visit(root := walk.add_node(None, "", model))
+    add_unregistered(walk, root)
+    nodes = list(root.walk())
+    mark_targets(nodes)
+    ledger.count([slot for node in nodes for slot in node.slots])
+    return walk, nodes
 
 
 def registered_parameters(model: nn.Module) -> dict[int, Tensor]:
     """What ``model.parameters()`` lists. Also refuses an oversized model before any real work."""
     found: dict[int, Tensor] = {}
-    seen = {id(model)}
-    pending = [model]
-    while pending:
-        module = pending.pop()
+    for count, (_, module) in enumerate(registered_modules(model)):
+        if count == MAX_MODULES:
+            raise too_many_modules()
         for parameter in module._parameters.values():
             if parameter is not None:
                 found[id(parameter)] = parameter
-        for child in module._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                pending.append(child)
-        if len(seen) > MAX_MODULES:
-            raise too_many_modules()
     return found

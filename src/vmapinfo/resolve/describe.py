@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from vmapinfo.compat.extensible import Extensible
 from vmapinfo.compat.tensordicts import is_instance
 from vmapinfo.layer import Shape
 
@@ -54,9 +55,15 @@ def is_tensordict_module(module: nn.Module) -> bool:
     return is_instance(module, "tensordict.nn", "TensorDictModuleBase")
 
 
+@Extensible
+def has_varying_keys(module: nn.Module) -> bool:
+    """Whether its keys depend on its options and on the data, as a loss's do."""
+    return False
+
+
 def tensordict_keys(module: nn.Module) -> tuple[list[Any], list[Any]]:
-    """in_keys and out_keys, where they are fixed. A loss's depend on its options, and are many."""
-    if not is_tensordict_module(module) or is_instance(module, "torchrl.objectives", "LossModule"):
+    """in_keys and out_keys, where they are fixed."""
+    if not is_tensordict_module(module) or has_varying_keys(module):
         return [], []
     try:
         probe = object.__new__(type(module))  # these properties may cache what they work out

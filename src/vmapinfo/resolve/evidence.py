@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import FunctionType
 
 from torch import nn
+
+from vmapinfo.compat.closures import names_in, used_globals
 
 _SWAPPING = frozenset({"to_module", "functional_call", "make_functional"})
 # Base classes whose own code says nothing about a subclass.
@@ -30,16 +31,7 @@ def swaps_weights(module: nn.Module) -> bool:
 def _mentions_swapping(function: object, depth: int) -> bool:
     if not isinstance(function, FunctionType):
         return False
-    names = set(_names(function.__code__))
-    if names & _SWAPPING:
+    if not _SWAPPING.isdisjoint(names_in(function.__code__)):
         return True
-    helpers = [function.__globals__.get(name) for name in names]
-    helpers.append(function.__dict__.get("__wrapped__"))
+    helpers = [*used_globals(function).values(), vars(function).get("__wrapped__")]
     return depth > 0 and any(_mentions_swapping(helper, depth - 1) for helper in helpers)
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)

@@ -51,12 +51,12 @@ class Scope:
 
     parent: Scope | None
     binding: Binding
-    by_place: dict[tuple[int, str], StoredTensor] = field(default_factory=dict)
+    by_name: dict[tuple[int, str], StoredTensor] = field(default_factory=dict)  # with a layer's id
     by_identity: dict[int, StoredTensor] = field(default_factory=dict)
 
-    def lookup(self, tensor: Tensor, place: tuple[int, str] | None = None) -> StoredTensor | None:
-        found = (place and self.by_place.get(place)) or self.by_identity.get(id(tensor))
-        if found is None and self.parent and (outer := self.parent.lookup(tensor, place)):
+    def lookup(self, tensor: Tensor, name: tuple[int, str] | None = None) -> StoredTensor | None:
+        found = (name and self.by_name.get(name)) or self.by_identity.get(id(tensor))
+        if found is None and self.parent and (outer := self.parent.lookup(tensor, name)):
             return outer._replace(axes=outer.axes + (False,) * len(self.binding.stacks))
         return found
 

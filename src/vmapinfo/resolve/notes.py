@@ -27,13 +27,13 @@ def counting_notes(
     nodes: list[Node],
     slots: list[Slot],
     registered: dict[int, Tensor],
-    displaced: list[tuple[Node, Tensor]],
+    template_weights: list[tuple[Node, Tensor]],
 ) -> list[Note]:
     """``registered`` is what ``parameters()`` lists, by id."""
     reasons = [
         *lazy_notes(slots),
         *_missed_by_parameters(slots, registered),
-        *_templates(displaced, registered),
+        *_templates(template_weights, registered),
         *tie_notes(nodes),
         *_registered_non_params(slots, registered),
     ]
@@ -104,11 +104,11 @@ def _missed_by_parameters(slots: list[Slot], registered: dict[int, Tensor]) -> I
 
 
 def _templates(
-    displaced: list[tuple[Node, Tensor]], registered: dict[int, Tensor]
+    template_weights: list[tuple[Node, Tensor]], registered: dict[int, Tensor]
 ) -> Iterator[Note]:
     listed: dict[Node, int] = defaultdict(int)
     stale: dict[Node, int] = defaultdict(int)
-    for node, tensor in displaced:
+    for node, tensor in template_weights:
         if id(tensor) in registered:
             listed[node] += 0 if is_lazy(tensor) else tensor.numel()
         elif is_trained_kind(tensor) and not (tensor.is_meta or is_lazy(tensor)) and node.stack:

@@ -7,15 +7,16 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from vmapinfo.compat.extensible import Extensible
 from vmapinfo.errors import UnfitError
-from vmapinfo.resolve.holdings import Held
+from vmapinfo.resolve.attributes import Attribute
 from vmapinfo.resolve.loose import LooseStack
-from vmapinfo.resolve.multi_agent import name_agents
 from vmapinfo.resolve.node import Binding
-from vmapinfo.resolve.structural import find_bindings, stacks_for
+from vmapinfo.resolve.rules import stacks_for
+from vmapinfo.resolve.structural import find_bindings
 from vmapinfo.resolve.template import batch_size_of, fit, flatten_weights
 
-Resolver = Callable[[Any, list[Held]], list[Binding]]
+Resolver = Callable[[Any, list[Attribute]], list[Binding]]
 UserResolver = TypeVar("UserResolver", bound=Callable[[Any], Any])
 
 _RESOLVERS: dict[type, Resolver] = {nn.Module: find_bindings}
@@ -46,11 +47,16 @@ def has_resolver(module: nn.Module) -> bool:
     return len(_RESOLVERS.keys() & type(module).__mro__) > 1
 
 
-def bindings_of(module: nn.Module, held: list[Held]) -> list[Binding]:
+@Extensible
+def name_members(owner: nn.Module, bindings: list[Binding]) -> None:
+    """Lets a library's conventions say what the members of the owner's stacks are."""
+
+
+def bindings_of(module: nn.Module, attributes: list[Attribute]) -> list[Binding]:
     resolver = next(_RESOLVERS[cls] for cls in type(module).__mro__ if cls in _RESOLVERS)
-    bindings = resolver(module, held)
+    bindings = resolver(module, attributes)
     if bindings:
-        name_agents(module, bindings)
+        name_members(module, bindings)
     return bindings
 
 

@@ -9,11 +9,11 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from vmapinfo.compat.modules import registered_modules
+from vmapinfo.compat.modules import is_layer, registered_modules
 from vmapinfo.compat.tensordicts import is_tensordict
 from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.layer import Shape
-from vmapinfo.resolve.holdings import Held, is_layer
+from vmapinfo.resolve.attributes import Attribute
 from vmapinfo.resolve.template import (
     ModuleTensor,
     attribute_tensors,
@@ -21,16 +21,11 @@ from vmapinfo.resolve.template import (
     find_tensor,
     flatten_weights,
     own_tensors,
-    places,
+    template_tensors,
 )
 
 _PARAMETER_CONTAINERS = (nn.ParameterDict, nn.ParameterList)
-_TARGET_WORD = re.compile(r"(?<![a-z])(target|targ|tgt)(?![a-z])|Target")
 _SEPARATORS = re.compile(r"[\W_]dot[\W_]|[\W_]", re.IGNORECASE)
-
-
-def says_target(name: str) -> bool:
-    return _TARGET_WORD.search(name) is not None
 
 
 @dataclass(eq=False)
@@ -42,8 +37,8 @@ class Candidate:
     registered: bool
 
     @cached_property
-    def places(self) -> dict[str, ModuleTensor]:
-        return places(self.module)
+    def tensors(self) -> dict[str, ModuleTensor]:
+        return template_tensors(self.module)
 
     @cached_property
     def first_weight(self) -> ModuleTensor | None:
@@ -58,8 +53,8 @@ class Candidate:
     @cached_property
     def keys_by_spelling(self) -> dict[str, str]:
         """Names without their separators, which ParameterDict and register_buffer force out."""
-        spelled = {_SEPARATORS.sub("", key): key for key in self.places}
-        return spelled if len(spelled) == len(self.places) else {}
+        spelled = {_SEPARATORS.sub("", key): key for key in self.tensors}
+        return spelled if len(spelled) == len(self.tensors) else {}
 
 
 @dataclass(eq=False)
@@ -81,9 +76,9 @@ class Store:
         return any(is_lazy(t) or t.dim() > rank for t in self.tensors.values())
 
     def named_for(self, candidate: Candidate, kind: str = "param") -> dict[str, Tensor] | None:
-        """The tensors under the candidate's names, or None if some have no place there."""
+        """The tensors under the candidate's names, or None if some have none there."""
         if self.keyed == "order":
-            keys = [key for key, place in candidate.places.items() if place.kind == kind]
+            keys = [key for key, own in candidate.tensors.items() if own.kind == kind]
             same_length = len(keys) == len(self.tensors)
             return dict(zip(keys, self.tensors.values(), strict=True)) if same_length else None
         named = {}
@@ -97,16 +92,16 @@ class Store:
         return named or (None if self.tensors else {})
 
 
-def stores_of(module: nn.Module, held: list[Held]) -> list[Store]:
+def stores_of(module: nn.Module, attributes: list[Attribute]) -> list[Store]:
     found = []
     for name, child in module._modules.items():
         if isinstance(child, _PARAMETER_CONTAINERS):
-            tensors = {place.name: place.tensor for place in own_tensors(child)}
+            tensors = {own.name: own.tensor for own in own_tensors(child)}
             by_name = isinstance(child, nn.ParameterDict)
             found.append(Store(name, child, tensors, "name" if by_name else "order"))
         elif child is not None and not is_layer(child):
             found.append(Store(name, child, flatten_weights(child), "name", batch_size_of(child)))
-    for item in (part for top in held for part in top.walk()):
+    for item in (part for top in attributes for part in top.walk()):
         name, value = "_".join(item.names), item.value
         if is_tensordict(value):
             found.append(Store(name, value, flatten_weights(value), "name", batch_size_of(value)))
@@ -115,22 +110,22 @@ def stores_of(module: nn.Module, held: list[Held]) -> list[Store]:
         elif item.parts and all(isinstance(part.value, Tensor) for part in item.parts):
             tensors = {part.names[-1]: part.value for part in item.parts}
             found.append(Store(name, value, tensors, "order"))
-    if own := {p.name: p.tensor for p in own_tensors(module)}:
-        found.append(Store("", None, own, "own"))
+    if tensors := {own.name: own.tensor for own in own_tensors(module)}:
+        found.append(Store("", None, tensors, "own"))
     return found
 
 
-def _only_tensors(item: Held) -> bool:
+def _only_tensors(item: Attribute) -> bool:
     return all(isinstance(part.value, (Tensor, dict)) for part in item.walk())
 
 
-def candidates_of(module: nn.Module, held: list[Held]) -> list[Candidate]:
+def candidates_of(module: nn.Module, attributes: list[Attribute]) -> list[Candidate]:
     found = {
         id(child): Candidate(name, child, True)
         for name, child in module._modules.items()
         if child is not None and _may_be_template(child)
     }
-    for item in (part for top in held for part in top.walk()):
+    for item in (part for top in attributes for part in top.walk()):
         if item.value is not module and _may_be_template(item.value):
             name = "_".join(step for step in item.names if not step.isdecimal())
             found.setdefault(id(item.value), Candidate(name.replace(".", "_"), item.value, False))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,18 +11,19 @@ from torch import Tensor, nn
 from vmapinfo.compat.tensordicts import is_tensordict
 from vmapinfo.compat.tensors import storage_id
 from vmapinfo.errors import UnfitError
-from vmapinfo.layer import Shape, Stack
+from vmapinfo.layer import Shape
+from vmapinfo.resolve.attributes import Attribute
 from vmapinfo.resolve.evidence import swaps_weights
-from vmapinfo.resolve.holdings import Held
 from vmapinfo.resolve.node import Binding
-from vmapinfo.resolve.stores import Candidate, Store, candidates_of, says_target, stores_of
+from vmapinfo.resolve.rules import is_pair, says_target, stack_name, stacks_for
+from vmapinfo.resolve.stores import Candidate, Store, candidates_of, stores_of
 from vmapinfo.resolve.template import ModuleTensor, find_tensor, left_out, stack_dims
-
-_CRITIC = re.compile(r"critic|value|(?<![a-z])qs?(?![a-z])|qnet", re.IGNORECASE)
 
 
 @dataclass(eq=False)
 class _Match:
+    """A store that fits a candidate. An emptied candidate has meta tensors for weights."""
+
     store: Store
     candidate: Candidate
     weights: dict[str, Tensor]
@@ -32,18 +32,11 @@ class _Match:
     presumed: bool = False
 
 
-def stacks_for(name: str, stack_shape: Shape) -> tuple[Stack, ...]:
-    noun = "critics" if _CRITIC.search(name) else "members"
-    return tuple(
-        Stack(size, noun if level == 0 else "members") for level, size in enumerate(stack_shape)
-    )
-
-
-def find_bindings(owner: nn.Module, held: list[Held]) -> list[Binding]:
-    stores = stores_of(owner, held) if held or owner._modules else []
+def find_bindings(owner: nn.Module, attributes: list[Attribute]) -> list[Binding]:
+    stores = stores_of(owner, attributes) if attributes or owner._modules else []
     if not stores:
         return []
-    candidates = candidates_of(owner, held)
+    candidates = candidates_of(owner, attributes)
     swaps = functools.cache(lambda: swaps_weights(owner))
     likely: list[Candidate] | None = None
     bindings: list[Binding] = []
@@ -68,15 +61,9 @@ def find_bindings(owner: nn.Module, held: list[Held]) -> list[Binding]:
     return bindings
 
 
-def _names_link(store: Store, candidate: Candidate) -> bool:
-    name = candidate.name
-    in_a_loss = store.name in (f"{name}_params", f"target_{name}_params")
-    return in_a_loss or (store.name == "params" and name.startswith("_empty"))
-
-
 def _match(store: Store, candidate: Candidate, swaps: Callable[[], bool]) -> _Match | None:
     weights = store.named_for(candidate)
-    if weights is None or not (weights or _names_link(store, candidate)):
+    if weights is None or not (weights or is_pair(store.name, candidate.name)):
         return None
     template = candidate.module
     try:
@@ -84,41 +71,39 @@ def _match(store: Store, candidate: Candidate, swaps: Callable[[], bool]) -> _Ma
     except UnfitError:
         return None
     filled = [
-        (place, tensor) for key, tensor in weights.items() if (place := find_tensor(template, key))
+        (own, tensor) for key, tensor in weights.items() if (own := find_tensor(template, key))
     ]
-    emptied = any(_is_emptied(place, tensor) for place, tensor in filled)
-    taken = {id(place.tensor) for place, _ in filled}
+    emptied = any(_is_emptied(own, tensor) for own, tensor in filled)
+    taken = {id(own.tensor) for own, _ in filled}
     missing = [
-        p for p in candidate.places.values() if p.kind != "buffer" and id(p.tensor) not in taken
+        p for p in candidate.tensors.values() if p.kind != "buffer" and id(p.tensor) not in taken
     ]
     # An emptied template may keep real layers that all members share.
-    if missing and not (emptied and not any(place.tensor.is_meta for place in missing)):
+    if missing and not (emptied and not any(own.tensor.is_meta for own in missing)):
         return None
     match = _Match(store, candidate, weights, stack_shape, emptied)
     if store.keyed != "name" and not stack_shape:
         return None
-    if emptied or _names_link(store, candidate):
+    if emptied or is_pair(store.name, candidate.name):
         return match
-    if all(place.kind == "buffer" for place, _ in filled):
+    if all(own.kind == "buffer" for own, _ in filled):
         return None
-    if all(place.tensor is tensor for place, tensor in filled):
+    if all(own.tensor is tensor for own, tensor in filled):
         return match if is_tensordict(store.holder) else None
-    if (
-        not stack_shape
-    ):  # a second set of one model's weights: a snapshot, unless it is named a target
+    if not stack_shape:  # a second set of the weights: a snapshot, unless it is named a target
         return match if says_target(store.name) else None
     hidden_template = not candidate.registered and store.keyed == "name"
     match.presumed = True
     return match if hidden_template or swaps() else None
 
 
-def _is_emptied(place: ModuleTensor, stored: Tensor) -> bool:
-    return place.tensor.is_meta and (place.kind == "attribute" or not stored.is_meta)
+def _is_emptied(own: ModuleTensor, stored: Tensor) -> bool:
+    return own.tensor.is_meta and (own.kind == "attribute" or not stored.is_meta)
 
 
 def _is_alias(store: Store, binding: Binding, matches: list[_Match]) -> bool:
     """Whether a store only views, detached or not, weights that the template already runs with."""
-    best = next((m for m in matches if _names_link(store, m.candidate)), None)
+    best = next((m for m in matches if is_pair(store.name, m.candidate.name)), None)
     return any(
         match.candidate.module is binding.template
         and match.weights.keys() == binding.weights.keys()
@@ -127,7 +112,7 @@ def _is_alias(store: Store, binding: Binding, matches: list[_Match]) -> bool:
             for key, tensor in match.weights.items()
         )
         for match in ([best] if best else matches)
-    ) and not (best and not store.name.startswith("target_"))
+    ) and not (best and not says_target(store.name))
 
 
 def _bind(matches: list[_Match], earlier: list[Binding]) -> Binding:
@@ -138,7 +123,7 @@ def _bind(matches: list[_Match], earlier: list[Binding]) -> Binding:
         candidate = match.candidate
         shared_words = set(candidate.name.split("_")) & set(store.name.split("_")) - {""}
         return (
-            _names_link(store, candidate),
+            is_pair(store.name, candidate.name),
             match.emptied,
             says_target(candidate.name) == says_target(store.name),
             len(shared_words),
@@ -152,7 +137,7 @@ def _bind(matches: list[_Match], earlier: list[Binding]) -> Binding:
     if says_target(store.name) and not says_target(name):
         name = f"target_{name.lstrip('_')}"
     elif second_use:
-        name = store.name.removesuffix("_params") or name
+        name = stack_name(store.name) or name
     replaced: list[object] = [store.holder]
     # A target borrows its template, which may be a working layer.
     if best.emptied or best.stack_shape or not says_target(store.name):

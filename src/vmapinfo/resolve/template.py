@@ -7,18 +7,18 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from vmapinfo.compat.modules import own_attributes, registered_modules
+from vmapinfo.compat.modules import is_layer, own_attributes, registered_modules
 from vmapinfo.compat.tensordicts import is_tensordict, tensordict_leaves
 from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.errors import UnfitError
 from vmapinfo.layer import Shape
-from vmapinfo.resolve.holdings import is_layer
+from vmapinfo.resolve.rules import leading_dims
 
 Kind = Literal["param", "buffer", "attribute"]
 
 
 class ModuleTensor(NamedTuple):
-    """Where a template keeps a tensor. An emptied template keeps meta tensors as attributes."""
+    """A tensor, and where a module keeps it. An emptied template has meta attributes."""
 
     holder: nn.Module
     name: str
@@ -44,7 +44,7 @@ def attribute_tensors(module: nn.Module) -> list[ModuleTensor]:
     ]
 
 
-def places(template: nn.Module) -> dict[str, ModuleTensor]:
+def template_tensors(template: nn.Module) -> dict[str, ModuleTensor]:
     """The tensors that a store for this template would hold, in the order of its parameters."""
     found = {}
     inner_stack = None
@@ -56,12 +56,12 @@ def places(template: nn.Module) -> dict[str, ModuleTensor]:
             inner_stack = prefix
         own = list(own_tensors(module))
         if inner_stack is None and not (own and own[0].kind == "param"):
-            own += [place for place in attribute_tensors(module) if place.tensor.is_meta]
+            own += [entry for entry in attribute_tensors(module) if entry.tensor.is_meta]
             # Weight norm and pruning compute "weight" from the stored "weight_v" or "weight_orig".
             computed = {p.name.rpartition("_")[0] for p in own if p.name.endswith(("_v", "_orig"))}
-            own = [place for place in own if place.name not in computed]
-        for place in own:
-            found[prefix + place.name] = place
+            own = [entry for entry in own if entry.name not in computed]
+        for entry in own:
+            found[prefix + entry.name] = entry
     return found
 
 
@@ -118,20 +118,19 @@ def stack_dims(template: nn.Module, weights: Mapping[str, Tensor], batch_size: S
     stack_shape: Shape | None = None
     first = ""
     for key, stacked in weights.items():
-        place = find_tensor(template, key)
-        if place is None:
-            known = ", ".join(list(places(template))[:6]) or "none"
+        entry = find_tensor(template, key)
+        if entry is None:
+            known = ", ".join(list(template_tensors(template))[:6]) or "none"
             raise UnfitError(f"{key!r} is not a weight of the template, whose weights are: {known}")
-        if is_lazy(stacked) or _has_no_shape(place.tensor):
+        if is_lazy(stacked) or _has_no_shape(entry.tensor):
             continue
-        shape, own = tuple(stacked.shape), tuple(place.tensor.shape)
-        extra = len(shape) - len(own)
-        if extra < 0 or shape[extra:] != own:
+        shape, own = tuple(stacked.shape), tuple(entry.tensor.shape)
+        if (extra := leading_dims(shape, own)) is None:
             raise UnfitError(
                 f"{key!r} has shape {list(shape)}, which does not end in the template's {list(own)}"
             )
         # Equal shapes under a batch size: the template holds the stacked tensors themselves.
-        dims = shape[:extra] or batch_size
+        dims = extra or batch_size
         if stack_shape is not None and dims != stack_shape:
             raise UnfitError(
                 f"{key!r} has stack dimensions {list(dims)}, but {first!r} has {list(stack_shape)}"
@@ -147,15 +146,15 @@ def _has_no_shape(tensor: Tensor) -> bool:
 
 
 def left_out(template: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, ModuleTensor]:
-    """The template's places that these weights do not fill."""
-    filled = {id(place.tensor) for key in weights if (place := find_tensor(template, key))}
-    return {key: p for key, p in places(template).items() if id(p.tensor) not in filled}
+    """The template's tensors that these weights do not fill."""
+    filled = {id(entry.tensor) for key in weights if (entry := find_tensor(template, key))}
+    return {key: p for key, p in template_tensors(template).items() if id(p.tensor) not in filled}
 
 
 def fit(template: nn.Module, weights: Mapping[str, Tensor], batch_size: Shape = ()) -> Shape:
     """The stack dimensions of weights that must fill all of the template's parameters."""
     stack_shape = stack_dims(template, weights, batch_size)
-    for key, place in left_out(template, weights).items():
-        if place.kind != "buffer":
+    for key, entry in left_out(template, weights).items():
+        if entry.kind != "buffer":
             raise UnfitError(f"the template's weight {key!r} is missing")
     return stack_shape

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from vmapinfo.compat.modules import packed_weights, registered_modules
+from vmapinfo.compat.modules import is_layer, packed_weights, registered_modules
 from vmapinfo.compat.tensordicts import is_tensordict, tensordict_leaves
 from vmapinfo.layer import UNREGISTERED
-from vmapinfo.resolve.holdings import Held, holdings, is_layer
+from vmapinfo.resolve.attributes import Attribute, plain_attributes
 from vmapinfo.resolve.node import Node, is_trained_kind
 from vmapinfo.resolve.template import ModuleTensor, own_tensors
 from vmapinfo.resolve.walk import Walk
@@ -20,20 +20,22 @@ def add_unregistered(walk: Walk, root: Node) -> None:
     tensors = (slot.tensor for slot in root.all_slots())
     finder = _Finder(walk, root, has_real_weights=not all(t.is_meta for t in tensors))
     while walk.unexplored:
-        node, held = walk.unexplored.popleft()
-        for item in held:
+        node, attributes = walk.unexplored.popleft()
+        for item in attributes:
             if finder.is_new(item):
                 finder.add(node, item, top=True)
 
 
 class _Finder:
+    """Tells which attributes hold weights that the tree lacks, and adds them."""
+
     def __init__(self, walk: Walk, root: Node, has_real_weights: bool) -> None:
         self.walk = walk
         self.root = root
         self.has_real_weights = has_real_weights
         self.dismissed: set[int] = set()
 
-    def is_new(self, item: Held) -> bool:
+    def is_new(self, item: Attribute) -> bool:
         value = item.value
         if id(value) in self.walk.replaced:
             return False
@@ -48,7 +50,7 @@ class _Finder:
 
     def _is_unseen(self, tensor: Tensor) -> bool:
         is_template = tensor.is_meta and self.has_real_weights
-        return id(tensor) not in self.walk.accounted and not is_template
+        return id(tensor) not in self.walk.seen_tensors and not is_template
 
     def _has_new_weights(self, module: nn.Module) -> bool:
         if id(module) in self.walk.visited or id(module) in self.dismissed:
@@ -56,31 +58,27 @@ class _Finder:
         if any(part is self.root.module for _, part in registered_modules(module)):
             self.dismissed.add(id(module))  # the model's own parent
             return False
-        seen, searched = {id(module)}, set[int]()
+        visited, seen, searched = self.walk.visited, set[int](), set[int]()
         pending = [module]
         while pending:
-            part = pending.pop()
-            loose = [
-                item.value
-                for top in holdings(part, searched)
-                for item in top.walk()
-                if not item.parts
-            ]
-            if (
-                any(self._is_unseen(place.tensor) for place in own_tensors(part))
-                or any(self._is_new_weight(t) for v in loose for t in _tensors(v).values())
-                or packed_weights(part)
-            ):
-                return True
-            for value in (*part._modules.values(), *loose):
-                known = id(value) in seen or id(value) in self.walk.visited
-                if isinstance(value, nn.Module) and not known:
-                    seen.add(id(value))
-                    pending.append(value)
+            for _, part in registered_modules(pending.pop(), visited):
+                if id(part) in seen:
+                    continue
+                seen.add(id(part))
+                attributes = plain_attributes(part, searched)
+                loose = [item.value for top in attributes for item in top.walk() if not item.parts]
+                if (
+                    any(self._is_unseen(own.tensor) for own in own_tensors(part))
+                    or any(self._is_new_weight(t) for v in loose for t in _tensors(v).values())
+                    or packed_weights(part)
+                ):
+                    return True
+                layers = (v for v in loose if isinstance(v, nn.Module))
+                pending += [v for v in layers if id(v) not in visited and id(v) not in seen]
         self.dismissed |= seen
         return False
 
-    def add(self, parent: Node, item: Held, top: bool = False) -> None:
+    def add(self, parent: Node, item: Attribute, top: bool = False) -> None:
         value, name = item.value, item.names[-1]
         if isinstance(value, Tensor):
             if self._is_new_weight(value):
@@ -92,6 +90,8 @@ class _Finder:
             taken = {child.name for child in parent.children}
             while name in taken:
                 name += "_"
+        if self.walk.is_omitted(parent, name):
+            return
         node = self.walk.add_node(parent, name, value if is_layer(value) else None)
         node.tags += (UNREGISTERED,) if top else ()
         if node.module is not None:
@@ -118,5 +118,5 @@ def _tensors(value: object) -> dict[str, Tensor]:
     return dict(tensordict_leaves(value)) if is_tensordict(value) else {}
 
 
-def _holds_only_tensors(item: Held) -> bool:
+def _holds_only_tensors(item: Attribute) -> bool:
     return all(part.parts or isinstance(part.value, Tensor) for part in item.walk())

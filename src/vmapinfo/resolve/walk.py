@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable
 
 from torch import Tensor, nn
 
-from vmapinfo.compat.modules import packed_weights
+from vmapinfo.compat.modules import is_layer, packed_weights
 from vmapinfo.compat.tensordicts import tensordict_leaves
 from vmapinfo.errors import UnfitError
 from vmapinfo.layer import ALL_MEMBERS, RAW_WEIGHTS, Role, Stack, join_path
-from vmapinfo.resolve.holdings import Held, holdings, is_layer
+from vmapinfo.resolve.attributes import Attribute, plain_attributes
 from vmapinfo.resolve.node import Binding, Node, Scope, Slot, StoredTensor, is_trained_kind
 from vmapinfo.resolve.registry import bindings_of, has_resolver
 from vmapinfo.resolve.template import ModuleTensor, attribute_tensors, find_tensor, own_tensors
@@ -27,17 +27,20 @@ def too_many_modules() -> UnfitError:
 
 
 class Walk:
-    def __init__(self, in_use: Collection[int] = ()) -> None:
+    """Visits each module of a model once, and makes a node for it. The sets hold ids."""
+
+    def __init__(self, in_use: Collection[int] = (), omitted: Collection[str] = ()) -> None:
         self.in_use = in_use  # tensors that a run has computed with
+        self.omitted = omitted  # paths of weights and stores to leave out
         self.presumed_unused: list[Tensor] = []
         self.searched: set[int] = set()
-        self.first_places: dict[tuple[int, int], Node] = {}
+        self.first_nodes: dict[tuple[int, int], Node] = {}  # by module and scope
         self.visited: set[int] = set()
-        self.accounted: set[int] = set()  # tensors that are shown, or that a store displaced
+        self.seen_tensors: set[int] = set()
         self.replaced: set[int] = set()  # stores and templates that a binding stands in for
-        self.plugged: set[int] = set()  # stored tensors that found their place in a template
-        self.displaced: list[tuple[Node, Tensor]] = []
-        self.unexplored: deque[tuple[Node, list[Held]]] = deque()
+        self.stored: set[int] = set()  # tensors of stores, which are shown in their templates
+        self.template_weights: list[tuple[Node, Tensor]] = []  # templates' own, unused tensors
+        self.unexplored: deque[tuple[Node, list[Attribute]]] = deque()
 
     def add_node(self, parent: Node | None, name: str, module: nn.Module | None = None) -> Node:
         if parent is None:
@@ -57,7 +60,7 @@ class Walk:
         """Fills in the weights and children of a node whose module is set."""
         module = node.module
         assert module is not None
-        first = self.first_places.setdefault((id(module), id(node.scope)), node)
+        first = self.first_nodes.setdefault((id(module), id(node.scope)), node)
         if first is not node:
             node.first = first
             for slot in first.slots:
@@ -71,18 +74,20 @@ class Walk:
             node.container = "TensorDictParams"
             self.add_raw_weights(node, dict(tensordict_leaves(module)))
             return
-        for place in own_tensors(module):
-            self.add_slot(node, place)
+        for own in own_tensors(module):
+            self.add_slot(node, own)
         if node.scope:
-            for place in attribute_tensors(module):
-                self.add_slot(node, place)
+            for own in attribute_tensors(module):
+                self.add_slot(node, own)
         if packed := packed_weights(module):
             axes = (False,) * len(node.stacks)
             node.slots += [Slot(node, n, t, "param", axes, packed=True) for n, t in packed.items()]
             return
-        held = holdings(module, self.searched)
+        attributes = plain_attributes(module, self.searched)
         bindings = (
-            bindings_of(module, held) if held or module._modules or has_resolver(module) else []
+            bindings_of(module, attributes)
+            if attributes or module._modules or has_resolver(module)
+            else []
         )
         bindings = [
             b
@@ -94,9 +99,16 @@ class Walk:
         else:
             for name, child in module._modules.items():
                 if child is not None:
-                    self.visit(self.add_node(node, name, child))
-        if held:
-            self.unexplored.append((node, held))
+                    self._add_child(node, name, child)
+        if attributes:
+            self.unexplored.append((node, attributes))
+
+    def is_omitted(self, parent: Node, name: str) -> bool:
+        return bool(self.omitted) and join_path(parent.path, name) in self.omitted
+
+    def _add_child(self, parent: Node, name: str, module: nn.Module) -> None:
+        if not self.is_omitted(parent, name):
+            self.visit(self.add_node(parent, name, module))
 
     def presume_unused(self, tensors: Iterable[Tensor]) -> bool:
         """Takes these for a template's own tensors, unless a run has shown otherwise."""
@@ -106,18 +118,20 @@ class Walk:
         self.presumed_unused += tensors
         return True
 
-    def add_slot(self, node: Node, place: ModuleTensor) -> None:
-        tensor, kind, scope = place.tensor, place.kind, node.scope
-        bound = scope and scope.lookup(tensor, (id(place.holder), place.name))
+    def add_slot(self, node: Node, own: ModuleTensor) -> None:
+        tensor, kind, scope = own.tensor, own.kind, node.scope
+        stored = scope and scope.lookup(tensor, (id(own.holder), own.name))
         role: Role
-        if bound:
-            role = "param" if kind == "param" or is_trained_kind(bound.tensor) else "buffer"
-            role = "param" if bound.tensor.requires_grad else role
-            node.slots.append(Slot(node, place.name, bound.tensor, role, bound.axes, bound.key))
+        if self.is_omitted(node, own.name):
+            self.seen_tensors.add(id(tensor))
+        elif stored:
+            role = "param" if kind == "param" or is_trained_kind(stored.tensor) else "buffer"
+            role = "param" if stored.tensor.requires_grad else role
+            node.slots.append(Slot(node, own.name, stored.tensor, role, stored.axes, stored.key))
         elif kind != "attribute" and not (scope and _is_leftover(tensor, scope)):
             role = "param" if kind == "param" else "buffer"
-            node.slots.append(Slot(node, place.name, tensor, role, (False,) * len(node.stacks)))
-            self.accounted.add(id(tensor))
+            node.slots.append(Slot(node, own.name, tensor, role, (False,) * len(node.stacks)))
+            self.seen_tensors.add(id(tensor))
 
     def add_raw_weights(self, node: Node, tensors: dict[str, Tensor]) -> None:
         node.tags += (RAW_WEIGHTS,)
@@ -141,10 +155,10 @@ class Walk:
         waiting = list(bindings)
         for name, child in owner._modules.items():
             if child is not None and id(child) not in replaced:
-                self.visit(self.add_node(node, name, child))
+                self._add_child(node, name, child)
                 continue
             if child is not None and is_layer(child):
-                self._displace(node, child, bindings)
+                self._record_spare_template(node, child, bindings)
             for binding in [
                 b for b in waiting if any(part is child for part in b.replaced if part is not None)
             ]:
@@ -153,11 +167,11 @@ class Walk:
         for binding in waiting:
             self.add_binding(node, binding)
 
-    def _displace(self, node: Node, spare: nn.Module, bindings: list[Binding]) -> None:
+    def _record_spare_template(self, node: Node, spare: nn.Module, bindings: list[Binding]) -> None:
         """Records a registered template that no binding took, since parameters() lists it."""
         if all(binding.template is not spare for binding in bindings):
             stored = {id(t) for binding in bindings for t in binding.weights.values()}
-            self.displaced += [
+            self.template_weights += [
                 (node, t) for t in nn.Module.parameters(spare) if id(t) not in stored
             ]
 
@@ -172,43 +186,45 @@ class Walk:
                 name += "_"
         top = node = self.add_node(owner, name if owner else "")
         top.binding = binding
-        scope, leftovers = self._plug(top, binding)
+        scope, leftovers = self._scope_for(top, binding)
         top.scope = scope
         for stack in binding.stacks:
             node.container, node.stack = "ModuleList", stack
             node = self.add_node(node, ALL_MEMBERS)
         node.module = binding.template
         self.visit(node)
-        for key, bound in leftovers.items():
-            role: Role = "param" if is_trained_kind(bound.tensor) else "buffer"
-            node.slots.append(Slot(node, key, bound.tensor, role, bound.axes, bound.key))
+        for key, stored in leftovers.items():
+            role: Role = "param" if is_trained_kind(stored.tensor) else "buffer"
+            node.slots.append(Slot(node, key, stored.tensor, role, stored.axes, stored.key))
         return top
 
-    def _plug(self, top: Node, binding: Binding) -> tuple[Scope | None, dict[str, StoredTensor]]:
-        """Maps the template's tensors to the stored ones. Also returns those without a place."""
+    def _scope_for(
+        self, top: Node, binding: Binding
+    ) -> tuple[Scope | None, dict[str, StoredTensor]]:
+        """Maps the template's tensors to the stored ones. Also returns those left over."""
         outer = top.scope
         scope = Scope(outer, binding)
         own_axes = _axes(binding.stacks)
         leftovers = {}
         changes_something = bool(binding.stacks)
-        for key, stored in binding.weights.items():
-            place = find_tensor(binding.template, key)
-            assert place is not None
-            found = (outer and outer.lookup(stored)) or StoredTensor(
-                stored, (False,) * len(top.stacks), key
+        for key, tensor in binding.weights.items():
+            own = find_tensor(binding.template, key)
+            assert own is not None
+            found = (outer and outer.lookup(tensor)) or StoredTensor(
+                tensor, (False,) * len(top.stacks), key
             )
-            bound = StoredTensor(found.tensor, found.axes + own_axes, found.key)
+            stored = StoredTensor(found.tensor, found.axes + own_axes, found.key)
             # A layer that the template uses twice is stored twice, and runs with the first entry.
-            taken = scope.by_place.setdefault((id(place.holder), place.name), bound)
-            if taken.tensor is not bound.tensor:
-                leftovers[key] = bound
-            scope.by_identity.setdefault(id(place.tensor), bound)
-            self.accounted.update((id(stored), id(place.tensor)))
-            if place.tensor is not stored:
+            taken = scope.by_name.setdefault((id(own.holder), own.name), stored)
+            if taken.tensor is not stored.tensor:
+                leftovers[key] = stored
+            scope.by_identity.setdefault(id(own.tensor), stored)
+            self.seen_tensors.update((id(tensor), id(own.tensor)))
+            if own.tensor is not tensor:
                 changes_something = True
-                self.displaced.append((top, place.tensor))
-            if place.tensor is not stored or binding.stacks:
-                self.plugged.add(id(stored))
+                self.template_weights.append((top, own.tensor))
+            if own.tensor is not tensor or binding.stacks:
+                self.stored.add(id(tensor))
         return (scope if changes_something else outer), leftovers
 
 

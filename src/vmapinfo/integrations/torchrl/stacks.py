@@ -1,0 +1,103 @@
+"""How TorchRL names its stores, templates, agents and buffers.
+
+The rules go by names, not classes, so they also serve look-alikes and saved files.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from numbers import Integral
+from typing import Any
+
+from torch import nn
+
+from vmapinfo.compat.tensordicts import is_instance, tensordict_resets
+from vmapinfo.layer import CENTRALIZED, DECENTRALIZED, Shape
+from vmapinfo.resolve import describe, rules
+from vmapinfo.resolve.node import Binding
+from vmapinfo.resolve.registry import name_members
+
+AGENT_NETWORKS = "agent_networks"
+
+_STORE = re.compile(r"(.*_)?params(_td)?|_empty_net")
+_BUFFER = re.compile(
+    r"(weight|bias)_epsilon|running_mean_sq|(min|max)_action|(reward_|value_)?bins|support|discount"
+)
+# Plain words, which are buffers where a layer has them all: exploration schedules and ranges.
+_BUFFER_GROUPS = (
+    {"eps_init", "eps_end", "eps"},
+    {"sigma_init", "sigma_end", "sigma", "mean", "std"},
+    {"low", "high"},
+    {"value", "percentiles"},
+)
+
+
+@rules.is_pair.register
+def _is_pair(store: str, template: str) -> bool:
+    in_a_loss = store in (f"{template}_params", f"target_{template}_params")
+    return in_a_loss or (store == "params" and template.startswith("_empty"))
+
+
+@rules.stack_name.register
+def _stack_name(store: str) -> str:
+    return store.removesuffix("_params")
+
+
+@rules.is_store.register
+def _is_store(name: str) -> bool:
+    return _STORE.fullmatch(name) is not None
+
+
+@rules.agents_name.register
+def _agents_name(store: str) -> str | None:
+    return AGENT_NETWORKS if store in ("params", "_empty_net") else None
+
+
+@rules.is_usually_stacked.register
+def _holds_critics(store: str) -> bool:
+    return "qvalue" in store
+
+
+@rules.is_buffer.register
+def _is_buffer(name: str, shape: Shape | None, layer: str, siblings: Collection[str]) -> bool:
+    if _BUFFER.fullmatch(name) or any(name in g and g.issubset(siblings) for g in _BUFFER_GROUPS):
+        return True
+    # A loss's scalars are its settings, except for the temperatures that it learns.
+    return (
+        shape == ()
+        and not name.startswith("log_alpha")
+        and (layer == "_value_estimator" or any(other.endswith("_params") for other in siblings))
+    )
+
+
+@name_members.register
+def _name_agents(owner: nn.Module, bindings: list[Binding]) -> None:
+    """Calls the members agents where the owner says that this is what they are."""
+    state = vars(owner)
+    agents = state.get("n_agents")
+    if not isinstance(agents, Integral):
+        return
+    has_name = AGENT_NETWORKS in owner._modules or "share_params" not in state
+    for binding in bindings:
+        stacks = rules.as_agents(binding.stacks, int(agents), bool(state.get("share_params")))
+        if stacks is None or len(stacks) > 1:
+            continue
+        binding.stacks = stacks
+        if not has_name and not rules.says_target(binding.store_name):
+            binding.name, has_name = AGENT_NETWORKS, True
+            centralized = state.get("centralized", state.get("centralised"))
+            if centralized is not None:
+                binding.owner_tags = (CENTRALIZED if centralized else DECENTRALIZED,)
+
+
+def is_loss(value: object) -> bool:
+    return is_instance(value, "torchrl.objectives", "LossModule")
+
+
+describe.has_varying_keys.register(is_loss)
+
+
+@tensordict_resets.register
+def _empty_memo(value: object) -> dict[str, Any] | None:
+    return {"_cache": {}} if is_loss(value) else None
