@@ -69,6 +69,8 @@ class Stats:
     """The Euclidean norm of the gradient; None where there is no gradient."""
     grad_non_finite: tuple[int, ...] | None = None
     """How many values of the gradient are NaN or infinite."""
+    sketch: tuple[str, ...] | None = None
+    """A short random projection of the values, from which ``diff`` estimates how far they moved."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -330,6 +332,6 @@ def _unpickle(self: Any, values: list[Any]) -> None:
         object.__setattr__(self, known.name, value)
 
 
-for _grown in (Stack, Weight, Layer):
+for _grown in (Stack, Stats, Weight, Layer):
     # Set from outside, because Python 3.10's dataclass would replace a method of this name.
     _grown.__setstate__ = _unpickle  # type: ignore[union-attr]
