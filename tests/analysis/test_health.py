@@ -90,3 +90,27 @@ def test_an_optimizer_over_a_stale_template_holds_nothing_that_trains():
     loss = team_sac()
     summary = summarize(loss, optimizer=torch.optim.SGD(loss.qvalue_network.parameters(), 1))
     assert "qvalue_network" in [note.path for note in summary.notes if note.code == "not-optimized"]
+
+
+def test_one_of_two_agents_gets_no_gradient():
+    net = team(agents=2)
+    net(torch.randn(16, 2, 6))[:, 0].sum().backward()
+    (note,) = summarize(net, stats=True).notes
+    assert (note.code, note.path) == ("no-gradient", "agent_networks.1.0")
+    assert "agent 1 gets no gradient in any layer" in note.message
+
+
+def test_dead_units_cut_off_the_layers_before_them():
+    net = team(cells=(8, 8), activation_class=nn.ReLU)
+    net.params["2", "bias"].data[2] = -100
+    net(torch.randn(16, 3, 6)).sum().backward()
+    (note,) = summarize(net, stats=True).notes
+    assert note.path == "agent_networks.2.0"
+    assert "agent 2 gets no gradient in this layer and 1 more" in note.message
+
+
+def test_zeroed_gradients_are_no_fault():
+    net = team()
+    net(torch.randn(4, 3, 6)).sum().backward()
+    net.zero_grad(set_to_none=False)
+    assert summarize(net, stats=True).notes == ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from vmapinfo.layer import Layer, Weight
+from vmapinfo.layer import Layer, Stack, Weight
 from vmapinfo.paths import member_path
 
 # A member stands out by this many robust deviations from the median, and by a factor as well.
@@ -20,6 +20,16 @@ def sizes_of(layer: Layer) -> list[int]:
 def index_text(sizes: Sequence[int], position: int) -> str:
     index = member_path(".".join("*" * len(sizes)), sizes, position)
     return f"({index.replace('.', ', ')})" if len(sizes) > 1 else index
+
+
+def member_name(stacks: Sequence[Stack], position: int) -> str:
+    """Such as "agent 1" or "critic 0, agent 1"; empty for a net that is shared, or in no stack."""
+    names = []
+    for stack in reversed(stacks):
+        position, index = divmod(position, stack.size)
+        if stack.shared_by is None:
+            names.append(f"{stack.noun.removesuffix('s')} {index}")
+    return ", ".join(reversed(names))
 
 
 def listed(names: Sequence[str], most: int = 5) -> str:
