@@ -1,10 +1,19 @@
 import gc
+import random
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from nets import Holder
+from oracles import snapshot
+from torch import nn
 
 from vmapinfo import TraceError, summarize
+from vmapinfo.isolate.sandbox import sandbox
+
+DRAWN, OTHER_THREAD = [], None
 
 
 @pytest.mark.parametrize("enabled", [True, False])
@@ -21,3 +30,88 @@ def test_the_garbage_collector_is_paused_and_put_back(enabled):
         assert gc.isenabled() == enabled
     finally:
         gc.enable()
+
+
+class Drawing(nn.Linear):
+    """Has another thread draw a number whenever it is described or run."""
+
+    def extra_repr(self):
+        DRAWN.append(OTHER_THREAD.submit(draw).result())
+        return ""
+
+    def forward(self, x):
+        self.extra_repr()
+        return x
+
+
+def draw():
+    return torch.rand(()).item(), random.random(), np.random.rand()
+
+
+@pytest.fixture
+def other_thread(monkeypatch):
+    with ThreadPoolExecutor(1) as pool:
+        monkeypatch.setitem(globals(), "OTHER_THREAD", pool)
+        DRAWN.clear()
+        pool.submit(draw).result()
+        yield
+
+
+def test_a_summary_without_inputs_rewinds_no_other_thread(other_thread):
+    summarize(Drawing(2, 2))
+    assert all(later not in earlier for later, *earlier in zip(draw(), *DRAWN, strict=True))
+    assert DRAWN
+
+
+def test_a_forward_that_draws_nothing_leaves_torchs_generator_to_other_threads(other_thread):
+    summarize(Drawing(2, 2), torch.ones(2))
+    numbers = [first for first, *_ in (*DRAWN, draw())]
+    assert len(set(numbers)) == len(numbers) > 2
+
+
+@pytest.mark.parametrize(
+    "act",
+    [lambda: torch.rand(2), lambda: torch.manual_seed(0), lambda: torch.manual_seed(5)],
+    ids=["draws", "sets the same seed", "sets another seed"],
+)
+def test_a_forward_that_uses_the_generator_is_undone_beside_other_threads(other_thread, act):
+    model = Holder(lambda _, x: (act(), x)[1])
+    before = snapshot()
+    summarize(model, torch.ones(2))
+    assert snapshot() == before
+
+
+def test_every_device_of_the_accelerator_is_restored(monkeypatch):
+    """CPU generators stand in for those of two devices."""
+    devices, started = [torch.Generator().manual_seed(seed) for seed in (1, 2)], []
+    module = SimpleNamespace(
+        is_available=lambda: True,
+        is_initialized=lambda: bool(started),
+        device_count=lambda: 2,
+        default_generators=devices,
+        get_rng_state=lambda index: devices[index].get_state(),
+        set_rng_state=lambda state, index: devices[index].set_state(state),
+    )
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("xpu"))
+    monkeypatch.setattr(torch, "xpu", module)
+    for _ in ("started inside", "started before"):
+        before = [device.get_state().tolist() for device in devices]
+        with sandbox():
+            started.append([torch.rand(3, generator=device) for device in devices])
+        assert [device.get_state().tolist() for device in devices] == before
+        torch.rand(1, generator=devices[1])
+
+
+def test_a_collective_writes_only_to_a_copy():
+    def run(m, x):
+        torch.distributed.all_gather(list(m.gathered.unbind()), x)
+        return m.fc(x[: int(m.gathered[0, 0])])
+
+    model = Holder(run, gathered=torch.zeros(1, 3000), fc=nn.Linear(3, 2))
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        assert summarize(model, torch.full((3000,), 3.0)).macs == 6
+    finally:
+        torch.distributed.destroy_process_group()
+    assert not model.gathered.any()

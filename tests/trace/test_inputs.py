@@ -2,12 +2,14 @@ import dataclasses
 
 import pytest
 import torch
-from nets import Holder, mlp, policy, q_value, team
+from nets import Holder, mlp, observations, policy, q_value, team
 from oracles import mlp_macs
 from torch import nn
+from torchrl.envs import PendulumEnv
 from torchrl.modules import MLP
 
 from vmapinfo import summarize
+from vmapinfo.trace.inputs import parse_inputs
 
 
 @dataclasses.dataclass
@@ -91,3 +93,75 @@ def test_bad_arguments(options, error, clue):
 def test_something_that_is_not_a_model(thing, clue):
     with pytest.raises(TypeError, match=clue):
         summarize(thing)
+
+
+@pytest.mark.parametrize("key", ["agents.observation", ("agents", "observation")])
+def test_nested_keys_may_be_dotted(key):
+    actor = policy(team(6, 4), key=("agents", "observation"))
+    options = {"input_size": {key: (5, 3, 6)}, "dtypes": {"agents.observation": torch.float32}}
+    for model in (actor, Holder(lambda m, data: m.actor(data), actor=actor)):
+        assert summarize(model, **options).macs == 15 * mlp_macs(6, 8, 4)
+
+
+def test_a_key_with_a_dot_in_its_name_stays_whole():
+    assert summarize(policy(mlp(6, 4), key="arm.pos"), input_size={"arm.pos": (5, 6)}).macs == 120
+
+
+def test_complex_weights_take_complex_or_real_inputs():
+    layer = nn.Linear(6, 2, dtype=torch.complex128)
+    assert summarize(layer, input_size=(3, 6)).macs == 36
+    takes_real = Holder(lambda m, x: m.fc(torch.polar(x, x)), fc=layer)
+    assert summarize(takes_real, input_size=(3, 6)).macs == 36
+    gain_first = Holder(lambda m, x: m.fc(x) * m.gain, fc=layer)
+    gain_first.gain = nn.Parameter(torch.ones(2).double())
+    assert summarize(gain_first, input_size=(3, 6)).macs == 36
+
+
+def given(*args, input_size=None, model=None, **kwargs):
+    return parse_inputs(args, input_size, None, kwargs or None, None, model)
+
+
+def test_given_inputs_at_another_batch_take_no_memory():
+    x, data = torch.randn(4, 6), observations(4, 3)
+    shared, scale = torch.ones(1, 6), torch.tensor(2.0)
+    inputs = given(Pair(x, [data, "text"]), shared, scale=scale)
+    large = inputs.at_batch(10**12)
+    pair = large.args[0]
+    assert (inputs.batch, large.batch, inputs.made_up, large.expanded) == (4, 10**12, False, True)
+    assert torch.equal(pair.first[-1], x[0])
+    assert pair.second[0]["observation"].shape == (10**12, 3, 6)
+    assert (pair.second[1], large.args[1].shape, large.kwargs["scale"].shape) == (
+        "text",
+        (1, 6),
+        (),
+    )
+    assert (inputs.args[0].first.shape, data.batch_size) == ((4, 6), (4,))
+
+
+def test_sizes_at_another_batch():
+    inputs = given(input_size=[(4, 6), (4,)], mask=torch.ones(4, 2)).at_batch(9)
+    assert (inputs.sizes, inputs.kwargs["mask"].shape) == (((9, 6), (9,)), (9, 2))
+    assert inputs.made_up
+
+
+def test_a_sequence_first_layer_has_its_batch_second():
+    inputs = given(torch.ones(7, 4, 3), torch.ones(1, 4, 5), model=nn.GRU(3, 5)).at_batch(9)
+    assert [x.shape for x in inputs.args] == [(7, 9, 3), (1, 9, 5)]
+
+
+def test_a_lone_step_gains_a_batch():
+    inputs = parse_inputs((), None, None, None, PendulumEnv())
+    assert (inputs.batch, inputs.made_up, inputs.at_batch(9).args[0].shape) == (1, True, (9,))
+
+
+@pytest.mark.parametrize(
+    ("args", "clue"),
+    [
+        ((torch.ones(4, 6), torch.ones(6, 6)), r"\[4, 6\], \[6, 6\]"),
+        (("text", torch.tensor(1.0)), "no tensor"),
+        ((torch.eye(3).to_sparse(),), "sparse"),
+    ],
+)
+def test_a_batch_that_cannot_be_told(args, clue):
+    with pytest.raises(ValueError, match=clue):
+        given(*args).at_batch(2)

@@ -18,6 +18,8 @@ BATCH_NORMS = frozenset(
     {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
 )
 
+_BUILT_IN = ("aten", "prim", "profiler")
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Operator:
@@ -35,6 +37,7 @@ class Operator:
     is_view_copy: bool = False
     takes_tensor: bool = True  # besides one to write its result to
     returns_tensor: bool = True
+    may_draw: bool = True  # random numbers
 
     @property
     def label(self) -> str:
@@ -84,4 +87,5 @@ def _describe(op: Any) -> Operator:
         is_view_copy=torch.Tag.view_copy in op.tags,
         takes_tensor=any("Tensor" in str(a.type) and not a.is_out for a in schema.arguments),
         returns_tensor=any("Tensor" in str(result.type) for result in schema.returns),
+        may_draw=torch.Tag.nondeterministic_seeded in op.tags or namespace not in _BUILT_IN,
     )

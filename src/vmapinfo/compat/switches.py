@@ -4,19 +4,70 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 _C: Any = torch._C
 
 
-def eager() -> AbstractContextManager[Any]:
-    """Runs compiled code as plain Python. Nothing is compiled before dynamo is imported."""
-    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-        return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
-    return nullcontext()
+class eager:
+    """Runs compiled code as plain Python.
+
+    The switch is dynamo's, which takes over a second to import. If it is not imported yet, this
+    waits among the import system's finders: torch.cond, for one, imports it inside a forward.
+    """
+
+    def __enter__(self) -> None:
+        self._stance: Any = None
+        if "torch._dynamo" in sys.modules:
+            self._switch()
+        else:  # a new list, since another thread may be going through the old one
+            sys.meta_path = [self, *sys.meta_path]
+
+    def __exit__(self, *error: Any) -> None:
+        if self in sys.meta_path:
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        if self._stance is not None:
+            self._stance.__exit__(*error)
+
+    def _switch(self) -> None:
+        self._stance = torch.compiler.set_stance("force_eager")
+        self._stance.__enter__()
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name != "torch._dynamo":
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)))
+        loader = spec.loader
+
+        def load_and_switch(module: ModuleType) -> None:
+            spec.loader = module.__loader__ = loader
+            with _disable_current_modes():  # the import's own operators are not the model's
+                loader.exec_module(module)
+            vars(torch)["_dynamo"] = module  # or torch's lazy attribute would import it again
+            if self in sys.meta_path:
+                self._switch()
+
+        spec.loader = SimpleNamespace(create_module=lambda _: None, exec_module=load_and_switch)
+        found: ModuleSpec = spec
+        return found
+
+
+def is_inside_vmap() -> bool:
+    """Also true inside torch.func's other transforms, such as grad."""
+    return bool(_C._functorch.get_dynamic_layer_stack_depth())
+
+
+def is_inside_compile() -> bool:
+    """Also true in the parts of a compiled function that dynamo leaves to Python."""
+    callback = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
+    return torch.compiler.is_dynamo_compiling() or bool(callback())
 
 
 def unoptimized_scripts() -> AbstractContextManager[Any]:

@@ -69,6 +69,11 @@ class Copier:
         """The copy that was made of ``value``, if any."""
         return self._copies.get(id(value))
 
+    def substitute(self, original: T, replacement: T) -> None:
+        """Later copies hold ``replacement`` wherever they would hold a copy of ``original``."""
+        self._copies[id(original)] = replacement
+        self._originals.append(original)
+
     def _start(self, value: Any) -> Any:
         kind = type(value)
         if kind in ATOMS:

@@ -11,6 +11,7 @@ from vmapinfo.compat.containers import map_tensors, tensors_in
 from vmapinfo.compat.dispatch import OperatorMode
 from vmapinfo.compat.operators import Operator, describe
 from vmapinfo.compat.tensors import is_dense, storage_id
+from vmapinfo.isolate.generators import generators_restored
 from vmapinfo.isolate.isolation import Isolation
 
 
@@ -34,9 +35,8 @@ class Guard(OperatorMode):
         if operator.composite and tensors and all(map(self.is_ordinary, tensors)):
             with self:
                 return operator.composite(*args, **kwargs)
-        if operator.name == "cond" and operator.is_higher_order:
-            with self:
-                return (args[1] if args[0] else args[2])(*args[3])
+        if operator.may_draw:
+            generators_restored.draws += 1
         return self.handle(op, operator, args, kwargs, tensors)
 
     def is_ordinary(self, tensor: Tensor) -> bool:

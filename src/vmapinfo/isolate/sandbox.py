@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import random
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
 
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from vmapinfo.compat.switches import eager, unoptimized_scripts
+from vmapinfo.compat.switches import eager, is_inside_compile, is_inside_vmap, unoptimized_scripts
+from vmapinfo.errors import UnfitError
 from vmapinfo.garbage import collection_paused
+from vmapinfo.isolate.control_flow import plain_control_flow
+from vmapinfo.isolate.generators import generators_restored
+from vmapinfo.isolate.guard import Guard
 
 # torch's dispatch flags, tensordict's modes and the random generators are process-wide.
 _LOCK = threading.RLock()
@@ -22,35 +25,41 @@ _EXTRA_FRAMES = 1500
 
 
 @contextmanager
-def sandbox() -> Iterator[None]:
+def sandbox(restore_generators: bool = True) -> Iterator[None]:
+    """Without ``restore_generators``, each part that may draw numbers has to restore them."""
+    if is_inside_compile():
+        raise UnfitError(
+            "vmapinfo was called inside torch.compile. Call it outside the compiled function, or "
+            "from a function decorated with torch.compiler.disable; the model may be a compiled one"
+        )
     with _LOCK, collection_paused(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        numpy_random = sys.modules.get("numpy.random")
-        numpy_state = numpy_random and numpy_random.get_state(legacy=False)
-        cuda_state = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
-        torch_state, python_state = torch.get_rng_state(), random.getstate()
         dtype, frames = torch.get_default_dtype(), sys.getrecursionlimit()
         sys.setrecursionlimit(frames + _EXTRA_FRAMES)
         try:
             with (
+                generators_restored() if restore_generators else nullcontext(),
                 torch.inference_mode(False),
                 torch.no_grad(),
                 eager(),
                 unoptimized_scripts(),
+                plain_control_flow(),
             ):
                 yield
         finally:
             sys.setrecursionlimit(frames)
             torch.set_default_dtype(dtype)
-            torch.set_rng_state(torch_state)
-            random.setstate(python_state)
-            if numpy_random:
-                _restore_numpy(numpy_random, numpy_state)
-            if cuda_state is not None:
-                torch.cuda.set_rng_state_all(cuda_state)
 
 
-def _restore_numpy(numpy_random: Any, state: Any) -> None:
-    if "key" in state["state"]:  # NumPy reads a list several times faster than an array
-        state["state"]["key"] = state["state"]["key"].tolist()
-    numpy_random.set_state(state)
+def require_plain_call() -> None:
+    """Refuses to run a model where its operators would belong to someone else's run."""
+    if any(isinstance(mode, Guard) for mode in _get_current_dispatch_mode_stack()):
+        raise UnfitError(
+            "vmapinfo was called with inputs inside another summary, from the forward or a hook of "
+            "the model in it. Move the call out; one summary has the figures of every layer"
+        )
+    if is_inside_vmap():
+        raise UnfitError(
+            "vmapinfo was called with inputs inside torch.vmap or another torch.func transform. "
+            "Call it outside; for stacked weights, use summarize(template, x, params=weights)"
+        )

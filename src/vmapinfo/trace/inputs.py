@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from numbers import Integral
 from typing import Any
@@ -14,9 +14,13 @@ from torch import Tensor, nn
 
 from vmapinfo.compat.tensordicts import is_tensordict, tensordict_leaves
 from vmapinfo.errors import UnfitError
+from vmapinfo.isolate.batches import complete_batch
+from vmapinfo.isolate.generators import generators_restored
+from vmapinfo.isolate.sandbox import require_plain_call
 from vmapinfo.layer import Shape
-from vmapinfo.resolve.describe import is_tensordict_module, tensordict_keys
+from vmapinfo.resolve.describe import is_tensordict_module, key_text, tensordict_keys
 from vmapinfo.resolve.node import Resolved
+from vmapinfo.trace.batching import batch_of, batches_in, resized, with_batch
 from vmapinfo.trace.skip.specs import Spec, contiguous
 
 _SIZE_FORMS = (
@@ -37,13 +41,41 @@ class Inputs:
     sizes: tuple[Shape, ...] = ()
     keys: tuple[Any, ...] = ()
     dtypes: tuple[torch.dtype | None, ...] = ()
+    from_env: bool = False  # args has one step, made from an environment's specs
+    batch_dim: int = 0
+    expanded: bool = False  # a batch with stride 0 stands for one with memory for every row
+
+    @property
+    def made_up(self) -> bool:
+        """Whether the values are ours, not the user's."""
+        return self.from_env or bool(self.sizes)
+
+    @property
+    def batch(self) -> int:
+        """The batch size. Raises UnfitError if the inputs do not agree on one."""
+        given = batches_in((self._batched_args(), self.kwargs))
+        return batch_of([*self.sizes, *(part.shape for part in given)], self.batch_dim)
+
+    def at_batch(self, batch: int) -> Inputs:
+        """The same inputs at another batch size, without allocating it."""
+        old, dim = self.batch, self.batch_dim
+        args, kwargs = with_batch((self._batched_args(), self.kwargs), dim, old, batch)
+        sizes = tuple(resized(s, dim, batch) if s[dim] == old else s for s in self.sizes)
+        return replace(self, args=args, kwargs=kwargs, sizes=sizes, expanded=True)
+
+    def _batched_args(self) -> tuple[Any, ...]:
+        is_lone_step = self.from_env and not self.args[0].batch_dims
+        return (self.args[0].unsqueeze(0),) if is_lone_step else self.args
 
     def candidates(self, resolved: Resolved) -> Iterator[list[Spec]]:
         """The made-up inputs to try. With an Embedding in the model, any of them may be ids."""
-        floats = [s.tensor for s in resolved.slots if s.tensor.is_floating_point() and not s.packed]
+        if not self.sizes:
+            yield []
+            return
         weights = [s.tensor for s in resolved.slots if s.role == "param"]
-        dtype = next((t.dtype for t in (*weights, *floats) if t.is_floating_point()), None)
-        device = (weights or floats)[0].device if weights or floats else torch.get_default_device()
+        weights += [s.tensor for s in resolved.slots if _is_inexact(s.tensor) and not s.packed]
+        device = weights[0].device if weights else torch.get_default_device()
+        numbers = _number_dtypes(weights)
         embeds = [
             _is_embedding(node.module)
             for node in resolved.nodes
@@ -51,7 +83,7 @@ class Inputs:
         ]
         options = []
         for position, chosen in enumerate(self.dtypes):
-            guesses = [dtype or torch.get_default_dtype()]
+            guesses = numbers.copy() if position < _MAX_GUESSED_INPUTS else numbers[:1]
             if any(embeds) and position < _MAX_GUESSED_INPUTS:
                 guesses.insert(0 if embeds[0] and position == 0 else 1, torch.int64)
             options.append([chosen] if chosen else guesses)
@@ -63,18 +95,38 @@ class Inputs:
             return args, kwargs
         in_keys = tensordict_keys(model)[0]
         if is_tensordict_module(model):
-            keys = self.keys or in_keys
+            keys = [_nested_key(key, in_keys) for key in self.keys] or in_keys
             if len(keys) != len(made):
                 raise UnfitError(
                     f"input_size has {len(made)} shape(s), but the model reads the keys "
                     f"{in_keys or 'of a TensorDict'}. Give input_size={{key: shape}} for each."
                 )
             return (_tensordict(keys, made),), kwargs
-        if any(isinstance(key, tuple) for key in self.keys):
-            return (_tensordict(self.keys, made),), kwargs
+        if any(isinstance(key, tuple) or "." in key for key in self.keys):
+            return (_tensordict([_nested_key(key, []) for key in self.keys], made),), kwargs
         if self.keys:
             return (), {**dict(zip(self.keys, made, strict=True)), **kwargs}
         return tuple(made), kwargs
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _number_dtypes(weights: list[Tensor]) -> list[torch.dtype]:
+    """The first weight's dtype. A model with complex weights may take real or complex inputs."""
+    dtypes = list(dict.fromkeys(tensor.dtype for tensor in weights if _is_inexact(tensor)))
+    first = dtypes[0] if dtypes else torch.get_default_dtype()
+    if first.is_complex:
+        return [first, first.to_real()]
+    return [first, *[dtype for dtype in dtypes if dtype.is_complex][:1]]
+
+
+def _nested_key(key: Any, in_keys: list[Any]) -> Any:
+    """Reads a dotted key as summaries print it, unless the model has it with the dots."""
+    if not isinstance(key, str) or key in in_keys or "." not in key:
+        return key
+    return next((known for known in in_keys if key_text(known) == key), tuple(key.split(".")))
 
 
 def _is_embedding(module: nn.Module | None) -> bool:
@@ -100,7 +152,8 @@ def _tensordict(keys: Sequence[Any], tensors: list[Tensor]) -> Any:
 
 def make_up(spec: Spec, allocate_ids: bool = True) -> Tensor:
     """Floats in [0, 1) from a generator of their own; zeros for ids, which any table has."""
-    if spec.dtype.is_floating_point and spec.dtype.itemsize > 1 and spec.device.type != "meta":
+    is_inexact = spec.dtype.is_floating_point or spec.dtype.is_complex
+    if is_inexact and spec.dtype.itemsize > 1 and spec.device.type != "meta":
         generator = torch.Generator().manual_seed(0)
         return torch.rand(spec.shape, generator=generator, dtype=spec.dtype, device="cpu").to(
             spec.device
@@ -111,8 +164,14 @@ def make_up(spec: Spec, allocate_ids: bool = True) -> Tensor:
 
 
 def parse_inputs(
-    args: tuple[Any, ...], input_size: Any, dtypes: Any, input_kwargs: Any, env: Any
+    args: tuple[Any, ...],
+    input_size: Any,
+    dtypes: Any,
+    input_kwargs: Any,
+    env: Any,
+    model: nn.Module | None = None,
 ) -> Inputs | None:
+    """None if no inputs were given. With ``model``, a step gains the keys that a loss reads."""
     ways = {"inputs": bool(args), "input_size": input_size is not None, "env": env is not None}
     if sum(ways.values()) > 1:
         given = " and ".join(name for name, used in ways.items() if used)
@@ -124,12 +183,18 @@ def parse_inputs(
     ):
         raise TypeError("input_kwargs must be a dict of the forward's keyword arguments")
     kwargs = dict(input_kwargs or {})
+    if any(ways.values()) or input_kwargs is not None:
+        require_plain_call()
+    if env is not None:
+        with generators_restored():  # an environment may draw numbers to work out its specs
+            step = _step_of(env) if model is None else complete_batch(model, env, _step_of(env))
+        return Inputs((step,), kwargs, from_env=True)
+    batch_dim = int(model is not None and vars(model).get("batch_first") is False)
     if input_size is not None:
         keys, sizes = _parse_sizes(input_size)
-        return Inputs((), kwargs, sizes, keys, _parse_dtypes(dtypes, keys, len(sizes)))
-    if env is not None:
-        return Inputs((_step_of(env),), kwargs)
-    return Inputs(args, kwargs) if args or input_kwargs is not None else None
+        chosen = _parse_dtypes(dtypes, keys, len(sizes))
+        return Inputs((), kwargs, sizes, keys, chosen, batch_dim=batch_dim)
+    return Inputs(args, kwargs, batch_dim=batch_dim) if args or input_kwargs is not None else None
 
 
 def _parse_sizes(input_size: Any) -> tuple[tuple[Any, ...], tuple[Shape, ...]]:
@@ -138,6 +203,8 @@ def _parse_sizes(input_size: Any) -> tuple[tuple[Any, ...], tuple[Shape, ...]]:
     if not input_size:
         raise UnfitError(f"input_size is empty; it must be {_SIZE_FORMS}")
     if isinstance(input_size, Mapping):
+        if odd := [key for key in input_size if not isinstance(key, (str, tuple))]:
+            raise TypeError(f"the keys of input_size must be names, or tuples of them: {odd[0]!r}")
         return tuple(input_size), tuple(map(_parse_shape, input_size.values()))
     several = all(isinstance(item, (tuple, list)) for item in input_size)
     return (), tuple(map(_parse_shape, input_size if several else [input_size]))
@@ -155,9 +222,10 @@ def _parse_shape(shape: Any) -> Shape:
 
 def _parse_dtypes(dtypes: Any, keys: tuple[Any, ...], count: int) -> tuple[torch.dtype | None, ...]:
     if isinstance(dtypes, Mapping):
-        if unknown := [key for key in dtypes if key not in keys]:
+        names, named = list(map(key_text, keys)), {key_text(k): v for k, v in dtypes.items()}
+        if unknown := [key for key in dtypes if key_text(key) not in names]:
             raise UnfitError(f"dtypes names {unknown[0]!r}, which is not a key of input_size")
-        dtypes = [dtypes.get(key) for key in keys]
+        dtypes = [named.get(name) for name in names]
     listed = tuple(dtypes) if isinstance(dtypes, (tuple, list)) else (dtypes,) * count
     if not all(dtype is None or isinstance(dtype, torch.dtype) for dtype in listed):
         raise TypeError(f"dtypes must be a torch.dtype, or one for each input; got {dtypes!r}")

@@ -1,0 +1,118 @@
+"""Makes up the batch of a loss from an environment's step: what a training loop would add to it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vmapinfo.compat.modules import registered_modules
+from vmapinfo.compat.tensordicts import is_instance, tensordict_leaves
+from vmapinfo.errors import UnfitError
+from vmapinfo.isolate.batches import COMPLETERS
+from vmapinfo.resolve.describe import key_text, tensordict_keys
+
+Key = tuple[str, ...]
+
+
+def _complete(model: nn.Module, env: Any, step: Any) -> Any:
+    losses = [
+        module
+        for _, module in registered_modules(model)
+        if is_instance(module, "torchrl.objectives", "LossModule")
+    ]
+    if not losses:
+        return step
+    actions = env.full_action_spec
+    step.update(actions.rand())  # zero may be out of bounds, and is not one-hot
+    if not step.batch_dims:
+        step = step.unsqueeze(0).clone()
+    for loss in losses:
+        _Transition(loss, env, step).complete()
+    return step
+
+
+class _Transition:
+    """A step, as one loss names its parts."""
+
+    def __init__(self, loss: nn.Module, env: Any, step: Any) -> None:
+        self.loss, self.env, self.step = loss, env, step
+
+    def keys(self, role: str) -> list[Key]:
+        """The keys that ``set_keys`` knows as ``role``. A composite action has several."""
+        named = getattr(vars(self.loss).get("_tensor_keys"), role, None) or []
+        return [_flat(key) for key in (named if isinstance(named, list) else [named])]
+
+    def complete(self) -> None:
+        for key in self.keys("action"):
+            if self.step.get(key, None) is None:
+                raise self._cannot_make_up("action", key)
+        for key in self.keys("reward")[:1]:
+            reward = self._reward(("next", *key))
+            for role in ("done", "terminated"):  # one for each reward, so for each agent
+                for flag in self.keys(role):
+                    self._add(role, ("next", *flag), torch.zeros_like(reward, dtype=torch.bool))
+            if self.keys("advantage") and self.keys("sample_log_prob"):
+                self._add_on_policy_keys(reward)
+
+    def _reward(self, key: Key) -> Tensor:
+        """A team's reward where the environment has each agent's, or the other way round."""
+        if self.step.get(key, None) is None:
+            holder = self._holder("reward", key)
+            self.step.set(key, torch.zeros(*holder.batch_size, 1, device=self.step.device))
+        reward: Tensor = self.step.get(key)
+        return reward
+
+    def _add_on_policy_keys(self, reward: Tensor) -> None:
+        """The collector adds the log-probability, and the value estimator the rest."""
+        for role in ("advantage", "value_target", "value"):
+            for key in self.keys(role):
+                self._add(role, key, torch.zeros_like(reward))
+        for key in self.keys("sample_log_prob"):
+            self._add("sample_log_prob", key, reward.new_zeros(reward.shape[:-1]))
+        if is_instance(self.loss, "torchrl.objectives", "KLPENPPOLoss"):
+            self._add_distribution()
+
+    def _add_distribution(self) -> None:
+        """The parameters of the policy that collected the step. A failed run names any others."""
+        action_key = self.keys("action")[0]
+        action = self.step.get(action_key)
+        actor: Any = self.loss.actor_network
+        for _, module in registered_modules(actor):
+            names = vars(module).get("dist_keys", ())
+            for name, key in zip(names, tensordict_keys(module)[0], strict=False):
+                if name in ("loc", "scale"):
+                    self._add(name, _flat(key), torch.full_like(action, name == "scale"))
+                elif name in ("logits", "probs"):
+                    count = self.env.full_action_spec[action_key].space.n
+                    rows = self.step.get(self.keys("sample_log_prob")[0]).shape
+                    uniform = torch.full((*rows, count), 1 / count, device=action.device)
+                    self._add(name, _flat(key), uniform)
+
+    def _add(self, role: str, key: Key, value: Tensor) -> None:
+        batch = self._holder(role, key).batch_size
+        if value.shape[: len(batch)] != batch:
+            raise self._cannot_make_up(role, key)
+        self.step.set(key, value)
+
+    def _holder(self, role: str, key: Key) -> Any:
+        holder = self.step.get(key[:-1], None) if key[:-1] else self.step
+        if holder is None:
+            raise self._cannot_make_up(role, key)
+        return holder
+
+    def _cannot_make_up(self, role: str, key: Key) -> UnfitError:
+        known = ", ".join(name for name, _ in tensordict_leaves(self.step))
+        return UnfitError(
+            f"{type(self.loss).__name__} reads {key_text(key)}, which cannot be made up from the "
+            f"environment's step ({known}). Name the right key with loss.set_keys({role}=...), or "
+            "pass a batch instead of env="
+        )
+
+
+def _flat(key: Any) -> Key:
+    return (key,) if isinstance(key, str) else tuple(name for part in key for name in _flat(part))
+
+
+COMPLETERS.append(_complete)

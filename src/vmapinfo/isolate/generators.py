@@ -1,0 +1,70 @@
+"""Puts back the process's random generators."""
+
+from __future__ import annotations
+
+import random
+import sys
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class generators_restored:
+    """Restores the generators of torch, its accelerator, NumPy and ``random`` on the way out.
+
+    That also rewinds what other threads drew meanwhile. So if all of the block's operators are
+    ``guarded``, and the guard saw none that draws, torch's generators are left to those threads.
+    """
+
+    draws = 0  # how many operators that may draw have passed a guard
+
+    def __init__(self, guarded: bool = False) -> None:
+        self._guarded = guarded
+
+    def __enter__(self) -> None:
+        self._draws, self._alone = generators_restored.draws, threading.active_count() == 1
+        self._torch, self._seed = torch.get_rng_state(), torch.initial_seed()
+        self._devices = [module.get_rng_state(index) for module, index in _started_devices()]
+        self._python = random.getstate()
+        self._numpy_random = sys.modules.get("numpy.random")
+        self._numpy: Any = self._numpy_random and self._numpy_random.get_state(legacy=False)
+
+    def __exit__(self, *_: object) -> None:
+        if self._alone or not self._guarded or self._draws != self.draws or self._was_seeded():
+            torch.set_rng_state(self._torch)
+            _restore_devices(self._devices)
+        random.setstate(self._python)
+        if self._numpy_random:
+            _restore_numpy(self._numpy_random, self._numpy)
+
+    def _was_seeded(self) -> bool:
+        seed, state = torch.initial_seed(), torch.get_rng_state()
+        fresh = torch.Generator().manual_seed(seed).get_state()
+        return seed != self._seed or (state.equal(fresh) and not state.equal(self._torch))
+
+
+def _started_devices() -> list[tuple[Any, int]]:
+    """Each device of the accelerator, with its torch module. Never starts an accelerator."""
+    accelerator = torch.accelerator.current_accelerator()
+    module: Any = accelerator and getattr(torch, accelerator.type, None)
+    if not hasattr(module, "get_rng_state"):
+        return []
+    is_started = getattr(module, "is_initialized", module.is_available)  # MPS needs no start
+    return [(module, index) for index in range(module.device_count())] if is_started() else []
+
+
+def _restore_devices(states: list[Tensor]) -> None:
+    for module, index in _started_devices():
+        if states:
+            module.set_rng_state(states[index], index)
+        else:  # the run started the accelerator, so nothing had been drawn before
+            generator = module.default_generators[index]
+            generator.manual_seed(generator.initial_seed())
+
+
+def _restore_numpy(numpy_random: Any, state: Any) -> None:
+    if "key" in state["state"]:  # NumPy reads a list several times faster than an array
+        state["state"]["key"] = state["state"]["key"].tolist()
+    numpy_random.set_state(state)
