@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from vmapinfo.errors import VmapinfoError
-from vmapinfo.trace.calls import Call
+from vmapinfo.trace.mistakes import misfit_input, missing_keys, wrong_kind_of_input
 
+if TYPE_CHECKING:
+    from vmapinfo.trace.calls import Call
+    from vmapinfo.trace.inputs import Inputs
+
+# For failures that no layer's settings explain. These only add advice to torch's own words.
 _HINTS = {
     "Tensor, not tuple": "If that tuple is a shape, pass it as input_size=.",
     "Expected more than 1 value per channel": "Use a larger batch, or call model.eval() first.",
     "shapes cannot be multiplied": "Check the input's last dimension.",
+    "dimensions of batch2 tensor": "Check the input's last dimension.",
     "same dtype": "Check the input's dtype; with input_size, set dtypes=.",
+    "expected scalar type": "Check the input's dtype; with input_size, set dtypes=.",
 }
 
 
@@ -24,17 +32,22 @@ class Failure:
     error: Exception
 
 
-def explain(error: Exception, where: tuple[BaseException, Call] | None) -> Failure:
+def explain(
+    error: Exception, where: tuple[BaseException, Call] | None, inputs: Inputs | None = None
+) -> Failure:
     """``where`` has the first error of the chain, and the innermost call that it passed through."""
     is_ours = isinstance(error, VmapinfoError)
     cause = error if is_ours or where is None or error.__cause__ is None else where[0]
-    text = str(cause).strip()
-    hint = next((f" {hint}" for clue, hint in _HINTS.items() if clue in text), "")
-    path, place = "", "the model"
+    path, place, misfit = "", "the model", None
     if where:
         call = where[1]
         shapes = ", ".join(str(list(shape)) for shape in call.input_shapes) or "no tensor"
         path = call.node.path
         place = f"{path or place} ({type(call.module).__name__}), given {shapes}"
-    message = f"the forward failed in {place}. {type(cause).__name__}: {text.rstrip('.')}.{hint}"
-    return Failure(path, message, error)
+        misfit = None if is_ours else misfit_input(where[0], call.module, call.node)
+    text = str(cause).strip()
+    hints = [] if is_ours else [missing_keys(error, inputs), wrong_kind_of_input(inputs)]
+    hint = next(filter(None, [*hints, *(h for clue, h in _HINTS.items() if clue in text)]), "")
+    # Under vmap, torch's message for a misfit has what was wanted and given the wrong way round.
+    why = misfit or f"{type(cause).__name__}: {text.rstrip('.')}. {hint}".rstrip()
+    return Failure(path, f"the forward failed in {place}. {why}", error)
