@@ -1,4 +1,4 @@
-"""BenchMARL: how its recurrent nets call their stacks."""
+"""BenchMARL: where it keeps its agents, and how its recurrent nets call their stacks."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from vmapinfo.integrations.torchrl.calling import AgentLoop, loop, multi_agent_net
 from vmapinfo.isolate.adapters import Adapter, Unstacked, convention
+
+AGENT_LISTS = ("gnns",)  # plain lists with a module for each agent, or one that all share
 
 
 class RecurrentAgentLoop(AgentLoop):

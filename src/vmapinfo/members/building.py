@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vmapinfo.compat.modules import is_layer
 from vmapinfo.compat.tensors import alias, is_dense, is_lazy, lazy_copy, storage_id, without_vmap
 from vmapinfo.isolate.copier import Copier
 from vmapinfo.isolate.isolation import unwrap_compiled
-from vmapinfo.resolve.holdings import is_layer
 from vmapinfo.resolve.node import Node, Scope, Slot, is_trained_kind, select_member
 
 Index = tuple[int, ...]  # a member's number in each enclosing stack

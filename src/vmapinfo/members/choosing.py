@@ -1,91 +1,143 @@
-"""Finds the member that an index and a path mean."""
+"""Finds the member that an index and a path mean, in a model's tree or a checkpoint's."""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.errors import OutOfRangeError, UnfitError
-from vmapinfo.layer import ALL_MEMBERS, TARGET
+from vmapinfo.layer import ALL_MEMBERS
+from vmapinfo.members.groups import Group, as_one_team, groups_in
 from vmapinfo.paths import follow
-from vmapinfo.resolve.node import Node
+from vmapinfo.resolve.node import Node, Slot
+
+Picks = tuple[int | None, ...]  # a number for each enclosing stack; None where all are meant
 
 
-class Member(NamedTuple):
-    """``picks`` has an entry for each enclosing stack: None where every member is meant."""
+class Part(NamedTuple):
+    """What a member has in one stack or list. Most members have only one part."""
 
+    name: str  # the start of its weights' names in the member's state dict; "" for an only part
     node: Node
-    picks: tuple[int | None, ...]
-    one_of_sharing: int | None  # how many agents share it, if it was picked as one agent's
+    picks: Picks
+    one_of_sharing: int | None = None  # how many agents share it, if it was picked as one agent's
+    others: tuple[Node, ...] = ()  # the other agents' modules in its list
+    slices: dict[str, Slot] | None = None  # its weights, if it is in a stack without a template
 
 
-def choose(root: Node, index: Any, path: str | None) -> Member:
+# Given a node, the picks above it, the last index, and whether the node has groups of members.
+Slicer = Callable[[Node, Picks, Any, bool], Part | None]
+
+
+def choose_parts(
+    root: Node, index: Any, path: str | None, slicer: Slicer | None = None
+) -> list[Part]:
+    """The member's parts. With ``"*"`` as the index, each module of a list is one."""
     wanted = list(index) if isinstance(index, tuple) else [index]
     if not wanted:
         raise UnfitError("the index is empty; give a member's number, or one for each nested stack")
     node, steps = follow(root, "" if path is None else path, lambda node: node.first or node)
-    picks: list[tuple[Node, Any]] = [
-        (at, name if name == ALL_MEMBERS else int(name)) for at, name in steps if at.stack
-    ]
-    for position, (stack, pick) in enumerate(picks):
-        if pick == ALL_MEMBERS and wanted:
-            picks[position] = (stack, wanted.pop(0))
-        elif pick == ALL_MEMBERS:
-            raise UnfitError(f"{path!r} lies in nested stacks; give a tuple with an index for each")
-    if node.stack and not wanted:
-        raise UnfitError(f"{path!r} lies in nested stacks; give a tuple with an index for each")
-    for pick in wanted:
-        stack = _only_stack(node, nested=bool(picks))
-        picks.append((stack, pick))
-        node = stack.children[0]
-    if node.stack:
-        raise UnfitError(
-            f"{node.path!r} has another stack dimension; give a tuple with an index for each"
+    too_few = UnfitError(f"{path!r} lies in nested stacks; give a tuple with an index for each")
+    parts = [Part("", root, ())]
+    for stack, name in steps:
+        if stack.stack:
+            if name == ALL_MEMBERS and not wanted:
+                raise too_few
+            pick = wanted.pop(0) if name == ALL_MEMBERS else int(name)
+            parts = list(_enter(parts[0], groups_in(stack)[0], pick))
+    parts = [parts[0]._replace(node=node)]
+    for left, pick in zip(reversed(range(len(wanted))), wanted, strict=True):
+        outer = parts[0]
+        groups = groups_in(outer.node)
+        if len(parts) > 1:
+            raise UnfitError("the index gives too many numbers for an agent with several parts")
+        sliced = (
+            slicer(outer.node, outer.picks, pick, bool(groups)) if slicer and not left else None
         )
-    if any(is_lazy(slot.tensor) for slot in node.all_slots()):
-        raise UnfitError(
-            "the net is lazy, so its members have no weights yet; run it once on an input first"
-        )
-    sharing = [s.stack.shared_by for s, pick in picks if s.stack and pick != ALL_MEMBERS]
-    numbers = tuple(_position(stack, pick) for stack, pick in picks)
-    return Member(node, numbers, next((count for count in sharing if count and count > 1), None))
+        if sliced:
+            return [sliced._replace(one_of_sharing=outer.one_of_sharing)]
+        parts = [
+            part
+            for name, group in _one_member_each(groups, outer).items()
+            for part in _enter(outer._replace(name=name), group, pick)
+        ]
+    for part in parts:
+        if part.node.stack:
+            raise UnfitError(
+                f"{part.node.path!r} has another stack dimension; "
+                "give a tuple with an index for each"
+            )
+        if any(is_lazy(slot.tensor) for slot in part.node.all_slots()):
+            raise UnfitError(
+                "the net is lazy, so its members have no weights yet; run it once on an input first"
+            )
+    return parts
 
 
-def _outermost_stacks(node: Node) -> list[Node]:
-    return (
-        [node] if node.stack else [s for child in node.children for s in _outermost_stacks(child)]
-    )
-
-
-def _only_stack(node: Node, nested: bool) -> Node:
-    stacks = _outermost_stacks(node)
-    online = [stack for stack in stacks if TARGET not in stack.tags] or stacks
-    if len(online) == 1:
-        return online[0]
-    where = repr(node.path) if node.path else "the model"
-    if not stacks:
+def _one_member_each(groups: list[Group], outer: Part) -> dict[str, Group]:
+    """The groups that one index picks from, by the names of their parts."""
+    if len(groups) > 1 and (team := as_one_team(groups)):
+        return team
+    stacks = [group for group in groups if group.node.stack] or groups
+    if len(stacks) == 1:
+        return {"": stacks[0]}
+    where = repr(outer.node.path) if outer.node.path else "the model"
+    if not groups:
         cure = (
             "the index and the path give too many numbers"
-            if nested
+            if outer.picks
             else "its layers are ordinary submodules"
         )
         raise UnfitError(f"{where} has no stack of members: {cure}")
-    paths = ", ".join(repr(stack.path) for stack in stacks)
+    paths = ", ".join(map(repr, _choices(outer.node)))
     raise UnfitError(f"{where} has several stacks; choose one with path=: {paths}")
 
 
-def _position(node: Node, pick: Any) -> int | None:
-    stack = node.stack
-    assert stack is not None
+def _choices(node: Node) -> list[str]:
+    """Paths to choose from: of each whole team with several parts, and of each other group."""
+    groups = groups_in(node)
+    if len(groups) < 2:
+        return [group.node.path for group in groups]
+    if as_one_team(groups):
+        return [node.path]
+    holding = {above for group in groups for above in (group.node, *group.node.ancestors())}
+    return [path for child in node.children if child in holding for path in _choices(child)]
+
+
+def _enter(outer: Part, group: Group, pick: Any) -> Iterator[Part]:
+    node, at = group.node, position(group, pick)
+    is_shared = at is not None and group.served > group.size
+    outer = outer._replace(one_of_sharing=group.served if is_shared else outer.one_of_sharing)
+    if node.stack:
+        yield outer._replace(node=node.children[0], picks=(*outer.picks, at))
+    elif at is None:
+        yield from (outer._replace(node=child.first or child) for child in node.children)
+    else:
+        members = [child.first or child for child in node.children]
+        yield outer._replace(node=members.pop(at), others=tuple(members))
+
+
+def position(group: Group, pick: Any) -> int | None:
+    """Which stored member an index means, or None for all."""
     if isinstance(pick, str) and pick == ALL_MEMBERS:
         return None
     if isinstance(pick, bool) or not hasattr(pick, "__index__"):
         raise TypeError(f"the index must be a whole number or a tuple of them, not {pick!r}")
-    count, position = stack.shared_by or stack.size, operator.index(pick)
-    if not -count <= position < count:
+    count, number = group.served, operator.index(pick)
+    if not -count <= number < count:
+        where = repr(group.node.path) if group.node.path else "the model"
         raise OutOfRangeError(
-            f"index {position} is out of range: {node.path!r} has {count} {stack.noun}, "
+            f"index {number} is out of range: {where} has {count} {group.noun}, "
             f"so use 0 to {count - 1}"
         )
-    return position % stack.size
+    return number % (count if group.size > 1 else 1)
+
+
+def numbers_of(parts: list[Part]) -> list[tuple[int, ...]]:
+    """Each part's picks, if they mean one member."""
+    numbers = [tuple(pick for pick in part.picks if pick is not None) for part in parts]
+    if any(None in part.picks for part in parts) or len({p.name for p in parts}) < len(parts):
+        raise UnfitError("extract returns one member, so give its number; unstack returns them all")
+    return numbers

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from vmapinfo.compat.modules import MODULE_TABLES
+from vmapinfo.compat.modules import MODULE_TABLES, is_layer
 from vmapinfo.integrations import require_model
 from vmapinfo.isolate.adapters import CONVENTIONS, Unrunnable, Unstacked, adapted_class
 from vmapinfo.members.building import Index, MemberBuilder, fill, is_editable
 from vmapinfo.resolve import describe, resolve
-from vmapinfo.resolve.holdings import is_layer
 from vmapinfo.resolve.node import Node, Slot
 
 
@@ -90,7 +89,8 @@ def _remove_stores(module: nn.Module, node: Node, stacks: list[Node]) -> dict[st
 def _adapt(copy: Unstacked, original: nn.Module) -> None:
     """Makes the owner of a stack call its members in a loop, or say why it cannot."""
     module, state = copy.module, vars(copy.module)
-    adapter = next(filter(None, (prepare(copy) for prepare in CONVENTIONS)), None)
+    original_class: Any = type(module)
+    adapter: Any = next(filter(None, (prepare(copy) for prepare in CONVENTIONS)), None)
     if adapter is None and copy.templates:
         adapter = Unrunnable
         for name in state.keys() - MODULE_TABLES:
@@ -98,4 +98,4 @@ def _adapt(copy: Unstacked, original: nn.Module) -> None:
         state["_config"] = describe.config(original)
         module._forward_pre_hooks.clear()
     if adapter is not None:
-        object.__setattr__(module, "__class__", adapted_class(adapter, type(module)))
+        object.__setattr__(module, "__class__", adapted_class(adapter, original_class))
