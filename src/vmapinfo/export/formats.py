@@ -1,0 +1,144 @@
+"""The file formats: each converts a program to bytes, and runs those bytes for the check."""
+
+from __future__ import annotations
+
+import ast
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from vmapinfo.errors import MissingExtraError
+from vmapinfo.export.examples import Tensors
+from vmapinfo.export.failures import Unsupported, layer_path
+from vmapinfo.export.program import Program
+
+Runner = Callable[[Tensors], Tensors]
+
+# onnxruntime's CPU kernels cover these dtypes for some operators at most.
+_PATCHY_DTYPES = (torch.bfloat16, torch.complex64, torch.complex128, torch.float64)
+
+
+class FileFormat(Protocol):
+    name: str
+
+    def convert(self, program: Program, example: Tensors, *, dynamic: bool) -> bytes: ...
+
+    def load(self, content: bytes) -> Runner: ...
+
+
+def batch_first(example: Any, dynamic: bool) -> Any:
+    """torch.export's ``dynamic_shapes`` for a tuple or dict of tensors that share their batch."""
+    if not dynamic:
+        return None
+    dims = {0: torch.export.Dim("batch")}
+    return (dict.fromkeys(example, dims) if isinstance(example, dict) else (dims,) * len(example),)
+
+
+class Onnx:
+    """An ONNX graph, checked in onnxruntime."""
+
+    name = "ONNX"
+
+    def __init__(self) -> None:
+        for package in ("onnx", "onnxscript", "onnxruntime"):
+            try:
+                import_module(package)
+            except ImportError:
+                raise MissingExtraError.naming("onnx", f"export_onnx needs {package}") from None
+        self._dtypes: set[torch.dtype] = set()
+
+    def convert(self, program: Program, example: Tensors, *, dynamic: bool) -> bytes:
+        tensors = tuple(example.values())
+        self._dtypes = {tensor.dtype for tensor in (*tensors, *program.module.parameters())}
+        with self._blaming_dtype(torch.bfloat16):
+            exported: Any = torch.onnx.export(
+                program.module,
+                tensors,
+                input_names=list(program.inputs),
+                output_names=list(program.outputs),
+                dynamic_shapes=batch_first(tensors, dynamic),
+                dynamo=True,
+                verbose=False,
+            )
+        proto = exported.model_proto
+        _name_nodes(proto)
+        self._outputs = list(program.outputs)
+        return bytes(proto.SerializeToString())
+
+    def load(self, content: bytes) -> Runner:
+        runtime = import_module("onnxruntime")
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4
+        errors = runtime.capi.onnxruntime_pybind11_state
+        import_module("onnx").checker.check_model(content)
+        with self._blaming_dtype(*_PATCHY_DTYPES, on=(errors.NotImplemented, errors.InvalidGraph)):
+            session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        needed = [entry.name for entry in session.get_inputs()]
+
+        def run(feed: Tensors) -> Tensors:
+            with self._blaming_dtype(torch.bfloat16):
+                arrays = session.run(None, {name: feed[name].cpu().numpy() for name in needed})
+            return dict(zip(self._outputs, map(torch.as_tensor, arrays), strict=False))
+
+        return run
+
+    @contextmanager
+    def _blaming_dtype(self, *suspects: torch.dtype, on: Any = Exception) -> Iterator[None]:
+        try:
+            yield
+        except on as error:
+            dtype = next((dtype for dtype in suspects if dtype in self._dtypes), None)
+            if dtype is None:
+                raise
+            raise Unsupported(
+                f"onnxruntime lacks {str(dtype).removeprefix('torch.')} here. Convert the model "
+                "and its inputs with .float(), or use export_torch."
+            ) from error
+
+
+def _name_nodes(proto: Any) -> None:
+    """Names each node after its layer's path, which is what Netron shows."""
+    for number, node in enumerate(proto.graph.node):
+        metadata = {entry.key: entry.value for entry in node.metadata_props}
+        path = layer_path(ast.literal_eval(metadata.get("pkg.torch.onnx.name_scopes", "[]")))
+        node.name = f"{path}/{node.op_type}_{number}".lstrip("/")
+        # The rest is stack traces, with paths on the exporting machine.
+        del node.metadata_props[:]
+
+
+class TorchProgram:
+    """A saved ExportedProgram, whose module takes and returns a dict."""
+
+    name = "a .pt2 file"
+
+    def convert(self, program: Program, example: Tensors, *, dynamic: bool) -> bytes:
+        for weight in (*program.module.parameters(), *program.module.buffers()):
+            weight.requires_grad_(False).data = weight.data.clone()  # a view saves its whole stack
+        exported = torch.export.export(
+            _ByName(program), (example,), dynamic_shapes=batch_first(example, dynamic), strict=False
+        )
+        for node in exported.graph.nodes:
+            node.meta.pop("stack_trace", None)  # it has paths on the exporting machine
+            if getattr(node.target, "namespace", "aten") not in ("aten", "prims", "higher_order"):
+                raise Unsupported(f"torch alone does not have the operator {node.target}.")
+        torch.export.save(exported, content := io.BytesIO())
+        return content.getvalue()
+
+    def load(self, content: bytes) -> Runner:
+        module: Runner = torch.export.load(io.BytesIO(content)).module()
+        return module
+
+
+class _ByName(nn.Module):
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.flat, self.inputs, self.outputs = program.module, program.inputs, program.outputs
+
+    def forward(self, inputs: Tensors) -> Tensors:
+        results = self.flat(*(inputs[name] for name in self.inputs))
+        return dict(zip(self.outputs, results, strict=True))

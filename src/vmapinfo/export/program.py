@@ -1,0 +1,124 @@
+"""A model as a function from named tensors to named tensors, which is what a file holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from vmapinfo.compat.tensordicts import is_tensordict
+from vmapinfo.errors import UnfitError
+from vmapinfo.export.examples import Example, Tensors, numbered
+from vmapinfo.integrations.torchrl import policies
+from vmapinfo.integrations.torchrl.policies import NEXT
+from vmapinfo.resolve.describe import key_text, tensordict_keys
+from vmapinfo.trace.values import survey
+
+
+class Step(NamedTuple):
+    """What the whole team was given in one call, and what it returned."""
+
+    inputs: Tensors
+    outputs: Tensors
+
+
+class Flat(nn.Module):
+    """A model behind its transforms. It takes a tensor for each of the example's inputs."""
+
+    def __init__(self, model: nn.Module, transforms: list[nn.Module], example: Example) -> None:
+        super().__init__()
+        self.model, self.transforms, self.example = model, nn.ModuleList(transforms), example
+        self.in_keys, self.out_keys = tensordict_keys(model)
+        self.chosen: list[str] = []  # the outputs that forward returns
+        self.training = False
+
+    def train(self, mode: bool = True) -> Flat:
+        """An exporter must not run the user's train(), which may change weights."""
+        return self
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.named_outputs(tensors)
+        return tuple(outputs[name] for name in self.chosen)
+
+    def named_outputs(self, tensors: Any) -> Tensors:
+        args = self.example.pack(tensors)
+        for transform in self.transforms:
+            args = (policies.apply_transform(transform, *args),)
+        result = self.model(*args)
+        if isinstance(result, torch.distributions.Distribution):
+            raise UnfitError(
+                "the model returns a distribution; return its mode or parameters instead"
+            )
+        keys = list(self.out_keys)
+        if keys and is_tensordict(result):  # a policy need not declare what it writes under next
+            written = [key for key in result.keys(True, True) if key not in self.example.keys]
+            keys += [key for key in written if key_text(key).startswith(NEXT)]
+        found = survey(result, list(dict.fromkeys(keys)))[1]
+        if not found:
+            raise UnfitError("the model returns no tensor, so there is nothing to export")
+        named: Tensors = {}
+        for (name, tensor), default in zip(found, numbered("output", len(found)), strict=True):
+            name = name or default
+            while name in named or name in self.example.tensors:
+                name += "_out"
+            named[name] = tensor
+        return named
+
+
+@dataclass
+class Program:
+    """A module from tensors to tensors, with the names of both.
+
+    Each name maps to the dimension in which the team's tensor has the agents, if the module has
+    only the share of agent ``index``, and else to None.
+    """
+
+    module: nn.Module
+    inputs: dict[str, int | None]
+    outputs: dict[str, int | None]
+    index: int = 0
+
+    def feed(self, team: Tensors) -> Tensors:
+        """The module's inputs, out of the team's."""
+        return self._share(team, self.inputs)
+
+    def expect(self, team: Tensors) -> Tensors:
+        """The module's outputs, out of the team's."""
+        return self._share(team, self.outputs)
+
+    def _share(self, team: Tensors, dims: dict[str, int | None]) -> Tensors:
+        return {
+            name: (team[name] if dim is None else team[name].select(dim, self.index)).clone(
+                memory_format=torch.contiguous_format
+            )
+            for name, dim in dims.items()
+        }
+
+
+def whole_program(flat: Flat, team: Step, outputs: list[str] | None) -> Program:
+    chosen = require_outputs(outputs, team) if outputs else list(team.outputs)
+    chosen += [name for name in team.outputs if name.startswith(NEXT)]
+    flat.chosen = list(dict.fromkeys(chosen))
+    return Program(flat, dict.fromkeys(team.inputs), dict.fromkeys(flat.chosen))
+
+
+def require_outputs(names: list[str], team: Step) -> list[str]:
+    if ".".join(names) in team.outputs:  # one nested key, given without a list around it
+        return [".".join(names)]
+    for name in names:
+        if name not in team.outputs:
+            raise UnfitError(
+                f"outputs names {name!r}, but the model's outputs are {list(team.outputs)}"
+            )
+    return list(names)
+
+
+def state_names(step: Step) -> list[str]:
+    """The inputs that the model also writes for its next step."""
+    return [
+        name
+        for name, tensor in step.inputs.items()
+        if NEXT + name in step.outputs and step.outputs[NEXT + name].shape == tensor.shape
+    ]
