@@ -65,11 +65,11 @@ def test_static_quantization():
     assert set(codes(summary)) == {"quantized"}
 
 
-def test_a_quantized_lstm_says_that_its_macs_are_unknown():
+def test_a_quantized_lstm():
     net = quantization.quantize_dynamic(nn.Sequential(nn.LSTM(3, 4)), {nn.LSTM})
     summary = summarize(net, input_size=(5, 2, 3))
     assert summary.params == 16 * 7 + 32
-    assert "uncounted-op" in codes(summary)
+    assert summary.macs == 5 * 2 * 16 * 7
 
 
 def test_unregistered_layers_come_with_the_cure():

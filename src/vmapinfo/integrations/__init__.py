@@ -2,6 +2,7 @@
 
 A file plugs into the registries of the rows below when it is imported. That happens once its
 library is in ``sys.modules``, so nothing here ever imports a library that the user has not.
+An underscore in a file's name may stand for a dot: ``torch_export`` serves ``torch.export``.
 """
 
 from __future__ import annotations
@@ -12,28 +13,37 @@ from pkgutil import iter_modules
 
 from torch import nn
 
+from vmapinfo.resolve.models import as_module
+
 # TorchRL's names also serve look-alike models and saved files, where it is not imported.
 _ALWAYS = ("torchrl",)
-_waiting = {found.name for found in iter_modules(__path__)}
+_waiting = {found.name: found.name.replace("_", ".") for found in iter_modules(__path__)}
 
 
 def load_integrations() -> None:
     """Plugs in the integrations of the libraries that have been imported since the last call."""
-    for library in sorted(name for name in _waiting if name in sys.modules or name in _ALWAYS):
-        import_module(f"{__name__}.{library}")
-        _waiting.discard(library)
+    for name, library in list(_waiting.items()):
+        if name in sys.modules or library in sys.modules or name in _ALWAYS:
+            import_module(f"{__name__}.{name}")
+            _waiting.pop(name, None)
 
 
 def require_model(model: object) -> nn.Module:
     """The module to look at, with the integrations that it may need plugged in."""
     load_integrations()
-    if isinstance(model, nn.Module):
-        return model
+    if (module := as_module(model)) is not None:
+        return module
     hint = ""
     if isinstance(model, type) and issubclass(model, nn.Module):
         hint = f" That is the class; build one first: {model.__name__}(...)."
+    elif isinstance(model, (list, tuple)) or (isinstance(model, dict) and _has_module(model)):
+        hint = " A dict or list of models must hold one or more, and nothing else."
     elif hasattr(model, "keys"):
         hint = " For loose weights, use summarize(template, params=weights)."
     elif isinstance(model, str) or hasattr(model, "__fspath__"):
         hint = " For a saved file, use summarize_checkpoint(file)."
     raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}.{hint}")
+
+
+def _has_module(entries: dict[object, object]) -> bool:
+    return any(isinstance(value, nn.Module) for value in entries.values())

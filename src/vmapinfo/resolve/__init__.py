@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from torch import Tensor, nn
 
 from vmapinfo.compat.modules import registered_modules
 from vmapinfo.resolve import ledger
+from vmapinfo.resolve.guesses import Verdicts
 from vmapinfo.resolve.loose import LooseStack
 from vmapinfo.resolve.node import Node, Resolved
 from vmapinfo.resolve.notes import counting_notes
@@ -18,14 +19,18 @@ from vmapinfo.resolve.unregistered import add_unregistered
 from vmapinfo.resolve.walk import MAX_MODULES, Walk, too_many_modules
 
 
-def resolve(model: nn.Module, in_use: Sequence[Tensor] = ()) -> Resolved:
+def resolve(model: nn.Module, verdicts: Verdicts | None = None) -> Resolved:
     """The model's tree, as if each stack were a ModuleList, with every weight counted once."""
     registered = registered_parameters(model)
+    if isinstance(verdicts, list):
+        used = set(map(id, verdicts))
+        verdicts = {g.path: False for g in resolve(model).guesses if used & set(map(id, g.own))}
+    verdicts = verdicts or {}
     listed = len(registered)
-    walk, nodes = _lay_out(model, in_use)
+    walk, nodes = _lay_out(model, verdicts)
     omissions = Omissions(walk, nodes)
     if omissions.paths:
-        nodes = _lay_out(model, in_use, omissions.paths)[1]
+        nodes = _lay_out(model, verdicts, omissions.paths)[1]
     for node in nodes if omissions.tags else ():
         node.tags += omissions.tags.get(node.path, ())
     slots = [slot for node in nodes for slot in node.slots]
@@ -35,13 +40,13 @@ def resolve(model: nn.Module, in_use: Sequence[Tensor] = ()) -> Resolved:
         # The caller holds these weights, and knows that the template's own are not used.
         registered, unused = {id(s.tensor): s.tensor for s in slots if s.role == "param"}, {}
     notes = counting_notes(nodes, slots, registered, list(reversed(unused.values())))
-    return Resolved(nodes[0], nodes, slots, notes, listed, walk.presumed_unused, in_use)
+    return Resolved(nodes[0], nodes, slots, notes, listed, walk.guesses, verdicts)
 
 
 def _lay_out(
-    model: nn.Module, in_use: Sequence[Tensor], omitted: Collection[str] = ()
+    model: nn.Module, verdicts: Verdicts, omitted: Collection[str] = ()
 ) -> tuple[Walk, list[Node]]:
-    walk = Walk({id(tensor) for tensor in in_use}, omitted)
+    walk = Walk(verdicts, omitted)
     if isinstance(model, LooseStack):
         root = walk.add_binding(None, *bindings_of(model, []))
     else:

@@ -16,6 +16,7 @@ _SETTINGS = "num_heads dropout batch_first norm_first activation distribution_cl
 _ADDRESS = re.compile(r" (?:object )?at 0x[0-9a-fA-F]+")
 
 
+@Extensible
 def type_name(module: nn.Module) -> str:
     return str(module._get_name())
 
@@ -51,6 +52,7 @@ def key_text(key: Any) -> str:
     return ".".join(map(key_text, key)) if isinstance(key, tuple) else str(key)
 
 
+@Extensible
 def is_tensordict_module(module: nn.Module) -> bool:
     return is_instance(module, "tensordict.nn", "TensorDictModuleBase")
 

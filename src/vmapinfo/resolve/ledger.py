@@ -7,11 +7,13 @@ from math import gcd, prod
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vmapinfo.compat.tensors import is_dense, is_lazy, storage_id
+from vmapinfo.resolve.encodings import FLOAT4_PAIRS, encoding_of, inner_bytes
 from vmapinfo.resolve.node import Slot
 
+_PLAIN = (Tensor, nn.Parameter)
 _ROLE_ORDER = {"param": 0, "target": 1, "buffer": 2}
 
 
@@ -30,14 +32,16 @@ def count(slots: list[Slot]) -> None:
     opaque: dict[int, Slot] = {}
     for order, slot in enumerate(slots):
         tensor = slot.tensor
+        if type(tensor) not in _PLAIN or tensor.dtype is FLOAT4_PAIRS:
+            slot.encoding = slot.encoding or encoding_of(tensor, slot.node.module)
         dense = is_dense(tensor)
         if slot.axes:
             slot.stored = _stored_copies(slot, dense)
         if not dense:
             _count_opaque(slot, opaque)
         elif tensor.numel():
-            space = storage_id(tensor) if tensor.is_meta else tensor.device
-            spaces[space].append(_extent(slot, order))
+            space, address = _memory_of(tensor)
+            spaces[space].append(_extent(slot, address, order))
     for extents in spaces.values():
         extents.sort()
         cluster: list[_Extent] = []
@@ -49,6 +53,22 @@ def count(slots: list[Slot]) -> None:
             cluster.append(extent)
             end = max(end, extent.end)
         _count_cluster(cluster)
+    for slot in slots:
+        if slot.encoding and slot.count:
+            counted, whole = slot.count, slot.tensor.numel()
+            slot.count = prod(slot.encoding.shape) * counted // whole
+            slot.nbytes = slot.encoding.nbytes * counted // whole
+
+
+def _memory_of(tensor: Tensor) -> tuple[object, int]:
+    """The memory that a tensor's storage lies in, and where in it the storage starts.
+
+    That memory is the storage itself, except where storages have real addresses: there two of them
+    may wrap the same bytes, as from NumPy. Elsewhere a pointer is a handle, or zero.
+    """
+    if (tensor.is_cpu or tensor.is_cuda) and (address := tensor.untyped_storage().data_ptr()):
+        return tensor.device, address
+    return storage_id(tensor), 0
 
 
 def _stored_copies(slot: Slot, dense: bool) -> tuple[int, ...]:
@@ -73,6 +93,8 @@ def _count_opaque(slot: Slot, seen: dict[int, Slot]) -> None:
         slot.count = tensor.numel()
         bits = {torch.quint4x2: 4, torch.quint2x4: 2}.get(tensor.dtype, 8 * tensor.element_size())
         slot.nbytes = slot.count * bits // 8
+        if hasattr(type(tensor), "__tensor_flatten__"):
+            slot.nbytes = inner_bytes(tensor)
 
 
 def _real_dims(tensor: Tensor) -> list[tuple[int, int]]:
@@ -81,10 +103,10 @@ def _real_dims(tensor: Tensor) -> list[tuple[int, int]]:
     return sorted((stride, size) for stride, size in pairs if stride and size > 1)
 
 
-def _extent(slot: Slot, order: int) -> _Extent:
+def _extent(slot: Slot, address: int, order: int) -> _Extent:
     tensor = slot.tensor
     width = tensor.element_size()
-    start = int(tensor.storage_offset()) * width if tensor.is_meta else tensor.data_ptr()
+    start = address + int(tensor.storage_offset()) * width
     if tensor.is_contiguous():
         return _Extent(start, start + tensor.numel() * width, order, True, slot)
     span, solid = 1, True

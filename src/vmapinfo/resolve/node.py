@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from vmapinfo.compat.tensors import is_lazy
+from vmapinfo.compat.tensors import is_dense, is_lazy
 from vmapinfo.layer import Note, Role, Shape, Stack, join_path
+from vmapinfo.resolve.encodings import Encoding, dtype_name
+from vmapinfo.resolve.guesses import Guess, Verdicts
 
 
 def is_trained_kind(tensor: Tensor) -> bool:
@@ -34,7 +37,7 @@ class Binding:
     store_name: str = ""
     replaced: list[object] = field(default_factory=list)
     owner_tags: tuple[str, ...] = ()
-    presumed: bool = False  # the template could also be a working layer
+    guess: bool | None = None  # whether the template is one; None where that is certain
 
 
 class StoredTensor(NamedTuple):
@@ -76,6 +79,7 @@ class Slot:
     nbytes: int = 0
     stored: tuple[int, ...] = ()
     tied_to: Slot | None = None
+    encoding: Encoding | None = None
 
     @property
     def path(self) -> str:
@@ -83,7 +87,28 @@ class Slot:
 
     @property
     def shape(self) -> Shape | None:
-        return None if is_lazy(self.tensor) else tuple(self.tensor.shape)[sum(self.axes) :]
+        """The shape in one member."""
+        if is_lazy(self.tensor):
+            return None
+        return tuple((self.encoding or self.tensor).shape)[sum(self.axes) :]
+
+    @property
+    def dtype(self) -> str:
+        return self.encoding.dtype if self.encoding else dtype_name(self.tensor.dtype)
+
+    def values(self) -> Tensor | None:
+        """All members' values as a plain tensor, or None where there are none to read."""
+        tensor = self.tensor
+        if is_lazy(tensor) or tensor.is_meta:
+            return None
+        if self.encoding:
+            return self.encoding.decode() if self.encoding.decode else None
+        if is_dense(tensor):
+            is_freed = tensor.numel() and not tensor.untyped_storage().nbytes()
+            return None if is_freed else tensor.detach()
+        if tensor.is_quantized:
+            return tensor.dequantize()
+        return None if tensor.layout is torch.strided else tensor.detach().to_dense()
 
     @property
     def trainable(self) -> bool:
@@ -141,8 +166,24 @@ class Resolved:
     slots: list[Slot]
     notes: list[Note]
     registered: int  # how many tensors parameters() lists
-    presumed_unused: list[Tensor]  # of layers taken for templates on evidence that a run can refute
-    in_use: Sequence[Tensor]  # those that a run has shown to be used after all
+    guesses: list[Guess]  # about templates, which no run has settled yet
+    verdicts: Verdicts  # of earlier runs
+
+    def judge(
+        self, has_read: Callable[[Tensor], bool], has_run: Callable[[nn.Module], bool]
+    ) -> Verdicts:
+        """The verdicts so far, with those of a run that read these tensors and ran these layers."""
+        found = {guess.path: guess.verdict(has_read, has_run) for guess in self.guesses}
+        return {**self.verdicts, **{path: v for path, v in found.items() if v is not None}}
+
+    in_use = ()
+
+    @property
+    def presumed_unused(self) -> list[Tensor]:
+        return [t for guess in self.guesses if guess.is_template for t in guess.own]
+
+    def is_refuted_by(self, verdicts: Verdicts) -> bool:
+        return any(verdicts.get(g.path, g.is_template) != g.is_template for g in self.guesses)
 
     @property
     def lazy(self) -> bool:

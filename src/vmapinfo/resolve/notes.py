@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from math import prod
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from vmapinfo.compat.tensors import is_lazy, view_base
+from vmapinfo.compat.tensors import is_dense, is_lazy, view_base
 from vmapinfo.layer import RAW_WEIGHTS, UNREGISTERED, Note
 from vmapinfo.resolve.node import Node, Slot, is_trained_kind
 
@@ -36,13 +36,14 @@ def counting_notes(
         *_templates(template_weights, registered),
         *tie_notes(nodes),
         *_registered_non_params(slots, registered),
+        *_packed(slots),
     ]
     ours = sum(slot.count for slot in slots if slot.role == "param")
     theirs = sum(tensor.numel() for tensor in registered.values() if not is_lazy(tensor))
     if ours != theirs and not reasons:
         message = f"parameters() lists {theirs:,} elements; {ours:,} are stored and computed with."
         reasons.append(Note("count-differs", "", message))
-    return [*reasons, *_raw_stores(nodes), *_frozen_scripts(nodes)]
+    return [*reasons, *_unknown_classes(slots), *_raw_stores(nodes), *_frozen_scripts(nodes)]
 
 
 def _by_node(slots: Iterator[Slot]) -> dict[Node, list[Slot]]:
@@ -164,6 +165,34 @@ def _registered_non_params(slots: list[Slot], registered: dict[int, Tensor]) -> 
         s for s in slots if s.role == "param" and "sparse" in str(s.tensor.layout)
     ):
         yield Note("sparse", node.path, "only the stored values of a sparse weight are counted.")
+
+
+def _packed(slots: list[Slot]) -> Iterator[Note]:
+    packed = [s for s in slots if s.encoding and s.count and s.encoding.shape != s.tensor.shape]
+    if packed:
+        count, elements = sum(s.count for s in packed), sum(s.tensor.numel() for s in packed)
+        message = (
+            f"{count:,} weights are packed into {elements:,} elements, as parameters() counts."
+        )
+        yield Note("quantized", packed[0].node.path if len(packed) == 1 else "", message)
+
+
+def _unknown_classes(slots: list[Slot]) -> Iterator[Note]:
+    by_class: dict[type, list[Slot]] = defaultdict(list)
+    for slot in slots:
+        kind = type(slot.tensor)
+        if kind is Tensor or kind is nn.Parameter or slot.encoding or is_lazy(slot.tensor):
+            continue
+        if not (kind.__module__.startswith(("torch.", "tensordict.")) and is_dense(slot.tensor)):
+            by_class[kind].append(slot)
+    for kind, found in by_class.items():
+        yield Note(
+            "unknown-tensor",
+            found[0].node.path,
+            f"{sum(slot.count for slot in found):,} weights are of the tensor subclass "
+            f"{kind.__name__}, which vmapinfo does not know. Their count, dtype and bytes are "
+            "those that it reports, and may not be those that it stores.",
+        )
 
 
 def _frozen_scripts(nodes: list[Node]) -> Iterator[Note]:

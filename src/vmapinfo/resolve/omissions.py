@@ -12,6 +12,7 @@ from torch import nn
 from vmapinfo.compat.tensors import view_base
 from vmapinfo.layer import RAW_WEIGHTS, TEMPLATE
 from vmapinfo.resolve.evidence import swaps_weights
+from vmapinfo.resolve.guesses import Guess
 from vmapinfo.resolve.node import Node, Slot
 from vmapinfo.resolve.rules import leading_dims
 from vmapinfo.resolve.walk import Walk
@@ -52,7 +53,7 @@ class Omissions:
     def _omit_templates(self) -> None:
         """A layer is only a template if it runs with weights other than its own."""
         nodes = self._nodes
-        stacked = {id(n.binding.template) for n in nodes if n.binding and n.binding.stack_shape}
+        stacked = {id(b.template): b for n in reversed(nodes) if (b := n.binding) and b.stack_shape}
         stale = {
             node
             for node in nodes
@@ -72,7 +73,9 @@ class Omissions:
             if node in stale:
                 # As the critic that a loss has stacked copies of. Its trunk may be the actor's too.
                 slots = [slot for slot in self._below(node) if id(slot.tensor) not in working]
-                if self._walk.presume_unused(slot.tensor for slot in slots):
+                binding, own = stacked[id(node.module)], [slot.tensor for slot in slots]
+                guess = Guess(node.path, binding.template, own, [*binding.weights.values()], True)
+                if not own or self._walk.decide(guess):
                     self._omit_template(node, slots)
             elif is_mixed and all(slot.tensor.is_meta for slot in self._below(node)):
                 slots = list(self._below(node))

@@ -13,7 +13,7 @@ from vmapinfo.compat.tensors import storage_id
 from vmapinfo.errors import UnfitError
 from vmapinfo.layer import Shape
 from vmapinfo.resolve.attributes import Attribute
-from vmapinfo.resolve.evidence import swaps_weights
+from vmapinfo.resolve.evidence import is_known_to_swap, swaps_weights
 from vmapinfo.resolve.node import Binding
 from vmapinfo.resolve.rules import is_pair, says_target, stack_name, stacks_for
 from vmapinfo.resolve.stores import Candidate, Store, candidates_of, stores_of
@@ -29,7 +29,7 @@ class _Match:
     weights: dict[str, Tensor]
     stack_shape: Shape
     emptied: bool
-    presumed: bool = False
+    guess: bool | None = None
 
 
 def find_bindings(owner: nn.Module, attributes: list[Attribute]) -> list[Binding]:
@@ -38,18 +38,15 @@ def find_bindings(owner: nn.Module, attributes: list[Attribute]) -> list[Binding
         return []
     candidates = candidates_of(owner, attributes)
     swaps = functools.cache(lambda: swaps_weights(owner))
-    likely: list[Candidate] | None = None
     bindings: list[Binding] = []
+    rejected: list[Binding] = []
     unmatched = []
     # Online stores choose first, so that a target gets the template that is left for it.
     for store in sorted(stores, key=lambda store: says_target(store.name)):
-        tried = candidates
-        # For other stores, a working layer is a template only if the owner swaps weights.
-        if not (is_tensordict(store.holder) or says_target(store.name)):
-            if likely is None:
-                likely = [candidate for candidate in candidates if not candidate.looks_alive]
-            tried = candidates if len(likely) < len(candidates) and swaps() else likely
-        matches = [m for c in tried if store.may_stack(c) and (m := _match(store, c, swaps))]
+        found = [m for c in candidates if store.may_stack(c) and (m := _match(store, c, swaps))]
+        matches = [match for match in found if match.guess is not False]
+        if found and not matches:  # each of these may yet be shown to be the template
+            rejected += [_bind([match], rejected) for match in found]
         if not matches:
             unmatched.append(store)
         elif original := next((b for b in bindings if _is_alias(store, b, matches)), None):
@@ -58,7 +55,11 @@ def find_bindings(owner: nn.Module, attributes: list[Attribute]) -> list[Binding
             bindings.append(_bind(matches, bindings))
     for binding in bindings:
         _add_buffers(binding, unmatched)
-    return bindings
+        if binding.guess and is_known_to_swap(owner):
+            binding.guess = None
+    for binding in rejected:
+        _add_buffers(binding, unmatched.copy())
+    return bindings + rejected
 
 
 def _match(store: Store, candidate: Candidate, swaps: Callable[[], bool]) -> _Match | None:
@@ -84,7 +85,11 @@ def _match(store: Store, candidate: Candidate, swaps: Callable[[], bool]) -> _Ma
     match = _Match(store, candidate, weights, stack_shape, emptied)
     if store.keyed != "name" and not stack_shape:
         return None
-    if emptied or is_pair(store.name, candidate.name):
+    # Beside an ordinary container, a working layer is a template only if the owner swaps weights.
+    is_ordinary = not (is_tensordict(store.holder) or says_target(store.name))
+    if (emptied or is_pair(store.name, candidate.name)) and (
+        not (is_ordinary and candidate.looks_alive) or swaps()
+    ):
         return match
     if all(own.kind == "buffer" for own, _ in filled):
         return None
@@ -93,8 +98,8 @@ def _match(store: Store, candidate: Candidate, swaps: Callable[[], bool]) -> _Ma
     if not stack_shape:  # a second set of the weights: a snapshot, unless it is named a target
         return match if says_target(store.name) else None
     hidden_template = not candidate.registered and store.keyed == "name"
-    match.presumed = True
-    return match if hidden_template or swaps() else None
+    match.guess = hidden_template or swaps()
+    return match
 
 
 def _is_emptied(own: ModuleTensor, stored: Tensor) -> bool:
@@ -157,7 +162,7 @@ def _bind(matches: list[_Match], earlier: list[Binding]) -> Binding:
         stacks,
         store.name,
         replaced,
-        presumed=best.presumed,
+        guess=best.guess,
     )
 
 

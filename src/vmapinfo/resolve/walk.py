@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ from vmapinfo.compat.tensordicts import tensordict_leaves
 from vmapinfo.errors import UnfitError
 from vmapinfo.layer import ALL_MEMBERS, RAW_WEIGHTS, Role, Stack, join_path
 from vmapinfo.resolve.attributes import Attribute, plain_attributes
+from vmapinfo.resolve.guesses import Guess, Verdicts
 from vmapinfo.resolve.node import Binding, Node, Scope, Slot, StoredTensor, is_trained_kind
 from vmapinfo.resolve.registry import bindings_of, has_resolver
 from vmapinfo.resolve.template import ModuleTensor, attribute_tensors, find_tensor, own_tensors
@@ -29,10 +30,10 @@ def too_many_modules() -> UnfitError:
 class Walk:
     """Visits each module of a model once, and makes a node for it. The sets hold ids."""
 
-    def __init__(self, in_use: Collection[int] = (), omitted: Collection[str] = ()) -> None:
-        self.in_use = in_use  # tensors that a run has computed with
+    def __init__(self, verdicts: Verdicts | None = None, omitted: Collection[str] = ()) -> None:
+        self.verdicts = verdicts or {}
         self.omitted = omitted  # paths of weights and stores to leave out
-        self.presumed_unused: list[Tensor] = []
+        self.guesses: list[Guess] = []
         self.searched: set[int] = set()
         self.first_nodes: dict[tuple[int, int], Node] = {}  # by module and scope
         self.visited: set[int] = set()
@@ -89,11 +90,7 @@ class Walk:
             if attributes or module._modules or has_resolver(module)
             else []
         )
-        bindings = [
-            b
-            for b in bindings
-            if not b.presumed or self.presume_unused(nn.Module.parameters(b.template))
-        ]
+        bindings = [b for b in bindings if b.guess is None or self._accepts(node, b, b.guess)]
         if bindings:
             self._add_children_and_stacks(node, module, bindings)
         else:
@@ -110,13 +107,17 @@ class Walk:
         if not self.is_omitted(parent, name):
             self.visit(self.add_node(parent, name, module))
 
-    def presume_unused(self, tensors: Iterable[Tensor]) -> bool:
-        """Takes these for a template's own tensors, unless a run has shown otherwise."""
-        tensors = list(tensors)
-        if any(id(tensor) in self.in_use for tensor in tensors):
-            return False
-        self.presumed_unused += tensors
-        return True
+    def _accepts(self, owner: Node, binding: Binding, is_template: bool) -> bool:
+        stored = {id(tensor): tensor for tensor in binding.weights.values()}
+        own = [t for t in nn.Module.parameters(binding.template) if id(t) not in stored]
+        path = join_path(owner.path, binding.name)
+        return self.decide(Guess(path, binding.template, own, list(stored.values()), is_template))
+
+    def decide(self, guess: Guess) -> bool:
+        """Whether to take a layer for a template: as a run has shown, or else as guessed."""
+        if guess.path not in self.verdicts:
+            self.guesses.append(guess)
+        return self.verdicts.get(guess.path, guess.is_template)
 
     def add_slot(self, node: Node, own: ModuleTensor) -> None:
         tensor, kind, scope = own.tensor, own.kind, node.scope

@@ -15,6 +15,7 @@ from torch import nn
 from vmapinfo.compat.tensordicts import is_instance, tensordict_resets
 from vmapinfo.layer import CENTRALIZED, DECENTRALIZED, Shape
 from vmapinfo.resolve import describe, rules
+from vmapinfo.resolve.evidence import is_known_to_swap
 from vmapinfo.resolve.node import Binding
 from vmapinfo.resolve.registry import name_members
 
@@ -96,6 +97,11 @@ def is_loss(value: object) -> bool:
 
 
 describe.has_varying_keys.register(is_loss)
+
+
+@is_known_to_swap.register
+def _is_ensemble(module: nn.Module) -> bool:
+    return type(module).__module__ == "tensordict.nn.ensemble"
 
 
 @tensordict_resets.register

@@ -1,0 +1,40 @@
+"""torch.export: an ExportedProgram reads as the modules that it was exported from."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from vmapinfo.compat.modules import registered_modules
+from vmapinfo.resolve.describe import type_name
+from vmapinfo.resolve.models import converted, example_inputs
+
+
+@converted.register
+def _unflatten(program: object) -> list[nn.Module]:
+    if not isinstance(program, torch.export.ExportedProgram):
+        return []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model = torch.export.unflatten(program)
+    classes = {
+        path: str(getattr(kind, "__name__", kind)).rpartition(".")[2]
+        for node in program.graph.nodes
+        for path, kind in node.meta.get("nn_module_stack", {}).values()
+    }
+    for prefix, module in registered_modules(model):
+        vars(module)["_exported_from"] = classes.get(prefix[:-1].partition("@")[0], "Module")
+    return [model]
+
+
+@type_name.register
+def _original_class(module: nn.Module) -> str | None:
+    return vars(module).get("_exported_from")
+
+
+@example_inputs.register
+def _example(program: object) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    return program.example_inputs if isinstance(program, torch.export.ExportedProgram) else None

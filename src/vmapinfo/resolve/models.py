@@ -1,0 +1,83 @@
+"""What may be given as a model besides a module: several models, or a library's own form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from vmapinfo.compat.extensible import Extensible
+from vmapinfo.resolve.describe import is_tensordict_module, tensordict_keys
+
+_MAX_NESTING = 12
+
+
+class Models(nn.Module):
+    """A dict or list of models as one. It is only ever run as a copy, for its shapes."""
+
+    def __init__(self, models: Mapping[Any, nn.Module], kind: str) -> None:
+        super().__init__()
+        self.kind, self.given_keys = kind, list(models)
+        for key, model in models.items():
+            name = str(key).replace(".", "_") or "_"
+            while name in self._modules:
+                name += "_"
+            self._modules[name] = model
+        if all(map(is_tensordict_module, models.values())):
+            self.in_keys, self.out_keys = _keys_read(models.values()), list[Any]()
+
+    def _get_name(self) -> str:
+        return self.kind
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Runs each model on the inputs, or on its own from a dict that has the models' keys."""
+        own = args[0] if len(args) == 1 and type(args[0]) is dict else {}
+        is_split = bool(own) and own.keys() <= set(self.given_keys)
+        outputs = {}
+        for key, (name, model) in zip(self.given_keys, self._modules.items(), strict=True):
+            if model is not None and (key in own or not is_split):
+                given = own[key] if is_split else args
+                outputs[name] = model(*(given if type(given) is tuple else (given,)), **kwargs)
+        return outputs
+
+
+def _keys_read(models: Iterable[nn.Module]) -> list[Any]:
+    """The keys that the input must have: a model may read what an earlier one has written."""
+    needed: list[Any] = []
+    written: list[Any] = []
+    for in_keys, out_keys in map(tensordict_keys, models):
+        needed += [key for key in in_keys if key not in needed + written]
+        written += out_keys
+    return needed
+
+
+@is_tensordict_module.register
+def _holds_tensordict_modules(module: nn.Module) -> bool:
+    return type(module) is Models and "in_keys" in vars(module)
+
+
+@Extensible
+def converted(model: object) -> list[nn.Module]:
+    """The one module that stands for a library's own form of model; empty for anything else."""
+    return []
+
+
+@Extensible
+def example_inputs(model: object) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """The positional and keyword arguments that a model carries as an example for its forward."""
+    return None
+
+
+def as_module(model: object, depth: int = 0) -> nn.Module | None:
+    if isinstance(model, nn.Module):
+        return model
+    if isinstance(model, (Mapping, list, tuple)) and depth < _MAX_NESTING:
+        is_dict = isinstance(model, Mapping)
+        modules = {}
+        for key, part in model.items() if isinstance(model, Mapping) else enumerate(model):
+            if (module := as_module(part, depth + 1)) is None:
+                return None
+            modules[key] = module
+        return Models(modules, "dict" if is_dict else "list") if modules else None
+    return next(iter(converted(model)), None)
