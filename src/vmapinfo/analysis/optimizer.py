@@ -3,27 +3,42 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from vmapinfo.compat.containers import tensors_in
-from vmapinfo.compat.tensors import view_base
+from vmapinfo.compat.tensors import is_dense, storage_id, view_base
 from vmapinfo.layer import Note
 from vmapinfo.report import OptimizerState
 from vmapinfo.resolve.node import Node, Resolved, Slot
 
 
+def optimizers_in(given: Any) -> list[Optimizer]:
+    """An optimizer, or those in lists and dicts at any depth, each once."""
+    if isinstance(given, Optimizer):
+        return [given]
+    if not isinstance(given, (Mapping, list, tuple)) or not given:
+        what = "an empty" if isinstance(given, (Mapping, list, tuple)) else "a"
+        raise TypeError(
+            "optimizer must be a torch Optimizer, or a list or dict of them; "
+            f"got {what} {type(given).__name__}"
+        )
+    parts = given.values() if isinstance(given, Mapping) else given
+    return list({id(found): found for part in parts for found in optimizers_in(part)}.values())
+
+
 def inspect_optimizer(given: Any, resolved: Resolved) -> tuple[OptimizerState | None, list[Note]]:
     if given is None:
         return None, []
-    optimizers = list(given) if isinstance(given, (list, tuple)) else [given]
-    if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
-        raise TypeError(
-            f"optimizer must be a torch Optimizer or a list of them, not {type(given).__name__}"
-        )
-    held = {id(p) for o in optimizers for group in o.param_groups for p in group["params"]}
+    optimizers = optimizers_in(given)
+    held: dict[int, list[Tensor]] = defaultdict(list)  # by storage
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        for tensor in group["params"]:
+            held[_memory_of(tensor)].append(tensor)
     state = [
         t for o in optimizers for entry in o.state.values() for t in tensors_in(entry.values())
     ]
@@ -32,16 +47,49 @@ def inspect_optimizer(given: Any, resolved: Resolved) -> tuple[OptimizerState | 
         sum(tensor.numel() for tensor in state),
         sum(tensor.numel() * tensor.element_size() for tensor in state),
     )
-
-    def is_held(tensor: Tensor) -> bool:
-        return id(tensor) in held or id(view_base(tensor)) in held
-
-    covered = {slot.tied_to or slot for slot in resolved.slots if is_held(slot.tensor)}
-    missed = [s for s in resolved.slots if s.trainable and not s.tied_to and s not in covered]
+    lacking: dict[Slot, int] = {}  # how many of a weight's values no optimizer holds
+    for slot in resolved.slots:
+        first, count = slot.tied_to or slot, _lacking(slot, held)
+        lacking[first] = min(lacking.get(first, count), count)
+    missed = {slot: count for slot, count in lacking.items() if slot.trainable and count}
+    covered = {slot for slot, count in lacking.items() if count < slot.count}
     return size, _notes(missed, covered)
 
 
-def _notes(missed: list[Slot], covered: set[Slot]) -> list[Note]:
+def _memory_of(tensor: Tensor) -> int:
+    return storage_id(tensor) if is_dense(tensor) else id(tensor)
+
+
+def _lacking(slot: Slot, held: dict[int, list[Tensor]]) -> int:
+    """An optimizer may hold a weight, a tensor that it is a view of, or slices of it."""
+    weight = slot.tensor
+    sharing = held.get(_memory_of(weight), ())
+    if any(tensor is weight or tensor is view_base(weight) for tensor in sharing):
+        return 0
+    # A slice gets its gradient by hand. A second leaf on the whole weight would get none.
+    slices = [t for t in sharing if t.dtype == weight.dtype and t.numel() < weight.numel()]
+    start, end = _span(weight) if slices else (0, 0)
+    slices = [t for t in slices if start <= _span(t)[0] and _span(t)[1] <= end]
+    if not slices:
+        return slot.count
+    lacks = torch.ones(end - start, dtype=torch.bool, device="cpu")
+
+    def marks(tensor: Tensor) -> Tensor:
+        return lacks.as_strided(tensor.shape, tensor.stride(), _span(tensor)[0] - start)
+
+    for tensor in slices:
+        marks(tensor).fill_(False)
+    return slot.count * int(marks(weight).count_nonzero()) // weight.numel()
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """Where in its storage a tensor starts and ends, in elements."""
+    start = int(tensor.storage_offset())
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return start, start + 1 + sum((size - 1) * stride for size, stride in steps)
+
+
+def _notes(missed: dict[Slot, int], covered: set[Slot]) -> list[Note]:
     """One note for each largest part in which the optimizer holds nothing."""
     touched: set[Node] = set()
     for slot in covered:
@@ -63,7 +111,7 @@ def _notes(missed: list[Slot], covered: set[Slot]) -> list[Note]:
     for part, slots in parts.items():
         which = f" ({', '.join(slot.name for slot in slots)})" if part in touched else ""
         message = (
-            f"{sum(slot.count for slot in slots):,} trainable params{which} are not in the "
+            f"{sum(missed[slot] for slot in slots):,} trainable params{which} are not in the "
             "optimizer. Add them with add_param_group, or freeze them."
         )
         notes.append(Note("not-optimized", part.path, message))
