@@ -1,14 +1,17 @@
 """Stock torchinfo is the oracle: on plain models, and on hand-written twins."""
 
 import inspect
+from enum import Enum
+from functools import partial
 
 import pytest
 import torchinfo
 from hypothesis import given
 from hypothesis import strategies as st
-from nets import Holder, ensemble, mlp, observations, team, team_specs
+from nets import CustomTeam, Holder, ensemble, mlp, observations, team, team_specs
 from oracles import snapshot
 from torch import nn
+from torch.nn.utils import prune
 from torchinfo import summary as stock
 from zoo import ZOO
 
@@ -105,3 +108,71 @@ def test_unknown_internals_get_a_clear_error(monkeypatch, name):
     for call in (install, lambda: summary(mlp(2, 2))):
         with pytest.raises(VmapinfoError, match=name):
             call()
+
+
+class Recorder:
+    def __init__(self):
+        self.seen = []
+
+    def hook(self, _module, _inputs, output):
+        self.seen.append(output.shape)
+
+    __call__ = hook
+
+
+def test_hooks_act_on_their_own_variables():
+    net, count, by_method, by_call, kept = mlp(6, 2), 0, Recorder(), Recorder(), []
+
+    def before(*_):
+        nonlocal count
+        count += 1
+        net.touched = True
+
+    net[0].register_forward_pre_hook(before)
+    for hook in (by_method.hook, by_call, partial(lambda into, *_: into.append(1), kept)):
+        net[0].register_forward_hook(hook)
+    prune.identity(net[0], "weight")
+    state = snapshot(net)
+    summary(net, (3, 6), verbose=0)
+    assert (count, by_method.seen, by_call.seen, kept) == (1, [(3, 2)], [(3, 2)], [1])
+    assert snapshot(net) == state
+
+
+def test_a_hook_on_a_stacked_model_fires_once():
+    net, recorder = team(), Recorder()
+    net.register_forward_hook(recorder.hook)
+    summary(net, (2, 3, 6), verbose=0)
+    assert recorder.seen == [(2, 3, 2)]
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+@pytest.mark.parametrize("build", [team, lambda: team(share=True), lambda: mlp(6, 2)])
+def test_another_device_gives_the_same_table(build, device):
+    net = build()
+    before, expected = snapshot(net), str(summary(net, (2, 3, 6), verbose=0))
+    assert str(summary(net, (2, 3, 6), device=device, verbose=0)) == expected
+    assert snapshot(net) == before
+
+
+def test_a_release_whose_mode_defaults_to_same(monkeypatch):
+    """The installed torchinfo's summary(), with the mode handling of its development branch."""
+    module = torchinfo.torchinfo
+    source = inspect.getsource(module.summary).replace("mode: str | None = None", 'mode = "same"')
+    scope = {
+        **vars(module),
+        "Mode": Enum("Mode", {m.upper(): m for m in ("train", "eval", "same")}),
+    }
+    exec("from __future__ import annotations\n" + source.replace("mode is None", "False"), scope)
+    monkeypatch.setattr(module, "summary", scope["summary"])
+    monkeypatch.setattr(module, "Mode", scope["Mode"])
+    model = Holder(lambda m, x: m.net(x)[: 1 + m.training], net=team())
+    for training in (True, False):
+        root = summary(model.train(training), (2, 3, 6), verbose=0).summary_list[0]
+        assert root.output_size == [1 + training, 3, 2]
+
+
+def test_a_loop_that_fails_is_not_hidden():
+    layers = (nn.Flatten(1), nn.Linear(18, 6), nn.Unflatten(1, (3, 2)))  # it mixes the agents
+    net = CustomTeam(lambda: nn.Sequential(*layers), share=True)
+    with pytest.warns(UserWarning, match="not member by member"):
+        assert summary(net, (2, 3, 6), verbose=0).total_params == 114

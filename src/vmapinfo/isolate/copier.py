@@ -54,6 +54,7 @@ class Copier:
         self.lasting = lasting
         self.copy_tensor = copy_tensor
         self.modules: list[nn.Module] = []
+        self.original_modules: list[nn.Module] = []
         self._copies: dict[int, Any] = {}
         self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
         self._unfilled: list[tuple[Callable[[Any, Any], None], Any, Any]] = []
@@ -126,6 +127,7 @@ class Copier:
         else:
             duplicate = self._later(self._fill_module, module, object.__new__(type(module)))
         self.modules.append(duplicate)
+        self.original_modules.append(module)
         return duplicate
 
     def _make_callable(self, value: Any) -> Any:

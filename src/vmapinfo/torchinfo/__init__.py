@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
@@ -52,6 +53,8 @@ def summary(
     hooked = FunctionType(
         stock.__code__, scope, stock.__name__, stock.__defaults__, stock.__closure__
     )
+    if mode is None:  # later releases have a default of their own, and reject None
+        mode = inspect.signature(stock).parameters["mode"].default
     statistics: ModelStatistics = hooked(
         require_model(model), input_size, input_data, batch_dim, cache_forward_pass, col_names,
         col_width, depth, device, dtypes, mode, row_settings, verbose, **kwargs,

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -17,14 +19,16 @@ from vmapinfo.compat.tensordicts import is_tensor_collection, is_tensordict
 from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.errors import UnfitError
 from vmapinfo.isolate.copier import Copier
+from vmapinfo.isolate.generators import generators_restored
 from vmapinfo.isolate.guard import Guard
 from vmapinfo.isolate.isolation import Isolation
-from vmapinfo.isolate.sandbox import sandbox
-from vmapinfo.members.conventions import Unrunnable
+from vmapinfo.isolate.sandbox import require_plain_call, sandbox
+from vmapinfo.members.conventions import CannotRunError, Unrunnable
 from vmapinfo.members.unstack import Unstacker
 from vmapinfo.resolve import resolve
 from vmapinfo.resolve.describe import is_tensordict_module, tensordict_keys
 from vmapinfo.resolve.node import Resolved
+from vmapinfo.torchinfo.hooks import forward_hooks, use_own_hooks
 from vmapinfo.torchinfo.replay import Replay
 from vmapinfo.torchinfo.stock import REPLACED
 from vmapinfo.trace.inputs import Inputs
@@ -60,7 +64,8 @@ class Replacements:
         if _has_tensordict(input_data):
             x = [input_data] if is_tensor_collection(input_data) else input_data
             return x, [torch.Size(shape) for shape in survey(input_data)[0]]
-        with sandbox():  # inputs made from a size are random
+        is_random = rest[0] is not None  # inputs made from a size
+        with generators_restored() if is_random else nullcontext():
             return self.stock["process_input"](input_data, *rest)
 
     def _memory_used(self, data: Any) -> Any:
@@ -84,12 +89,16 @@ class Replacements:
         /,
         **kwargs: Any,
     ) -> Any:
-        with sandbox():
+        if x is not None:
+            require_plain_call()
+        with sandbox(restore_generators=x is not None):
             isolation = Isolation()
             copy = isolation.copy_model(model)
+            hooks = forward_hooks(isolation.copier.original_modules)
             x, kwargs = Copier(isolation.copy_tensor).copy((x, kwargs))
             resolved = _resolve_if_special(copy, (x, kwargs))
             if resolved is None:
+                use_own_hooks(isolation.copier.modules, hooks)
                 with Guard(isolation):
                     return self.stock["forward_pass"](
                         copy, x, batch_dim, cache, device, mode, **kwargs
@@ -100,28 +109,39 @@ class Replacements:
             _set_mode(isolation.copier.modules, str(getattr(mode, "value", mode)))
             args, kwargs = ((), {**x, **kwargs}) if isinstance(x, dict) else (tuple(x), kwargs)
             inputs = _on_device(Inputs(args, kwargs), resolved) if device else Inputs(args, kwargs)
-            return self._run(copy, inputs, batch_dim)
+            layers, loop_error = self._run(copy, inputs, batch_dim, hooks)
+        if loop_error:  # out here, since the sandbox silences warnings
+            warnings.warn(
+                f"the model ran, but not member by member ({loop_error!r}). The table is made from "
+                "a trace instead, where a shared net is one call for all agents.",
+                stacklevel=3,
+            )
+        return layers
 
-    def _run(self, model: nn.Module, inputs: Inputs, batch_dim: Any) -> Any:
+    def _run(
+        self, model: nn.Module, inputs: Inputs, batch_dim: Any, hooks: dict[int, Any]
+    ) -> tuple[_Layers, Exception | None]:
+        """The layers, and the error of the un-stacked model if it should have run but did not."""
         # The model's own forward says whether the input fits, and gives lazy weights their shapes.
         resolved, run = settle(model, inputs, compute=False)
         if run.failure:
             raise RuntimeError(f"{_FAILED} In short, {run.failure.message}") from run.failure.error
         shown = resolve(*run.grown) if run.grown else resolved
+        loop_error = None
         if not any(node.container == "TensorDictParams" for node in resolved.nodes):
             isolation = Isolation()
             unstacked = isolation.copy_model(Unstacker(always_per_agent=True).build(resolved.root))
             if not any(isinstance(module, Unrunnable) for module in isolation.copier.modules):
+                use_own_hooks(isolation.copier.modules, hooks)
                 args, kwargs = Copier(isolation.copy_tensor).copy((inputs.args, inputs.kwargs))
+                loop = functools.partial(unstacked, *args, **kwargs)
                 try:
                     with Guard(isolation):
-                        return self._layers(
-                            unstacked, shown, lambda: unstacked(*args, **kwargs), batch_dim
-                        )
-                except Exception:  # the original ran, so it is only the loop that does not fit
-                    pass
+                        return self._layers(unstacked, shown, loop, batch_dim), None
+                except Exception as error:  # the user's code may raise anything
+                    loop_error = None if isinstance(error, CannotRunError) else error
         replay = Replay(shown.root, run.calls)
-        return self._layers(replay.model, shown, replay.play, batch_dim)
+        return self._layers(replay.model, shown, replay.play, batch_dim), loop_error
 
     def _layers(
         self, model: nn.Module, resolved: Resolved, run: Callable[[], Any] | None, batch_dim: Any
@@ -149,8 +169,14 @@ def _on_device(inputs: Inputs, resolved: Resolved) -> Inputs:
     device = next((slot.tensor.device for slot in resolved.slots), None)
     if device is None:
         return inputs
-    mover = Copier(lambda tensor: tensor if is_lazy(tensor) else tensor.to(device))
-    return Inputs(*mover.copy((inputs.args, inputs.kwargs)))
+
+    def move(tensor: Tensor) -> Tensor:
+        if is_lazy(tensor):
+            return tensor
+        has_values = not tensor.is_meta
+        return tensor.to(device) if has_values else torch.zeros_like(tensor, device=device)
+
+    return Inputs(*Copier(move).copy((inputs.args, inputs.kwargs)))
 
 
 def _set_mode(modules: list[nn.Module], mode: str) -> None:
