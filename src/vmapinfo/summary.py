@@ -14,32 +14,47 @@ class Summary(Report):
     """A model's layers and figures. It is plain data, and holds no module or tensor."""
 
     def __repr__(self) -> str:
-        return self.table()
+        return self.table(compact=True)
 
     def table(
-        self, depth: int | None = None, columns: Sequence[str] | None = None, expand: bool = False
+        self,
+        depth: int | None = None,
+        columns: Sequence[str] | None = None,
+        expand: bool = False,
+        compact: bool = False,
     ) -> str:
         """The layers as a plain-text table, with totals and notes.
 
         Args:
             depth: how many levels to show below the model; all by default.
-            columns: any of input, output, params_each, params, share, trainable, targets,
-                buffers, dtype, bytes, kernel_size and macs. By default, those that say something.
+            columns: any of input, output, params_each, params, share, trainable, targets, buffers,
+                dtype, bytes, kernel_size, macs, backward_macs and saved_bytes. By default, those
+                that say something.
             expand: gives every member, and every one of a run of identical layers, its own rows.
+                It overrides ``compact``.
+            compact: the table that ``print`` gives, of at most 60 lines. Wrappers and the smallest
+                layers are folded into the rows around them.
+
+        Raises:
+            ValueError: for a negative depth or an unknown column.
         """
-        return table.to_text(self, depth, columns, expand)
+        return table.to_text(self, depth, columns, expand, compact)
 
     def tree(self, depth: int | None = None, counts: bool = True) -> str:
         """The un-stacked model as ``print(model)`` would show it, with counts as comments."""
         return tree.to_tree(self.root, depth, counts)
 
     def show(
-        self, depth: int | None = None, columns: Sequence[str] | None = None, expand: bool = False
+        self,
+        depth: int | None = None,
+        columns: Sequence[str] | None = None,
+        expand: bool = False,
+        compact: bool = True,
     ) -> None:
-        """Prints the table in colour, fitted to the terminal."""
+        """Prints the table in colour, fitted to the terminal. The options are ``table``'s."""
         from vmapinfo.render.terminal import show
 
-        show(self, depth, columns, expand)
+        show(self, depth, columns, expand, compact)
 
     def to_json(self) -> str:
         """Strict, versioned JSON from which ``from_json`` restores everything."""
@@ -49,6 +64,7 @@ class Summary(Report):
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Summary:
+        """Restores what ``to_json`` wrote, in any release. Raises ValueError for other text."""
         from vmapinfo.render.json_format import loads
 
         return cls(**vars(loads(text)))
@@ -70,6 +86,7 @@ class Summary(Report):
         return to_scalars(self)
 
     def to_csv(self) -> str:
+        """``to_records`` as CSV text, with a header line."""
         from vmapinfo.render.records import to_csv
 
         return to_csv(self)
@@ -77,20 +94,25 @@ class Summary(Report):
     def to_markdown(
         self, depth: int | None = None, columns: Sequence[str] | None = None, expand: bool = False
     ) -> str:
+        """The full table in GitHub's Markdown. The options are those of ``table``."""
         from vmapinfo.render.markdown import to_markdown
 
         return to_markdown(self, depth, columns, expand)
 
     def to_html(
-        self, depth: int | None = None, columns: Sequence[str] | None = None, expand: bool = False
+        self,
+        depth: int | None = None,
+        columns: Sequence[str] | None = None,
+        expand: bool = False,
+        compact: bool = False,
     ) -> str:
-        """A collapsible tree as an HTML fragment, with no script and no outside resource."""
+        """The table as a collapsible HTML fragment, with no script and no outside resource."""
         from vmapinfo.render.html import to_html
 
-        return to_html(self, depth, columns, expand)
+        return to_html(self, depth, columns, expand, compact)
 
     def _repr_html_(self) -> str:
-        return self.to_html()
+        return self.to_html(compact=True)
 
     def to_dot(self, depth: int | None = None) -> str:
         """The traced data flow in Graphviz's language; without inputs, the containment tree."""

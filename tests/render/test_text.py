@@ -38,7 +38,7 @@ def test_every_column():
         "122.9 M",
     ]
     assert "163,488 = 3 agents × 54,496, all trainable, 654.0 kB" in str(summary)
-    assert str(summary) == repr(summary) == summary.table()
+    assert str(summary) == repr(summary) == summary.table(compact=True)
 
 
 def test_columns_that_say_nothing_are_left_out():
@@ -53,7 +53,7 @@ def test_the_table_fits_100_columns(name):
 
 def test_runs_of_identical_siblings_fold():
     summary = summarize(nn.Sequential(*(mlp(4, 4) for _ in range(6)), mlp(4, 2)))
-    assert row(str(summary), "0-5") == ["├─ 0-5: 6 × Sequential", "20", "120"]
+    assert row(summary.table(), "0-5") == ["├─ 0-5: 6 × Sequential", "20", "120"]
     assert summary.table(expand=True).count("Linear") == 7
 
 
@@ -65,7 +65,7 @@ def test_depth_and_expand():
 
 
 def test_tensordict_modules_show_their_keys():
-    assert "observation → loc, scale" in str(summarize(policy(team(6, 4))))
+    assert "observation → loc, scale" in summarize(policy(team(6, 4))).table()
     assert "observation → out" in str(summarize(ensemble()))
 
 

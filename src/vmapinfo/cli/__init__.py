@@ -87,7 +87,7 @@ def _summary(options: Namespace) -> int:
         return _SAME
     with _printing():
         if kind == "table" and sys.stdout.isatty():
-            summary.show(options.depth, options.columns, options.expand)
+            summary.show(options.depth, options.columns, options.expand, not options.full)
         elif kind in _FOR_PEOPLE:
             sys.stdout.write(encodable(content.decode(), sys.stdout.encoding))
         else:
@@ -98,4 +98,7 @@ def _summary(options: Namespace) -> int:
 def _content(summary: Summary, kind: str, options: Namespace) -> bytes:
     if kind == "tree":
         return f"{summary.tree(options.depth)}\n".encode()
+    if kind == "table":
+        text = summary.table(options.depth, options.columns, options.expand, not options.full)
+        return f"{text}\n".encode()
     return render(summary, kind, options.depth, options.columns, options.expand)

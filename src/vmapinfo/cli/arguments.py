@@ -98,8 +98,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
         type=_names,
         metavar="A,B",
         help="any of input, output, params_each, params, share, trainable, targets, buffers, "
-        "dtype, bytes, kernel_size, macs",
+        "dtype, bytes, kernel_size, macs, backward_macs, saved_bytes",
     )
+    add("--full", action="store_true", help="give every layer a row, instead of one screen")
     add("--expand", action="store_true", help="give every member its own rows")
     add(
         "--format",

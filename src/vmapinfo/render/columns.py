@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from vmapinfo.layer import Shape
-from vmapinfo.render.rows import Row, build_rows
-from vmapinfo.render.words import bytes_text, count_text, macs_text, percent, shape_text
+from vmapinfo.render.repeats import fold_repeats
+from vmapinfo.render.rows import Row, build_rows, check_depth, tag_calls
+from vmapinfo.render.words import bytes_text, count_text, macs_text, percent, printable, shape_text
 from vmapinfo.report import Report
 
 _MAX_SHAPES = 4
 
 
 class Column(NamedTuple):
-    """A cell with several shapes has one line for each."""
+    """One column of a table."""
 
     key: str
     header: str
+    figure: Callable[[Row], Hashable]
+    """What a cell is made from. Rows fold only where this is equal, since cells are rounded."""
     cell: Callable[[Row, Report], str]
+    """A cell with several shapes has one line for each."""
     numeric: bool = True
 
 
@@ -47,59 +52,60 @@ def _share(row: Row, report: Report) -> str:
     return percent(row.totals.params, report.params) if row.totals.params else ""
 
 
-def _dtypes(row: Row, _: Report) -> str:
+def _dtypes(row: Row) -> str:
     weights = [w for layer in row.layer.walk() for w in layer.weights] if row.layer else row.weights
     params = [weight for weight in weights if weight.role != "buffer"] or weights
-    return ", ".join(dict.fromkeys(weight.dtype for weight in params))
+    return printable(", ".join(dict.fromkeys(weight.dtype for weight in params)))
 
 
-def _lower_bound(text: str, value: int, is_bound: bool) -> str:
+def _figure(text: Callable[[int], str], value: int, is_bound: bool = False) -> str:
     if is_bound:
-        return f"≥ {text}" if value else "?"
-    return text if value else ""
-
-
-def _bytes(row: Row, _: Report) -> str:
-    return _lower_bound(bytes_text(row.totals.param_bytes), row.totals.param_bytes, row.totals.lazy)
-
-
-def _macs(row: Row, _: Report) -> str:
-    return _lower_bound(macs_text(row.totals.macs), row.totals.macs, row.totals.uncounted)
+        return f"≥ {text(value)}" if value else "?"
+    return text(value) if value else ""
 
 
 def _trainable(row: Row, _: Report) -> str:
     return count_text(row.totals.trainable, row.totals.lazy, "0" if row.totals.params else "")
 
 
-def _kernel(row: Row, _: Report) -> str:
+def _kernel(row: Row) -> str:
     return shape_text(row.layer.kernel_size) if row.layer and row.layer.kernel_size else ""
 
+
+def _input_shapes(row: Row) -> tuple[Shape, ...]:
+    return row.layer.input_shapes if row.layer else ()
+
+
+_OUTPUT, _PARAMS = attrgetter("output_shapes"), attrgetter("totals.params", "totals.lazy")
+_MACS = attrgetter("totals.macs", "totals.uncounted")
+_BACK = attrgetter("totals.backward_macs", "totals.backward_uncounted")
+_BYTES = attrgetter("totals.param_bytes", "totals.lazy")
+_TARGETS, _BUFFERS = attrgetter("totals.targets"), attrgetter("totals.buffers")
+_SAVED = attrgetter("totals.saved_bytes")
 
 COLUMNS = {
     column.key: column
     for column in (
-        Column(
-            "input", "Input", lambda r, _: _shapes(r.layer.input_shapes) if r.layer else "", False
-        ),
-        Column(
-            "output",
-            "Output",
-            lambda r, _: _shapes(r.layer.output_shapes) if r.layer else "",
-            False,
-        ),
-        Column("params_each", "Params each", _params_each),
-        Column("params", "Params", lambda row, _: count_text(row.totals.params, row.totals.lazy)),
-        Column("share", "Share", _share),
-        Column("trainable", "Trainable", _trainable),
-        Column("targets", "Targets", lambda row, _: count_text(row.totals.targets)),
-        Column("buffers", "Buffers", lambda row, _: count_text(row.totals.buffers)),
-        Column("dtype", "Dtype", _dtypes, False),
-        Column("bytes", "Bytes", _bytes),
-        Column("kernel_size", "Kernel", _kernel, False),
-        Column("macs", "MACs", _macs),
+        Column("input", "Input", _input_shapes, lambda r, _: _shapes(_input_shapes(r)), False),
+        Column("output", "Output", _OUTPUT, lambda r, _: _shapes(r.output_shapes), False),
+        Column("params_each", "Params each", _PARAMS, _params_each),
+        Column("params", "Params", _PARAMS, lambda r, _: count_text(*_PARAMS(r))),
+        Column("share", "Share", _PARAMS, _share),
+        Column("trainable", "Trainable", _PARAMS, _trainable),
+        Column("targets", "Targets", _TARGETS, lambda r, _: count_text(_TARGETS(r))),
+        Column("buffers", "Buffers", _BUFFERS, lambda r, _: count_text(_BUFFERS(r))),
+        Column("dtype", "Dtype", _dtypes, lambda r, _: _dtypes(r), False),
+        Column("bytes", "Bytes", _BYTES, lambda r, _: _figure(bytes_text, *_BYTES(r))),
+        Column("kernel_size", "Kernel", _kernel, lambda r, _: _kernel(r), False),
+        Column("macs", "MACs", _MACS, lambda r, _: _figure(macs_text, *_MACS(r))),
+        Column("backward_macs", "Backward", _BACK, lambda r, _: _figure(macs_text, *_BACK(r))),
+        Column("saved_bytes", "Saved", _SAVED, lambda r, _: _figure(bytes_text, _SAVED(r))),
     )
+}  # fmt: skip
+_EACH_OR_ALL = {
+    key: COLUMNS[key]._replace(header=f"{COLUMNS[key].header} {word}")
+    for key, word in (("input", "each"), ("output", "each"), ("params", "all"), ("macs", "all"))
 }
-_EACH_OR_ALL = {"input": "each", "output": "each", "params": "all", "macs": "all"}
 
 
 def check_columns(keys: Sequence[str] | None) -> None:
@@ -109,31 +115,49 @@ def check_columns(keys: Sequence[str] | None) -> None:
         raise ValueError(f"there is no column {unknown[0]!r}; choose from {', '.join(COLUMNS)}")
 
 
+def wanted_keys(report: Report) -> list[str]:
+    """The columns that can say something about this report."""
+    wanted = {
+        "output": report.macs is not None,
+        "dtype": bool(report.notes) and report.from_checkpoint,
+        "params_each": True,
+        "params": True,
+        "trainable": 0 < report.trainable_params < report.params,
+        "targets": report.target_params > 0,
+        "macs": report.macs is not None,
+        "backward_macs": report.backward_macs is not None,
+        "saved_bytes": report.backward_macs is not None,
+    }
+    return [key for key, needed in wanted.items() if needed]
+
+
+def choose_columns(rows: list[Row], keys: Sequence[str], by_default: bool) -> list[Column]:
+    """Where a row stands for several, headers say whether a figure is of each or of all."""
+    has_copies = any(_has_copies(row) for row in rows)
+    if by_default and not (has_copies or any(row.repeats > 1 and row.each for row in rows)):
+        keys = [key for key in keys if key != "params_each"]
+    has_each = "params_each" in keys
+    return [
+        _EACH_OR_ALL.get(key, COLUMNS[key])
+        if has_copies or (has_each and COLUMNS[key].numeric)
+        else COLUMNS[key]
+        for key in keys
+    ]
+
+
+def _has_copies(row: Row) -> bool:
+    return any(stack.size > 1 for stack in row.stacks) or bool(row.layer and row.layer.copies > 1)
+
+
 def rows_and_columns(
     report: Report, depth: int | None, keys: Sequence[str] | None, expand: bool
 ) -> tuple[Row, list[Column]]:
+    """The full table."""
+    check_depth(depth)
     check_columns(keys)
-    top = build_rows(report.root, depth, expand, buffers="buffers" in (keys or ()))
-    return top, _choose(report, top, keys)
-
-
-def _choose(report: Report, top: Row, keys: Sequence[str] | None) -> list[Column]:
-    rows = [row for row, _, _ in top.walk()]
-    has_copies = any(row.layer and row.layer.copies > 1 for row in rows)
-    if keys is None:
-        wanted = {
-            "output": report.macs is not None,
-            "params_each": has_copies or any(row.repeats > 1 and row.each for row in rows),
-            "params": True,
-            "trainable": 0 < report.trainable_params < report.params,
-            "targets": report.target_params > 0,
-            "macs": report.macs is not None,
-        }
-        keys = [key for key, needed in wanted.items() if needed]
-    columns = [COLUMNS[key] for key in keys]
-    return [
-        column._replace(header=f"{column.header} {_EACH_OR_ALL[column.key]}")
-        if column.key in _EACH_OR_ALL and (has_copies or (column.numeric and "params_each" in keys))
-        else column
-        for column in columns
-    ]
+    shown = wanted_keys(report) if keys is None else keys
+    top = build_rows(report, depth, expand, buffers="buffers" in shown)
+    if not expand:
+        fold_repeats(top, [COLUMNS[key].figure for key in shown], cycles=False)
+    tag_calls(top)
+    return top, choose_columns(top.flat(), shown, keys is None)

@@ -8,8 +8,10 @@ from typing import Any
 import graphviz
 
 from vmapinfo.layer import CENTRALIZED, DECENTRALIZED, NOT_RUN, TARGET, Layer
-from vmapinfo.render.rows import Row, build_rows, check_depth, innermost
-from vmapinfo.render.table import shorten
+from vmapinfo.render.columns import rows_and_columns
+from vmapinfo.render.configs import essential, shorten
+from vmapinfo.render.rows import Row, check_depth
+from vmapinfo.render.stacks import innermost
 from vmapinfo.render.words import count_text, printable, shape_text, stack_text
 from vmapinfo.report import Flow, Report
 
@@ -54,7 +56,7 @@ def to_dot(report: Report, depth: int | None) -> str:
     )
     if report.flow is None:
         graph.attr(rankdir="LR", nodesep="0.12", ranksep="0.4")
-        _containment(graph, build_rows(report.root, depth, expand=False, buffers=False), "n", ())
+        _containment(graph, rows_and_columns(report, depth, ["params"], False)[0], "n", ())
     else:
         _FlowPicture(report.root, report.flow).draw(graph, depth)
     return str(graph.source)
@@ -85,7 +87,7 @@ def _containment(graph: Any, row: Row, name: str, owner_tags: tuple[str, ...]) -
     style = _LAYER if row.totals.params and not row.children else {}
     if row.stacks and row.layer:
         style = _stack_style(row.layer, row.tags, _wiring(owner_tags))
-    config = f"({shorten(row.config, _CONFIG_WIDTH)})" if row.config and not row.stacks else ""
+    config = "" if row.stacks else row.bracketed(shorten(row.type, row.config, _CONFIG_WIDTH))
     count = count_text(row.totals.params, row.totals.lazy)
     label = _label(row.title + config, row.keys, ", ".join(row.tags), count and f"{count} params")
     graph.node(name, label, **style)
@@ -168,7 +170,10 @@ class _FlowPicture:
             )
             style = _stack_style(shown, layer.tags, wiring)
         elif shown.config and is_closed:
-            title += f"({shorten(' '.join(shown.config.split()), _CONFIG_WIDTH)})"
+            config = shorten(
+                shown.type, essential(shown.type, " ".join(shown.config.split())), _CONFIG_WIDTH
+            )
+            title += config and f"({config})"
         if shown.same_as is not None and (shown.weights or not shown.config):
             remarks += [f"same as {shown.same_as or 'the model'}"]
         title = f"{name}: {title}" if name else title

@@ -1,115 +1,128 @@
-"""What follows the rows: totals, the members' health, and notes."""
+"""The totals under a table."""
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from vmapinfo.layer import Layer, Stats, join_path
-from vmapinfo.render.rows import innermost
-from vmapinfo.render.standouts import index_text, is_sound_buffer, listed, outliers, sizes_of
+from vmapinfo.render.groups import Group, groups_of
+from vmapinfo.render.memory import memory_lines
+from vmapinfo.render.notes import paths_text
+from vmapinfo.render.standouts import listed
 from vmapinfo.render.words import (
     bytes_text,
+    percent,
     plural,
     printable,
     shape_text,
+    short_path,
     stack_text,
     trainability,
 )
 from vmapinfo.report import Report, macs_are_partial
 
-_NOTES_PER_CODE = 5
 _INPUTS_SHOWN = 3
-HEALTH_HEADERS = ("Weight", "Mean", "Std", "Norm", "Grad norm", "Stands out")
+_GROUPS_SHOWN, _GROUP_NAME_ROOM = 4, 40
 
 
-def totals(report: Report) -> Iterator[tuple[str, str]]:
-    yield "Params", _params(report)
-    if report.target_params:
-        yield "Targets", f"{report.target_params:,}, not in params"
-    if report.buffers:
-        yield "Buffers", f"{report.buffers:,}"
+def totals(report: Report, room: int, compact: bool) -> Iterator[tuple[str, str]]:
+    """Each line's label and text. A line with no label continues the one before."""
+    bound = "≥ " * params_are_partial(report)
+    groups = groups_of(report)
+    equation = _equation(groups[0], report.params, bound) if len(groups) == 1 else None
+    yield "Params", f"{bound}{report.params:,}{equation or ''}{_state(report, bound)}"
+    if groups and equation is None:
+        yield from _group_lines(groups, room)
+    if report.inactive_params:
+        active = report.params - report.inactive_params
+        yield (
+            "Active",
+            f"{bound}{active:,} params for each token ({percent(active, report.params)})",
+        )
+    if compact:
+        if besides := list(_besides(report)):
+            yield "Also", "; ".join(besides)
+    else:
+        if report.target_params:
+            yield "Targets", f"{report.target_params:,}, not in params"
+        if report.buffers:
+            yield "Buffers", f"{report.buffers:,}"
     if report.macs is not None:
-        partial = macs_are_partial(report)
-        shapes = [shape_text(shape) for shape in report.root.input_shapes]
-        given = f" for input {listed(shapes, _INPUTS_SHOWN)}" if shapes else ""
-        yield "MACs", f"{'≥ ' * partial}{report.macs:,}{given}"
-    if state := report.optimizer:
+        yield "MACs", _macs(report)
+    if report.memory:
+        first, *rest = memory_lines(report.memory, report.backward_macs is not None, room)
+        yield "Memory", first
+        yield from (("", line) for line in rest)
+    if (state := report.optimizer) and not (compact and report.backward_macs is not None):
         size = f"{state.count:,} values of state, {bytes_text(state.nbytes)}"
         yield "Optimizer", f"{printable(state.type)}: {size if state.count else 'no state yet'}"
 
 
-def _params(report: Report) -> str:
-    bound = "≥ " * (report.root.lazy or any(n.code == "uncounted-weights" for n in report.notes))
-    text = f"{bound}{report.params:,}"
-    if not report.params:
-        return text
-    stack = _only_stack(report.root)
-    if stack and (member := innermost(stack)).copies * member.params_each == report.params:
-        if member.copies > 1:
-            text += " = " + stack_text(member.stacks, f"{bound}{member.params_each:,}")
-        elif shared_by := member.stacks[-1].shared_by:
-            text += f" shared by {plural(shared_by, member.stacks[-1].noun)}"
-    state = trainability(report.trainable_params, report.params)
-    state = "" if report.from_checkpoint else f", {state}" if " " in state else f", all {state}"
-    return f"{text}{state}, {bound}{bytes_text(report.param_bytes)}"
+def params_are_partial(report: Report) -> bool:
+    return report.root.lazy or any(note.code == "uncounted-weights" for note in report.notes)
 
 
-def _only_stack(layer: Layer | None) -> Layer | None:
-    while layer is not None and not layer.stack:
-        params = layer.params
-        layer = next((child for child in layer.children if child.params == params), None)
-    return layer
-
-
-def notes(report: Report) -> Iterator[tuple[str, str]]:
-    """Each note's code and text. ``summary.notes`` has the ones that a long list leaves out."""
-    total, shown = Counter(note.code for note in report.notes), Counter[str]()
-    for note in report.notes:
-        shown[note.code] += 1
-        if shown[note.code] <= _NOTES_PER_CODE:
-            text = f"{note.path}: {note.message}" if note.path else note.message
-            yield printable(note.code), printable(text)
-        elif shown[note.code] == total[note.code]:
-            rest = total[note.code] - _NOTES_PER_CODE
-            yield printable(note.code), f"and {rest:,} more like these, in summary.notes."
-
-
-def health(report: Report) -> list[tuple[str, ...]]:
-    """One row for each weight, however many members hold it. Buffers show only when broken."""
-    return [
-        (
-            printable(join_path(layer.path, weight.name)),
-            *map(_range, (stats.mean, stats.std, stats.norm, stats.grad_norm or ())),
-            _standing_out(stats, sizes_of(layer)),
+def _equation(group: Group, params: int, bound: str) -> str | None:
+    """What follows the total, where that is made of one group of members."""
+    if group.copies * group.each != group.params or (rest := params - group.params) > params / 10:
+        return None
+    if group.copies == 1:
+        return (
+            None if rest else f" {stack_text(group.stacks, '')}" * bool(group.stacks[-1].shared_by)
         )
-        for layer in report.root.walk()
-        for weight in layer.weights
-        if (stats := weight.stats) and not is_sound_buffer(weight)
-    ]
+    return f" = {stack_text(group.stacks, f'{bound}{group.each:,}')}" + f" + {rest:,}" * bool(rest)
 
 
-def _range(values: Sequence[float]) -> str:
-    finite = [value for value in values if math.isfinite(value)] or values[:1]
-    if not finite:
+def _state(report: Report, bound: str) -> str:
+    if not report.params:
         return ""
-    low, high = (
-        f"{value:.2g}" if abs(value) < 10 else f"{value:.3g}"
-        for value in (min(finite), max(finite))
-    )
-    return low if low == high else f"{low}…{high}"
+    size = f", {bound}{bytes_text(report.param_bytes)}"
+    if report.notes and report.from_checkpoint:
+        return size
+    trainable, params = report.trainable_params, report.params
+    if trainable in (0, params):
+        return f", all {trainability(trainable, params)}{size}"
+    return f", {trainable:,} trainable ({percent(trainable, params)}){size}"
 
 
-def _standing_out(stats: Stats, sizes: list[int]) -> str:
-    broken = {
-        "non-finite": [at for at, count in enumerate(stats.non_finite) if count],
-        "non-finite grad": [at for at, count in enumerate(stats.grad_non_finite or ()) if count],
-        "norm": outliers(stats.norm),
-        "grad": outliers(stats.grad_norm or ()),
-    }
-    return "; ".join(
-        f"{what}: {listed([index_text(sizes, at) for at in positions], 3)}" if sizes else what
-        for what, positions in broken.items()
-        if positions
-    )
+def _group_lines(groups: list[Group], room: int) -> Iterator[tuple[str, str]]:
+    """As many groups on a line as fit."""
+    lines: list[str] = []
+    for at, group in enumerate(groups):
+        name = short_path(printable(group.name), _GROUP_NAME_ROOM)
+        text = stack_text(group.stacks, f"{'≥ ' * group.layer.lazy}{group.each:,}")
+        text += ", partly shared" * (group.copies * group.each != group.params)
+        text = f"{name}: {text}" if name else text
+        if lines and len(lines[-1]) + len(text) + 2 <= room:
+            lines[-1] += f"; {text}"
+        elif len(lines) < _GROUPS_SHOWN or at == len(groups) - 1:
+            lines.append(text)
+        else:
+            lines.append(f"and {plural(len(groups) - at, 'other groups')}")
+            break
+    for at, line in enumerate(lines):
+        yield "" if at else "Members", line
+
+
+def _besides(report: Report) -> Iterator[str]:
+    """What the model holds that is not in its params. The full table has a note on each."""
+    if report.target_params:
+        yield plural(report.target_params, "targets")
+    if report.buffers:
+        yield plural(report.buffers, "buffer values")
+    if templates := [note.path for note in report.notes if note.code == "unused-template"]:
+        yield f"an unused template ({paths_text(templates, 36)})"
+    if ties := [note.path for note in report.notes if note.code == "tied"]:
+        yield f"tied weights, counted once ({paths_text(ties, 36)})"
+
+
+def _macs(report: Report) -> str:
+    text = f"{'≥ ' * macs_are_partial(report)}{report.macs:,}"
+    if report.backward_macs is not None:
+        is_partial = report.root.totals.backward_uncounted or macs_are_partial(report)
+        text += f" forward + {'≥ ' * is_partial}{report.backward_macs:,} backward"
+    shapes, batch = report.root.input_shapes, report.batch_size
+    if batch:
+        text += f" for a batch of {f'{batch[0]:,}' if len(batch) == 1 else shape_text(batch)}"
+        return f"{text}, input {shape_text(shapes[0])}" if len(shapes) == 1 else text
+    inputs = listed([shape_text(shape) for shape in shapes], _INPUTS_SHOWN)
+    return f"{text} for input {inputs}" if shapes else text

@@ -62,7 +62,7 @@ def render(
     if kind == "markdown":
         return markdown.to_markdown(report, depth, columns, expand).encode()
     if kind == "table":
-        return f"{table.to_text(report, depth, columns, expand)}\n".encode()
+        return f"{table.to_text(report, depth, columns, expand, is_compact=False)}\n".encode()
     return (json_format.dumps(report) if kind == "json" else records.to_csv(report)).encode()
 
 

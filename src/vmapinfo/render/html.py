@@ -9,14 +9,19 @@ from importlib.resources import files
 import jinja2
 
 from vmapinfo.layer import Stack
-from vmapinfo.render import footer
+from vmapinfo.render import footer, health, memory, notes
 from vmapinfo.render.columns import rows_and_columns
+from vmapinfo.render.compact import one_line_cells
+from vmapinfo.render.configs import essential
+from vmapinfo.render.overview import Overview, overview
 from vmapinfo.render.rows import Row
-from vmapinfo.render.words import plural, printable
+from vmapinfo.render.table import WIDTH
+from vmapinfo.render.words import plural, stacks_text
 from vmapinfo.report import Report
 
 # Levels start open for as long as the open rows stay under this number.
 _OPEN_ROWS = 60
+_FOOTER_ROOM = 120
 
 
 @functools.cache
@@ -26,48 +31,75 @@ def _template() -> jinja2.Template:
 
 
 def to_html(
-    report: Report, depth: int | None, keys: Sequence[str] | None, expand: bool, page: bool = False
+    report: Report,
+    depth: int | None,
+    keys: Sequence[str] | None,
+    expand: bool,
+    compact: bool = False,
+    page: bool = False,
 ) -> str:
-    top, columns = rows_and_columns(report, depth, keys, expand)
-    rows = [row for row, _, _ in top.walk()]
-    cells = {id(row): [column.cell(row, report) for column in columns] for row in rows}
-    widths = [
-        max(
-            len(line)
-            for text in (column.header, *(row[at] for row in cells.values()))
-            for line in text.split("\n")
-        )
-        for at, column in enumerate(columns)
+    """In the compact form, the rows that the text has no room for are there, and closed."""
+    compact = compact and not expand
+    parts = (
+        overview(report, depth, keys, WIDTH, "see to_html() or table()")
+        if compact
+        else _in_full(report, depth, keys, expand)
+    )
+    top, columns = parts.top, parts.columns
+    rows = [top]
+    for row in rows:
+        rows += row.children or row.folded
+    by_column = [
+        one_line_cells(column, rows, report) if compact else [column.cell(r, report) for r in rows]
+        for column in columns
     ]
+    cells = {row: [texts[at] for texts in by_column] for at, row in enumerate(rows)}
+    widths = [
+        max(map(len, "\n".join([column.header, *texts]).split("\n")))
+        for column, texts in zip(columns, by_column, strict=True)
+    ]
+    open_levels = len(rows) if compact else _open_levels(top)
 
     def share(row: Row, key: str) -> float:
         part, whole = {
             "params": (row.totals.params, report.params),
             "macs": (row.totals.macs, report.macs),
+            "backward_macs": (row.totals.backward_macs, report.backward_macs),
+            "saved_bytes": (row.totals.saved_bytes, report.root.saved_bytes),
         }.get(key, (0, 0))
         return 100 * part / whole if whole else 0
 
     return _template().render(
+        parts._asdict(),
         page=page,
-        top=top,
-        columns=columns,
         widths=widths,
-        cells=lambda row: cells[id(row)],
+        cells=cells,
         share=share,
-        kind=_kind,
+        kind=lambda row: _kind(row, compact and row is not top),
+        config=lambda row: essential(row.type, row.config) if compact else row.config,
         badges=_badges,
-        open_levels=_open_levels(top),
-        totals=list(footer.totals(report)),
-        notes=list(footer.notes(report)),
-        health=footer.health(report),
-        health_headers=footer.HEALTH_HEADERS,
+        open_levels=open_levels,
+        health_headers=health.HEADERS,
+        plot=memory.plot(report.memory) if report.backward_macs is not None else None,
     )
 
 
-def _kind(row: Row) -> str:
-    if not (row.stacks and row.layer):
-        return row.what
-    return printable(row.layer.type)
+def _in_full(
+    report: Report, depth: int | None, keys: Sequence[str] | None, expand: bool
+) -> Overview:
+    return Overview(
+        *rows_and_columns(report, depth, keys, expand),
+        [(label, [text]) for label, text in footer.totals(report, _FOOTER_ROOM, compact=False)],
+        health.health_rows(report),
+        "",
+        [(code, [text]) for code, text in notes.all_notes(report)],
+    )
+
+
+def _kind(row: Row, may_go_unsaid: bool) -> str:
+    if may_go_unsaid and row.is_told_by_keys:
+        return ""
+    return row.type if row.stacks else row.what
 
 
 def _badges(row: Row) -> list[tuple[str, str]]:
@@ -75,9 +107,11 @@ def _badges(row: Row) -> list[tuple[str, str]]:
     badges = [_stack_badge(stack) for stack in row.stacks]
     if row.stacks and row.run > 1:
         badges.append(("tag", f"{row.run:,} in a row"))
+    if row.stacks_inside:
+        badges.append(("stack", f"with {stacks_text(row.stacks_inside)}"))
     if row.totals.params and not row.totals.trainable:
         badges.append(("tag", "frozen"))
-    return badges + [("tag", tag) for tag in row.tags]
+    return badges + [("tag", tag) for tag in (row.distribution, *row.tags) if tag]
 
 
 def _stack_badge(stack: Stack) -> tuple[str, str]:

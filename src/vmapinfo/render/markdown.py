@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from vmapinfo.render import footer
+from vmapinfo.render import footer, health, notes
 from vmapinfo.render.columns import rows_and_columns
 from vmapinfo.report import Report
 
 # An underscore inside a word is never markup. The last two stop bare links and mentions.
 _MARKUP = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|@")
+_FOOTER_ROOM = 160
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
@@ -29,16 +30,18 @@ def to_markdown(report: Report, depth: int | None, keys: Sequence[str] | None, e
         _line([":--", *("--:" if column.numeric else ":--" for column in columns)]),
     ]
     for row, prefix, _ in top.walk():
-        label = row.title + (f"({row.config})" if row.config else "")
+        label = row.title + row.bracketed(row.config)
         label = " ".join(
             filter(None, [label, f"({', '.join(row.tags)})" if row.tags else "", row.keys])
         )
         cells = [(column, column.cell(row, report).replace("\n", ", ")) for column in columns]
         figures = (_text(cell) if column.key == "dtype" else cell for column, cell in cells)
         lines.append(_line([prefix.replace(" ", "\u00a0") + _text(label), *figures]))
-    lines += ["", *(f"- **{name}** {_text(text)}" for name, text in footer.totals(report))]
-    lines += [f"- *{_text(code)}*: {_text(text)}" for code, text in footer.notes(report)]
-    if health := footer.health(report):
-        lines += ["", _line(footer.HEALTH_HEADERS), _line([":--"] * len(footer.HEALTH_HEADERS))]
-        lines += [_line(map(_text, row)) for row in health]
+    lines.append("")
+    for name, text in footer.totals(report, _FOOTER_ROOM, compact=False):
+        lines.append(f"- **{name}** {_text(text)}" if name else f"  {_text(text)}")
+    lines += [f"- *{_text(code)}*: {_text(text)}" for code, text in notes.all_notes(report)]
+    if statistics := health.health_rows(report):
+        lines += ["", _line(health.HEADERS), _line([":--"] * len(health.HEADERS))]
+        lines += [_line(map(_text, row)) for row in statistics]
     return "\n".join(lines) + "\n"

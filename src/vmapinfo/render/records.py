@@ -7,6 +7,7 @@ import io
 from typing import Any
 
 from vmapinfo.layer import Layer, add_up
+from vmapinfo.render.rows import paths_with_uncounted_weights
 from vmapinfo.render.words import printable, shape_text
 from vmapinfo.report import Report
 
@@ -14,10 +15,11 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def to_records(report: Report) -> list[dict[str, Any]]:
-    return [_record(layer) for layer in report.root.walk()]
+    uncounted = paths_with_uncounted_weights(report)
+    return [_record(layer, layer.path in uncounted) for layer in report.root.walk()]
 
 
-def _record(layer: Layer) -> dict[str, Any]:
+def _record(layer: Layer, has_uncounted_weights: bool) -> dict[str, Any]:
     return {
         "path": layer.path,
         "type": layer.type,
@@ -31,7 +33,7 @@ def _record(layer: Layer) -> dict[str, Any]:
         "target_params": layer.target_params,
         "buffers": layer.buffers,
         "param_bytes": layer.param_bytes,
-        "params_exact": not layer.lazy,
+        "params_exact": not (layer.lazy or has_uncounted_weights),
         "macs": layer.macs,
         "own_macs": layer.own_macs,
         "macs_exact": None if layer.macs is None else not layer.totals.uncounted,
@@ -41,6 +43,13 @@ def _record(layer: Layer) -> dict[str, Any]:
         "out_keys": ", ".join(layer.out_keys),
         "tags": ", ".join(layer.tags),
         "same_as": layer.same_as,
+        "backward_macs": layer.backward_macs,
+        "own_backward_macs": layer.own_backward_macs,
+        "backward_macs_exact": None
+        if layer.backward_macs is None
+        else not layer.totals.backward_uncounted,
+        "saved_bytes": layer.saved_bytes,
+        "own_saved_bytes": layer.own_saved_bytes,
     }
 
 

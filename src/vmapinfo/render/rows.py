@@ -1,39 +1,90 @@
-"""Chooses the rows to show: cuts at a depth, merges stacks, and folds runs of identical layers."""
+"""The rows of a table: one for each layer, with a stack and its members merged into one."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from vmapinfo.layer import NOT_RUN, RAW_WEIGHTS, TARGET, Layer, Stack, Totals, Weight, add_up
+from vmapinfo.layer import (
+    NOT_RUN,
+    RAW_WEIGHTS,
+    TARGET,
+    Layer,
+    Shape,
+    Stack,
+    Totals,
+    Weight,
+    add_up,
+)
 from vmapinfo.paths import member
+from vmapinfo.render.stacks import BatchedStacks, innermost
 from vmapinfo.render.words import keys_text, plural, printable, shape_text, stack_text
+from vmapinfo.report import Report
 
-_NUMBERED = re.compile(r"(.*?)(\d+)")
+SAME_AS, TIED_TO = "same as ", "tied to "
+_WEIGHT_KINDS = {"param": "Parameter", "buffer": "buffer", "target": "target"}
+_TYPE_IN_FILES = "Module"
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Row:
-    """``totals`` covers all copies and repeats; a row's children add up to it."""
+    """One line of a table, with those indented below it. Its text is already printable."""
 
     name: str
-    what: str
+    type: str
     totals: Totals
+    """Over all copies and repeats. A row's children add up to it."""
     each: int
+    """The params of one member, in one repeat."""
     layer: Layer | None = None
-    weights: tuple[Weight, ...] = ()  # those of a row that is not a whole layer
     config: str = ""
-    keys: str = ""
     tags: tuple[str, ...] = ()
-    stacks: tuple[Stack, ...] = ()  # set where the row opens a stack
-    run: int = 1
-    repeats: int = 1
+    stacks: tuple[Stack, ...] = ()
+    """Set where the row opens a stack."""
+    in_keys: Sequence[str] = ()
+    out_keys: Sequence[str] = ()
+    output_shapes: tuple[Shape, ...] = ()
+    calls: int = 0
     children: list[Row] = field(default_factory=list)
+    weights: tuple[Weight, ...] = ()
+    """Those of a row that is not a whole layer."""
+    run: int = 1
+    """How many alike siblings it stands for."""
+    repeats: int = 1
+    """``run``, times that of the rows above."""
+
+    # Only the compact table sets the rest.
+    distribution: str = ""
+    is_wrapper: bool = False
+    """Whether its type says nothing but that it holds or calls other layers."""
+    folded: Sequence[Row] = ()
+    """The children that there was no room for."""
+    stacks_inside: Sequence[tuple[Stack, ...]] = ()
+    """The stacks below it that have no row."""
+
+    @property
+    def what(self) -> str:
+        text = stack_text(self.stacks, self.type) if self.stacks else self.type
+        if self.run == 1:
+            return text
+        return f"{self.run:,} × {text}" if text else f"{self.run:,}" + " alike" * (not self.config)
 
     @property
     def title(self) -> str:
-        return f"{self.name}: {self.what}" if self.name else self.what
+        return ": ".join(filter(None, [self.name, self.what]))
+
+    @property
+    def keys(self) -> str:
+        return keys_text(self.in_keys, self.out_keys)
+
+    @property
+    def is_told_by_keys(self) -> bool:
+        """Whether the compact table can do without its type."""
+        return self.is_wrapper and bool(self.out_keys) and not self.stacks and self.run == 1
+
+    def bracketed(self, config: str) -> str:
+        """The config as it follows the title. In a file it lists weights, and no type is known."""
+        return config and (f"({config})" if self.type else f"{' ×' if self.what else ':'} {config}")
 
     def walk(self, step: int = 3) -> Iterator[tuple[Row, str, str]]:
         """Each row with the tree lines before it, and before any lines that continue it."""
@@ -41,11 +92,23 @@ class Row:
         branches = ((f"└{dash} ", " " * step), (f"├{dash} ", "│".ljust(step)))
         pending = [(self, "", "")]
         while pending:
-            row, prefix, lead = pending.pop()
-            yield row, prefix, lead
+            row, prefix, indent = pending.pop()
+            yield row, prefix, indent
             for position, child in enumerate(reversed(row.children)):
                 branch = branches[position > 0]
-                pending.append((child, lead + branch[0], lead + branch[1]))
+                pending.append((child, indent + branch[0], indent + branch[1]))
+
+    def flat(self) -> list[Row]:
+        """This row and all below it, level by level."""
+        rows = [self]
+        for row in rows:
+            rows += row.children
+        return rows
+
+
+def sum_of(rows: Sequence[Row]) -> Totals:
+    columns = zip(*[row.totals for row in rows], strict=True)
+    return Totals._make(any(part) if type(part[0]) is bool else sum(part) for part in columns)
 
 
 def check_depth(depth: object) -> None:
@@ -55,148 +118,126 @@ def check_depth(depth: object) -> None:
         raise ValueError(f"depth must be 0 or more, or None for all levels; got {depth}")
 
 
-def innermost(layer: Layer) -> Layer:
-    """The template that a stack's row stands for; any other layer stands for itself."""
-    while layer.stack:
-        layer = layer.children[0]
-    return layer
-
-
-def build_rows(root: Layer, depth: int | None, expand: bool, buffers: bool) -> Row:
+def build_rows(report: Report, depth: int | None, expand: bool, buffers: bool) -> Row:
     """With ``buffers``, those beside child layers get rows, so that their column adds up."""
-    check_depth(depth)
-    top = _Builder(root, expand, buffers).row(root, root.name, depth, 1, 1)
-    _tag_calls(top, 1)
-    return top
+    return _Builder(report, expand, buffers).row(report.root, depth, None)
 
 
-def _tag_calls(row: Row, outer_calls: int) -> None:
+def tag_calls(row: Row, outer_calls: int = 1) -> None:
     """Says how often a layer ran, where that is not simply as often as its parent."""
-    calls = (row.layer and row.layer.calls) or outer_calls
+    calls = row.calls or outer_calls
     if calls != outer_calls:
         row.tags += (plural(calls, "calls"),)
     for child in row.children:
-        _tag_calls(child, calls)
+        tag_calls(child, calls)
+
+
+def paths_with_uncounted_weights(report: Report) -> set[str]:
+    """The layers whose params are a lower bound because a note says so, and all above them."""
+    places = [note.path.split(".") for note in report.notes if note.code == "uncounted-weights"]
+    return {".".join(names[:length]) for names in places for length in range(len(names) + 1)}
 
 
 class _Builder:
-    def __init__(self, root: Layer, expand: bool, buffers: bool) -> None:
+    def __init__(self, report: Report, expand: bool, buffers: bool) -> None:
+        self.root = report.root
         self.expand = expand
         self.buffers = buffers
-        self.root = root
-        self._kinds: dict[object, int] = {}
-        self._kind_of: dict[int, int] = {}
+        self.from_file = bool(report.notes) and report.from_checkpoint
+        self.uncounted = paths_with_uncounted_weights(report) if report.notes else ()
+        self.batched = BatchedStacks()
         self._weighted: set[str] | None = None
 
-    def row(self, layer: Layer, name: str, depth: int | None, run: int, repeats: int) -> Row:
-        """``run`` is the number of siblings folded here; ``repeats`` includes enclosing folds."""
-        shown = layer if self.expand else innermost(layer)
-        what = printable(shown.type)
-        stacks = (layer.all_stacks if self.expand else shown.stacks) if layer.stack else ()
-        if stacks:
-            what = stack_text(stacks, printable(innermost(layer).type))
+    def row(self, layer: Layer, depth: int | None, outer_batched: Stack | None) -> Row:
+        name = layer.name
+        while self.from_file and name and self._is_rung(layer):
+            layer = layer.children[0]
+            name += f".{layer.name}"
+        shown = innermost(layer) if layer.stack and not self.expand else layer
         row = Row(
             printable(name),
-            f"{run:,} × {what}" if run > 1 else what,
-            layer.totals if repeats == 1 else layer.totals.times(repeats),
-            shown.params_each,
+            printable(innermost(layer).type if layer.stack else layer.type),
+            layer.totals._replace(lazy=True) if layer.path in self.uncounted else layer.totals,
+            shown.params_each if shown.stacks or shown.stack else shown.totals.params,
             shown,
-            config=""
-            if shown.type.startswith("Parameter")
-            else printable(" ".join(shown.config.split())),
-            keys=keys_text(shown.in_keys, shown.out_keys),
-            tags=self._tags(layer, shown),
-            stacks=stacks,
-            run=run,
-            repeats=repeats,
+            "" if shown.type.startswith("Parameter") else printable(" ".join(shown.config.split())),
+            self._tags(layer, shown),
+            shown.all_stacks if layer.stack else (),
+            shown.in_keys,
+            shown.out_keys or shown.result_keys,
+            shown.output_shapes,
+            shown.calls,
         )
+        batched = self.batched.of(shown) if row.each else None
+        if batched:
+            row.each //= batched.size
+            row.stacks += () if outer_batched else (batched,)
         # A target repeats the layers of its online stack.
         if depth != 0 and (self.expand or TARGET not in layer.tags):
-            row.children = self._children(shown, None if depth is None else depth - 1, repeats)
+            row.children = self._children(shown, None if depth is None else depth - 1, batched)
+        if self.from_file and row.type == _TYPE_IN_FILES:
+            row.type = "Checkpoint" if layer is self.root else ""
+            row.config = "" if row.children else _shapes_of_weights(shown)
         return row
+
+    def _is_rung(self, layer: Layer) -> bool:
+        """Whether a name in a file does nothing but lead to one other."""
+        return len(layer.children) == 1 and not (layer.weights or layer.stack or layer.tags)
 
     def _tags(self, layer: Layer, shown: Layer) -> tuple[str, ...]:
         tags = layer.tags if shown is layer else tuple(dict.fromkeys(layer.tags + shown.tags))
+        tags = tags and tuple(map(printable, tags))
         if shown.same_as is not None:
             if self._weighted is None:
                 self._weighted = {x.path for x in self.root.walk() if x.weights or x.children}
             if shown.same_as in self._weighted:
-                tags += (f"same as {printable(shown.same_as) or 'the model'}",)
-        elif tied := next(
-            (w.tied_to for w in shown.weights if w.tied_to and w.role != "buffer"), None
-        ):
-            tags += (f"tied to {printable(tied)}",)
+                tags += (SAME_AS + (printable(shown.same_as) or "the model"),)
+            return tags
+        for weight in shown.weights:
+            if weight.tied_to and weight.role != "buffer":
+                return (*tags, TIED_TO + printable(weight.tied_to))
         return tags
 
-    def _children(self, layer: Layer, depth: int | None, repeats: int) -> list[Row]:
+    def _children(self, layer: Layer, depth: int | None, batched: Stack | None) -> list[Row]:
         if layer.stack:
-            members = (member(layer, index) for index in range(layer.stack.size))
-            return [self.row(one, one.name, depth, 1, repeats) for one in members]
-        lists_weights = (
-            layer.children or layer.type.startswith("Parameter") or RAW_WEIGHTS in layer.tags
-        )
-        rows = (
-            [
-                _weight_row(layer, w, repeats)
-                for w in layer.weights
-                if self.buffers or w.role != "buffer"
-            ]
-            if lists_weights and layer.same_as is None
-            else []
-        )
-        for run in self._runs(layer.children):
-            name = run[0].name if len(run) == 1 else f"{run[0].name}-{run[-1].name}"
-            rows.append(self.row(run[0], name, depth, len(run), repeats * len(run)))
+            return [self.row(member(layer, at), depth, batched) for at in range(layer.stack.size)]
+        rows = []
+        if layer.weights and layer.same_as is None and _lists_weights(layer, batched):
+            shown = [w for w in layer.weights if self.buffers or w.role != "buffer"]
+            rows = [_weight_row(layer, weight, batched) for weight in shown]
+        for child in layer.children:
+            rows.append(self.row(child, depth, batched))
+        if not rows:
+            return rows
         if NOT_RUN in layer.tags:
             for row in rows:
                 row.tags = tuple(tag for tag in row.tags if tag != NOT_RUN)
-        if rows and (layer.own_macs or layer.uncounted_ops):
-            own = add_up(macs=layer.own_macs or 0, uncounted=bool(layer.uncounted_ops))
-            rows.append(Row("", "(own operations)", own.times(repeats), 0))
+        if any(own := layer.own_totals((), ())):
+            rows.append(Row("", "(own operations)", own, 0))
         return rows
 
-    def _runs(self, siblings: tuple[Layer, ...]) -> list[list[Layer]]:
-        runs: list[list[Layer]] = []
-        for layer in siblings:
-            if runs and not self.expand and self._continues(runs[-1][-1], layer):
-                runs[-1].append(layer)
-            else:
-                runs.append([layer])
-        return runs
 
-    def _continues(self, before: Layer, layer: Layer) -> bool:
-        """Only numbered names fold: other names tell the layers apart."""
-        if before.type != layer.type or before.totals != layer.totals:
-            return False
-        one, two = _NUMBERED.fullmatch(before.name), _NUMBERED.fullmatch(layer.name)
-        counts_on = one and two and one[1] == two[1] and int(one[2]) + 1 == int(two[2])
-        return bool(counts_on) and self._kind(before) == self._kind(layer)
-
-    def _kind(self, layer: Layer) -> int:
-        """A number that two layers share if all their rows would read the same."""
-        if id(layer) not in self._kind_of:
-            key = (
-                (layer.type, layer.config, layer.weights, layer.stack, layer.tags, layer.same_as),
-                (layer.in_keys, layer.out_keys, layer.input_shapes, layer.output_shapes),
-                (layer.calls, layer.own_macs, layer.uncounted_ops),
-                tuple([(child.name, self._kind(child)) for child in layer.children]),
-            )
-            self._kind_of[id(layer)] = self._kinds.setdefault(key, len(self._kinds))
-        return self._kind_of[id(layer)]
+def _lists_weights(layer: Layer, batched: Stack | None) -> bool:
+    if layer.children or layer.type.startswith("Parameter") or RAW_WEIGHTS in layer.tags:
+        return True
+    return batched is None and any(weight.batched for weight in layer.weights)
 
 
-def _weight_row(layer: Layer, weight: Weight, repeats: int) -> Row:
-    kind = {"param": "Parameter", "buffer": "buffer", "target": "target"}[weight.role]
-    shape = "?" if weight.shape is None else shape_text(weight.shape)
-    each = add_up((weight,), levels=len(layer.stacks)).params
-    tags = (f"tied to {printable(weight.tied_to)}",) if weight.tied_to else ()
-    totals = add_up((weight,)).times(repeats)
+def _shapes_of_weights(layer: Layer) -> str:
+    weights = sorted(layer.weights, key=lambda w: (w.role == "buffer", -len(w.shape or ())))
+    return printable(", ".join(f"{w.name} {shape_text(w.shape or ())}" for w in weights))
+
+
+def _weight_row(layer: Layer, weight: Weight, outer_batched: Stack | None) -> Row:
+    each, shape = add_up((weight,), levels=len(layer.stacks)).params, weight.shape
+    if weight.batched and shape:
+        each, shape = each // weight.batched.size, shape[1:]
     return Row(
         printable(weight.name),
-        f"{kind} {shape}",
-        totals,
+        f"{_WEIGHT_KINDS[weight.role]} {'?' if shape is None else shape_text(shape)}",
+        add_up((weight,)),
         each,
+        tags=(TIED_TO + printable(weight.tied_to),) if weight.tied_to else (),
+        stacks=(weight.batched,) if weight.batched and not outer_batched else (),
         weights=(weight,),
-        tags=tags,
-        repeats=repeats,
     )

@@ -1,38 +1,50 @@
-"""Lays the rows out as plain text of a given width."""
+"""Lays the full table out as text of a given width."""
 
 from __future__ import annotations
 
-import functools
-import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from vmapinfo.garbage import collection_paused
-from vmapinfo.render import footer
+from vmapinfo.render import compact, footer, health, notes
 from vmapinfo.render.columns import rows_and_columns
+from vmapinfo.render.configs import shorten
 from vmapinfo.render.rows import Row
-from vmapinfo.render.words import arguments, width_of
+from vmapinfo.render.words import Line, width_of
 from vmapinfo.report import Report
 
 WIDTH = 100
 _GAP = "  "
 _MIN_LABEL = 30
 _MIN_TEXT = 20
-_DISPENSABLE = ("params_each", "trainable", "targets", "output")
-_OBVIOUS_NAMES = re.compile(r"\b(?:in|out)_features=")
-
-# A line is pieces of text, each with the name of its style.
-Line = list[tuple[str, str]]
+_FOOTER_LABEL = len("Optimizer  ")
+_DISPENSABLE = ("params_each", "trainable", "targets", "output", "backward_macs", "saved_bytes")
 
 
-def to_text(report: Report, depth: int | None, columns: Sequence[str] | None, expand: bool) -> str:
-    lines = lay_out(report, depth, columns, expand, WIDTH)
+def to_text(
+    report: Report, depth: int | None, columns: Sequence[str] | None, expand: bool, is_compact: bool
+) -> str:
     with collection_paused():
+        lines = lay_out(report, depth, columns, expand, is_compact, WIDTH)
         return "\n".join(["".join([text for text, _ in line]).rstrip() for line in lines])
 
 
 def lay_out(
+    report: Report,
+    depth: int | None,
+    keys: Sequence[str] | None,
+    expand: bool,
+    is_compact: bool,
+    width: int,
+) -> Iterator[Line]:
+    """``expand`` asks for rows that the compact table folds, so it gets the full one."""
+    if is_compact and not expand:
+        return compact.lay_out(report, depth, keys, min(width, WIDTH))
+    return _full(report, depth, keys, expand, width)
+
+
+def _full(
     report: Report, depth: int | None, keys: Sequence[str] | None, expand: bool, width: int
 ) -> Iterator[Line]:
     top, columns = rows_and_columns(report, depth, keys, expand)
@@ -42,7 +54,10 @@ def lay_out(
         max(map(len, "\n".join([column.header, *(row[at] for row in cells)]).split("\n")))
         for at, column in enumerate(columns)
     ]
-    for key in _DISPENSABLE if keys is None and width < WIDTH else ():  # a narrow terminal
+    has_stacks = any(row.stacks for row, _, _ in rows)
+    for key in _DISPENSABLE if keys is None else ():
+        if key == "params_each" and has_stacks:
+            continue
         at = next((at for at, column in enumerate(columns) if column.key == key), None)
         if at is not None and sum(widths) + len(_GAP) * len(widths) + _MIN_LABEL > width:
             del columns[at], widths[at]
@@ -50,7 +65,7 @@ def lay_out(
     room = max(width - sum(widths) - len(_GAP) * len(widths), _MIN_LABEL)
     if any(len(prefix) + _MIN_TEXT + 3 > room for _, prefix, _ in rows):  # deep, so indent less
         rows = list(top.walk(step=2))
-    labels = [_label(row, prefix, lead, room) for row, prefix, lead in rows]
+    labels = [_label(row, prefix, indent, room) for row, prefix, indent in rows]
     used = [[width_of("".join([text for text, _ in line])) for line in label] for label in labels]
     label_width = max(len("Layer"), *(size for sizes in used for size in sizes))
     pattern = "".join(
@@ -60,13 +75,13 @@ def lay_out(
 
     yield [("Layer".ljust(label_width) + pattern.format(*(c.header for c in columns)), "header")]
     yield [(rule, "lines")]
-    for (row, _, lead), label, sizes, texts in zip(rows, labels, used, cells, strict=True):
+    for (row, _, indent), label, sizes, texts in zip(rows, labels, used, cells, strict=True):
         if len(label) == 1 and "\n" not in (figures := pattern.format(*texts)):  # most rows
             yield [*label[0], (" " * (label_width - sizes[0]) + figures, "figures")]
             continue
         stacked = list(zip_longest(*[text.split("\n") for text in texts], fillvalue=""))
         for at in range(max(len(label), len(stacked))):
-            guide = _guide(row, lead) if at >= len(label) else ""
+            guide = _guide(row, indent) if at >= len(label) else ""
             line, size = (
                 (label[at], sizes[at]) if at < len(label) else ([(guide, "lines")], len(guide))
             )
@@ -74,42 +89,46 @@ def lay_out(
                 line.append((" " * (label_width - size) + pattern.format(*stacked[at]), "figures"))
             yield line
     yield [(rule, "lines")]
-    yield from _hanging(list(footer.totals(report)), width, "header")
-    if health := footer.health(report):
+    yield from _hanging(list(footer.totals(report, width - _FOOTER_LABEL, False)), width, "header")
+    if statistics := health.health_rows(report):
         yield []
-        yield from _grid([footer.HEALTH_HEADERS, *health], width)
+        yield from _grid([health.HEADERS, *statistics], width)
     if report.notes:
         yield []
         yield from _hanging(
-            [(f"[{code}]", text) for code, text in footer.notes(report)], width, "note"
+            [(f"[{code}]", text) for code, text in notes.all_notes(report)], width, "note"
         )
 
 
-def _guide(row: Row, lead: str) -> str:
-    return lead + ("│ " if row.children else "  ")
+def _guide(row: Row, indent: str) -> str:
+    return indent + ("│ " if row.children else "  ")
 
 
-def _label(row: Row, prefix: str, lead: str, room: int) -> list[Line]:
+def _label(row: Row, prefix: str, indent: str, room: int) -> list[Line]:
     """The name is never cut. The config gives way first, then keys and tags move to new lines."""
     style = "stack" if row.stacks else "type"
-    name = f"{row.name}: " if row.name else ""
-    line = [(prefix, "lines"), (name, "name"), (row.what, style)]
-    left = room - len(prefix) - width_of(name + row.what)
+    what = (
+        row.what if row.type or not row.config else " × ".join(filter(None, [row.what, row.config]))
+    )
+    name = f"{row.name}: " if row.name and what else row.name
+    line = [(prefix, "lines"), (name, "name"), (what, style)]
+    left = room - len(prefix) - width_of(name + what)
     lines = [line]
-    guide = _guide(row, lead)
+    guide = _guide(row, indent)
     span = max(room - len(guide), _MIN_TEXT)
-    if left < 0 and name:
+    if left < 0 and name and what:
         line.pop()
-        first, *rest = (
-            textwrap.wrap(row.what, span, break_long_words=False)
-            if width_of(row.what) > span
-            else [row.what]
+        parts = (
+            textwrap.wrap(what, span, break_long_words=False) if width_of(what) > span else [what]
         )
-        lines += [[(guide, "lines"), (part, style)] for part in (first, *rest)]
+        lines += [[(guide, "lines"), (part, style)] for part in parts]
         left = span - width_of(lines[-1][-1][0])
     tags = f"({', '.join(row.tags)})" if row.tags else ""
-    if row.config and not (row.stacks and row.stacks[-1].shared_by):
-        config = shorten(row.config, left - 2)
+    if row.config and row.type and not (row.stacks and row.stacks[-1].shared_by):
+        config = shorten(row.type, row.config, left - 2, keep_sizes=True)
+        if width_of(config) + 2 > left:  # the sizes are worth a line
+            config, left = shorten(row.type, row.config, span - 2), span
+            lines += [[(guide, "lines")]] * bool(config)
         lines[-1].append((config and f"({config})", "config"))
         left -= width_of(config) + 2
     for text, kind in ((tags, "tag"), (row.keys, "keys")) if tags or row.keys else ():
@@ -129,22 +148,6 @@ def _wrap(text: str, room: int) -> list[str]:
     words = [word.replace(".", ".\0 ") if len(word) > room else word for word in text.split(" ")]
     parts = textwrap.wrap(" ".join(words), room, break_on_hyphens=False)
     return [part.replace("\0 ", "").replace("\0", "") for part in parts]
-
-
-@functools.lru_cache(maxsize=1024)
-def shorten(config: str, room: int) -> str:
-    """Drops arguments from the end until the rest fits."""
-    if width_of(config) <= room:
-        return config
-    config = _OBVIOUS_NAMES.sub("", config)
-    if width_of(config) <= room:
-        return config
-    kept = ""
-    for argument in arguments(config[: max(room, 0) + 40]):
-        if width_of(f"{kept}{argument}, ") >= room:
-            break
-        kept += f"{argument}, "
-    return f"{kept}…" if room > 0 else ""
 
 
 def _hanging(entries: list[tuple[str, str]], width: int, style: str) -> Iterator[Line]:

@@ -23,10 +23,12 @@ _STYLES = {
 }
 
 
-def show(report: Report, depth: int | None, columns: Sequence[str] | None, expand: bool) -> None:
+def show(
+    report: Report, depth: int | None, columns: Sequence[str] | None, expand: bool, compact: bool
+) -> None:
     console = Console(highlight=False)
     lines = []
-    for line in lay_out(report, depth, columns, expand, console.width):
+    for line in lay_out(report, depth, columns, expand, compact, console.width):
         # Text is never read as markup, so brackets in names stay as they are.
         pieces = (
             (encodable(text, console.encoding), _STYLES.get(style, "")) for text, style in line

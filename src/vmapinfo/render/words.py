@@ -8,6 +8,9 @@ from collections.abc import Sequence
 
 from vmapinfo.layer import Shape, Stack
 
+# A line of a table is pieces of text, each with the name of its style.
+Line = list[tuple[str, str]]
+
 _ARGUMENT_BREAK = re.compile(r", (?![^(\[]*[)\]])")
 _is_narrow = re.compile(r"[\x00-\xff├└│─→…≥]*").fullmatch
 
@@ -27,6 +30,46 @@ def _cell_width(character: str) -> int:
     if unicodedata.combining(character):
         return 0
     return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+
+
+def clip(text: str, room: int) -> str:
+    """The start of the text, with an ellipsis if it takes more than ``room`` columns."""
+    if width_of(text) <= room:
+        return text
+    return _start(text, room - 1).rstrip() + "…" if room > 0 else ""
+
+
+def _start(text: str, room: int) -> str:
+    used = 0
+    for at, character in enumerate(text):
+        used += _cell_width(character)
+        if used > room:
+            return text[:at]
+    return text
+
+
+def short_path(path: str, room: int) -> str:
+    """Leaves out levels in the middle, then at the start, and then letters."""
+    if width_of(path) <= room:
+        return path
+    first, *rest = path.split(".")
+    for start, fewest in ((f"{first}.**.", 2), (f"{first}.**.", 1), ("**.", 1)):
+        for kept in range(min(len(rest), room // 2), fewest - 1, -1):
+            if width_of(text := start + ".".join(rest[-kept:])) <= room:
+                return text
+    end = _start(path[::-1], room // 3)[::-1]
+    return clip(path, room - width_of(end)) + end
+
+
+def wrap(text: str, room: int, most_lines: int) -> list[str]:
+    """Breaks at spaces where it can, and clips the last line."""
+    lines: list[str] = []
+    while len(lines) < most_lines - 1 and width_of(text) > room:
+        start = _start(text, room + 1)
+        line = start.rpartition(" ")[0] or _start(text, room)
+        lines.append(line)
+        text = text[len(line) :].lstrip()
+    return [*lines, clip(text, room)]
 
 
 def arguments(config: str) -> list[str]:
@@ -78,12 +121,27 @@ def trainability(trainable: int, params: int) -> str:
     return f"{trainable:,} of {params:,} trainable ({percent(trainable, params)})"
 
 
+def stacks_text(stacks: Sequence[Sequence[Stack]], most: int = 2) -> str:
+    """Several stacks by name, or by their range of sizes if more than ``most`` differ."""
+    names = list(dict.fromkeys(stack_text(one, "") for one in stacks))
+    if len(names) <= most:
+        return " and ".join(f"a net {n}" if n.startswith("shared") else n for n in names)
+    sizes = [one[-1].shared_by or one[-1].size for one in stacks]
+    nouns = {one[-1].noun for one in stacks}
+    span = f"{min(sizes):,} to " * (min(sizes) < max(sizes)) + f"{max(sizes):,}"
+    noun = printable(nouns.pop()) if len(nouns) == 1 else "members"
+    return f"{plural(len(stacks), 'stacks')} of {span} {noun}"
+
+
 def stack_text(stacks: Sequence[Stack], what: str) -> str:
     """``2 critics × 3 agents × MLP``, or ``MLP shared by 3 agents``."""
-    words = [plural(stack.size, stack.noun) for stack in stacks if stack.shared_by is None]
-    last = stacks[-1]
-    shared = "" if last.shared_by is None else f" shared by {plural(last.shared_by, last.noun)}"
-    return " × ".join([*words, what]) + shared
+    words, shared = [], ""
+    for stack in stacks:
+        if stack.shared_by is None:
+            words.append(plural(stack.size, printable(stack.noun)))
+        else:
+            shared = f" shared by {plural(stack.shared_by, printable(stack.noun))}"
+    return (" × ".join([*words, what] if what else words) + shared).lstrip()
 
 
 def keys_text(in_keys: Sequence[str], out_keys: Sequence[str]) -> str:

@@ -1,0 +1,135 @@
+"""Spends a limited number of rows: first on the way to each stack, then on the largest figures."""
+
+from __future__ import annotations
+
+import heapq
+from itertools import count, groupby
+
+from vmapinfo.layer import Stack
+from vmapinfo.render.rows import Row, sum_of
+from vmapinfo.render.words import plural
+
+# A row with up to this many children opens whole or not at all; a longer list opens in part.
+_SHORT_LIST = 10
+_ALL_CHILDREN = -1
+_STACK_FIRST = 1e6
+
+
+def cut_at(row: Row, depth: int) -> int:
+    """Closes the rows at a depth, and returns how many layers that hides."""
+    if depth == 0:
+        return _close(row)
+    return sum([cut_at(child, depth - 1) for child in row.children if child.children])
+
+
+def fit(top: Row, most_rows: int) -> int:
+    """Closes rows until at most ``most_rows`` show, and returns how many layers that hides."""
+    return _apply(top, _Chooser(top, most_rows).choose())
+
+
+def _stacks_in(rows: list[Row]) -> list[tuple[Stack, ...]]:
+    below = [row for top in rows for row in top.flat()]
+    return [stacks for row in below for stacks in (row.stacks, *row.stacks_inside) if stacks]
+
+
+def _close(row: Row) -> int:
+    if not row.children:
+        return 0
+    hidden = sum(part.repeats for part in row.flat()[1:] if part.layer)
+    row.stacks_inside = _stacks_in(row.children)
+    row.folded, row.children = row.children, []
+    return hidden
+
+
+def _apply(row: Row, shown: dict[Row, set[int]]) -> int:
+    if not shown.get(row):
+        return _close(row)
+    children = []
+    hidden = 0
+    for is_shown, pairs in groupby(enumerate(row.children), lambda pair: pair[0] in shown[row]):
+        rows = [child for _, child in pairs]
+        for child in rows if is_shown or len(rows) == 1 else [_gap(rows, row.repeats)]:
+            hidden += _apply(child, shown)
+            children.append(child)
+    row.children = children
+    return hidden
+
+
+def _gap(rows: list[Row], repeats: int) -> Row:
+    """One row for several siblings that are not alike."""
+    names = [row.name for row in rows if row.name]
+    name = f"{names[0]} … {names[-1]}" if len(names) > 1 else ""
+    what = plural(sum(row.run for row in rows), "others")
+    return Row(name, what, sum_of(rows), 0, children=rows, repeats=repeats)
+
+
+class _Chooser:
+    """Takes the offer that shows the most for each row that it costs, while rows are left."""
+
+    def __init__(self, top: Row, most_rows: int) -> None:
+        self.top = top
+        self.left = most_rows - 1
+        self.shown: dict[Row, set[int]] = {}  # the positions of each open row's visible children
+        self.offers: list[tuple[float, int, Row, int]] = []
+        self.arrival = count()
+        self.above_stacks: set[Row] = set()
+        for row in reversed(top.flat()):
+            if any(self._leads_to_stack(child) for child in row.children):
+                self.above_stacks.add(row)
+
+    def choose(self) -> dict[Row, set[int]]:
+        self._offer_to_open(self.top)
+        while self.offers:
+            _, _, row, position = heapq.heappop(self.offers)
+            if position == _ALL_CHILDREN:
+                self._open(row)
+            else:
+                self._reveal(row, position)
+        return self.shown
+
+    def _leads_to_stack(self, row: Row) -> bool:
+        return bool(row.stacks or row.stacks_inside) or row in self.above_stacks
+
+    def _share(self, row: Row) -> float:
+        own, whole = row.totals, self.top.totals
+        return (
+            own.params / (whole.params or 1)
+            + own.trainable / (whole.trainable or 1)
+            + 2 * own.macs / (whole.macs or 1)
+            + 2 * own.saved_bytes / (whole.saved_bytes or 1)
+        )
+
+    def _offer(self, worth: float, row: Row, position: int) -> None:
+        heapq.heappush(self.offers, (-worth, next(self.arrival), row, position))
+
+    def _offer_to_open(self, row: Row) -> None:
+        if row.children:
+            worth = self._share(row) / min(len(row.children), _SHORT_LIST)
+            self._offer(worth + _STACK_FIRST * (row in self.above_stacks), row, _ALL_CHILDREN)
+
+    def _open(self, row: Row) -> None:
+        children = row.children
+        if len(children) <= min(_SHORT_LIST, self.left):
+            self.left -= len(children)
+            self.shown[row] = set(range(len(children)))
+            for child in children:
+                self._offer_to_open(child)
+            return
+        must_open = row is self.top or row in self.above_stacks
+        if self.left >= 3 and (must_open or len(children) > _SHORT_LIST):
+            self.left -= 1  # all children start in one gap
+            self.shown[row] = set()
+            shares = [self._share(child) for child in children]
+            shares[0] = shares[-1] = max(shares)  # where the data comes in and goes out
+            for position, child in enumerate(children):
+                worth = shares[position] + _STACK_FIRST * self._leads_to_stack(child)
+                self._offer(worth, row, position)
+
+    def _reveal(self, row: Row, position: int) -> None:
+        shown = self.shown[row]
+        beside = (position - 1, position + 1)
+        gaps = sum(0 <= at < len(row.children) and at not in shown for at in beside)
+        if gaps <= self.left:
+            self.left -= gaps
+            shown.add(position)
+            self._offer_to_open(row.children[position])

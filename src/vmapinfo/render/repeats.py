@@ -1,0 +1,90 @@
+"""Folds numbered siblings whose rows would read the same into one row."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Sequence
+
+from vmapinfo.render.rows import Row, sum_of
+
+_NUMBERED = re.compile(r"(.*?)(\d{1,18})")
+_LONGEST_CYCLE, _FEWEST_CYCLES = 8, 3
+
+
+def fold_repeats(top: Row, figures: Sequence[Callable[[Row], Hashable]], cycles: bool) -> None:
+    """``figures`` reads what the columns print, unrounded.
+
+    With ``cycles``, a repeated sequence such as Linear, ReLU folds too, and numbers may skip.
+    """
+    _Folder(figures, cycles).fold(top)
+
+
+class _Folder:
+    def __init__(self, figures: Sequence[Callable[[Row], Hashable]], cycles: bool) -> None:
+        self.figures = figures
+        self.cycles = cycles
+        self._looks: dict[Hashable, int] = {}
+        self._look_of: dict[Row, int] = {}
+
+    def fold(self, parent: Row) -> None:
+        if len(parent.children) > 1:
+            parent.children = self._folded(parent.children)
+        for row in parent.children:
+            row.repeats = parent.repeats * row.run
+            if row.repeats > 1:
+                row.totals = row.totals.times(row.repeats)
+            if row.children:
+                self.fold(row)
+
+    def _folded(self, rows: list[Row]) -> list[Row]:
+        folded, at = [], 0
+        while at < len(rows):
+            length, run = 1, self._run(rows, at, 1)
+            if run == 1 and self.cycles and len(rows) - at >= 2 * _FEWEST_CYCLES:
+                runs = ((n, self._run(rows, at, n)) for n in range(2, _LONGEST_CYCLE + 1))
+                length, run = next((pair for pair in runs if pair[1] >= _FEWEST_CYCLES), (1, 1))
+            row = rows[at] if length == 1 else _cycle(rows[at : at + length])
+            if run > 1:
+                row.name, row.run = f"{rows[at].name}-{rows[at + length * run - 1].name}", run
+            folded.append(row)
+            at += length * run
+        return folded
+
+    def _run(self, rows: list[Row], start: int, length: int) -> int:
+        """How many times the ``length`` rows from ``start`` come in a row."""
+        end = start + length
+        while end < len(rows) and self._repeats(rows[end - length], rows[end]):
+            end += 1
+        return max((end - start) // length, 1)
+
+    def _repeats(self, before: Row, row: Row) -> bool:
+        """Only numbered names fold: other names tell the layers apart."""
+        if before.type != row.type or before.each != row.each or before.config != row.config:
+            return False
+        one, two = _NUMBERED.fullmatch(before.name), _NUMBERED.fullmatch(row.name)
+        if not (one and two and one[1] == two[1]):
+            return False
+        step = int(two[2]) - int(one[2])
+        return (step > 0 if self.cycles else step == 1) and self._look(before) == self._look(row)
+
+    def _look(self, row: Row) -> int:
+        """A number that two rows share if they and all below them would read the same."""
+        if row not in self._look_of:
+            below = []
+            for child in row.children:
+                below.append((child.name, self._look(child)))
+            look = (
+                (row.type, row.config, row.stacks, row.tags, row.calls, row.distribution),
+                (*row.in_keys, "→", *row.out_keys),
+                (row.each, row.totals.params, row.totals.trainable, row.totals.targets),
+                *[read(row) for read in self.figures],
+                *below,
+            )
+            self._look_of[row] = self._looks.setdefault(look, len(self._looks))
+        return self._look_of[row]
+
+
+def _cycle(rows: list[Row]) -> Row:
+    types = ", ".join(row.type or "layer" for row in rows)
+
+    return Row("", f"({types})", sum_of(rows), sum(row.each for row in rows), children=rows)
