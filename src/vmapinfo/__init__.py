@@ -5,11 +5,11 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
-    from vmapinfo.api import summarize
+    from vmapinfo.api import largest_batch, summarize
     from vmapinfo.checkpoint import summarize_checkpoint
     from vmapinfo.compare import Diff, diff
     from vmapinfo.errors import TraceError, VmapinfoError
-    from vmapinfo.export import export_onnx
+    from vmapinfo.export import export_onnx, export_torch
     from vmapinfo.layer import Layer, Note
     from vmapinfo.members.transfer import assign, extract
     from vmapinfo.members.unstack import unstack
@@ -28,7 +28,9 @@ __all__ = [
     "assign",
     "diff",
     "export_onnx",
+    "export_torch",
     "extract",
+    "largest_batch",
     "register_resolver",
     "summarize",
     "summarize_checkpoint",
@@ -46,7 +48,9 @@ _HOMES = {
     "assign": "members.transfer",
     "diff": "compare",
     "export_onnx": "export",
+    "export_torch": "export",
     "extract": "members.transfer",
+    "largest_batch": "api",
     "register_resolver": "resolve.registry",
     "summarize": "api",
     "summarize_checkpoint": "checkpoint",

@@ -119,7 +119,8 @@ class Totals(NamedTuple):
     backward_uncounted: bool = False
 
     def times(self, repeats: int) -> Totals:
-        return self._make(value if type(value) is bool else value * repeats for value in self)
+        scaled: list[Any] = [value if type(value) is bool else value * repeats for value in self]
+        return Totals(*scaled)
 
 
 def add_up(

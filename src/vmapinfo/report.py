@@ -8,7 +8,6 @@ from typing import Literal
 from vmapinfo.layer import Layer, Note, Shape
 from vmapinfo.paths import find
 
-
 Phase = Literal["forward", "backward", "optimizer step"]
 
 

@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from vmapinfo.layer import NOT_RUN, Layer, Stats, Weight
+from vmapinfo.layer import NOT_RUN, Layer, Stack, Stats, Weight
 from vmapinfo.resolve import describe
+from vmapinfo.resolve.behaviour import behaviour
 from vmapinfo.resolve.node import Node, Slot
+from vmapinfo.trace import Trace
 from vmapinfo.trace.calls import Record
 
 _NO_CALLS = Record()
 
 
-def freeze(
-    node: Node,
-    records: Mapping[str, Record] | None,
-    idle: Collection[str],
-    stats: Mapping[str, Stats],
-) -> Layer:
-    children = tuple([freeze(child, records, idle, stats) for child in node.children])
+class Findings(NamedTuple):
+    """What is known beyond the tree. The mappings go by the path of a weight."""
+
+    run: Trace | None = None
+    stats: Mapping[str, Stats] = {}
+    batched: Mapping[str, Stack] = {}
+    batched_stats: Mapping[str, Stats] = {}
+
+
+def freeze(node: Node, found: Findings) -> Layer:
+    """The layer for a node, with all below it."""
+    run = found.run
+    children = tuple([freeze(child, found) for child in node.children])
     details: dict[str, Any] = {"type": node.container, "is_list": bool(node.stack)}
     if (module := node.module) is not None and not node.container:
         details = {
             "type": describe.type_name(module),
             "config": describe.config(module),
+            "behaviour": behaviour(module),
             "kernel_size": describe.kernel_size(module),
             "is_list": describe.prints_as_list(module),
         }
@@ -36,35 +45,48 @@ def freeze(
             details["out_keys"] = tuple(map(describe.key_text, out_keys))
         if module._modules:
             details["none_children"] = describe.none_children(module)
-    if records is not None:
-        record = records.get(node.path, _NO_CALLS)
+    if run is not None:
+        record = run.records.get(node.path, _NO_CALLS)
         shown = children[0] if node.stack else record
         details["input_shapes"], details["output_shapes"] = shown.input_shapes, shown.output_shapes
-        details["calls"] = shown.calls
+        details["calls"], details["result_keys"] = shown.calls, record.result_keys
         details["own_macs"], details["uncounted_ops"] = record.macs, record.uncounted
+        details["order"] = record.order if record.calls else _first_order(children)
+        if run.is_training:
+            details["own_backward_macs"] = record.backward_macs
+            details["uncounted_backward_ops"] = record.uncounted_backward
+            details["own_saved_bytes"] = record.saved_bytes
     return Layer(
         node.name,
         node.path,
-        weights=tuple([_weight(slot, stats) for slot in node.slots]),
+        weights=tuple([_weight(slot, found) for slot in node.slots]),
         children=children,
         stack=node.stack,
         stacks=node.stacks,
-        tags=(*node.tags, NOT_RUN) if node.path in idle else node.tags,
+        tags=(*node.tags, NOT_RUN) if run and node.path in run.idle else node.tags,
         same_as=None if node.first is None else node.first.path,
         **details,
     )
 
 
-def _weight(slot: Slot, stats: Mapping[str, Stats]) -> Weight:
+def _first_order(children: tuple[Layer, ...]) -> int | None:
+    """A container is never called, and takes its turn with the first layer in it."""
+    return min([child.order for child in children if child.order is not None], default=None)
+
+
+def _weight(slot: Slot, found: Findings) -> Weight:
+    path = slot.path if found.stats or found.batched else ""
     return Weight(
         slot.name,
         slot.shape,
-        str(slot.tensor.dtype).removeprefix("torch."),
+        slot.dtype,
         slot.trainable,
         slot.role,
         slot.count,
         slot.nbytes,
         slot.stored,
         None if slot.tied_to is None else slot.tied_to.path,
-        stats.get(slot.path) if stats else None,
+        found.stats.get(path),
+        found.batched.get(path),
+        found.batched_stats.get(path),
     )

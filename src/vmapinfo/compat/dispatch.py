@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -52,3 +52,24 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
     if _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key):
         return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
     return None
+
+
+def returns_only_tensors(op: Any) -> bool:
+    return all("Tensor" in str(result.type) for result in op._schema.returns)
+
+
+@contextmanager
+def in_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
+    """Like entering the mode, without the process-wide flags that its first thread has set."""
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+@contextmanager
+def below_all_modes() -> Iterator[None]:
+    """Runs operators as a mode's own handler does: unseen, and below vmap and autocast."""
+    with without_dispatch(), _C._DisableFuncTorch(), _C._DisableAutocast(), torch.no_grad():
+        yield

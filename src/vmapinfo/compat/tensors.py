@@ -45,7 +45,7 @@ def is_dense(tensor: Tensor) -> bool:
 def storage_id(tensor: Tensor) -> int:
     """Tells storages apart, also on the meta device. A tensor without one stands for itself."""
     try:
-        return int(tensor.untyped_storage()._cdata)
+        return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
     except (RuntimeError, ValueError):
         return id(tensor)
 
@@ -73,6 +73,31 @@ def dataless(
     cls: type[Tensor], shape: Any, strides: Any, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+
+
+def as_class(tensor: Tensor, cls: type[Tensor]) -> Tensor:
+    """An alias of another class, whose operators then go to that class."""
+    return Tensor._make_subclass(cls, tensor)
+
+
+def become(tensor: Tensor, real: Tensor) -> None:
+    """Turns an object of any tensor class into ``real``, wherever it is referred to."""
+    is_parameter = isinstance(tensor, nn.Parameter)
+    _C._swap_tensor_impl(
+        tensor, real.detach().requires_grad_(is_parameter and tensor.requires_grad)
+    )
+    tensor.__dict__.pop("_is_param", None)
+    tensor.__class__ = nn.Parameter if is_parameter else Tensor
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
+    """The plain tensors in which a sparse tensor or a wrapper keeps its data; None if unknown."""
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [part for part in parts if isinstance(part, Tensor)]
+    return None
 
 
 def lazy_copy(tensor: Tensor) -> Tensor:

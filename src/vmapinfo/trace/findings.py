@@ -1,4 +1,4 @@
-"""What a run says beyond its figures: layers that never ran, work not counted, and failures."""
+"""Reads a finished run: its result, with notes on all that the figures do not say."""
 
 from __future__ import annotations
 
@@ -6,102 +6,172 @@ from collections.abc import Iterator
 
 import torch
 
-from vmapinfo.compat.tensors import storage_id
-from vmapinfo.layer import TARGET, Note
-from vmapinfo.resolve.node import Node
-from vmapinfo.trace.attempt import Attempt
+from vmapinfo.compat.tensors import is_lazy
+from vmapinfo.layer import Note
+from vmapinfo.report import Memory
+from vmapinfo.resolve import registered_parameters
+from vmapinfo.resolve.node import Slot
+from vmapinfo.trace.batched import Usage
+from vmapinfo.trace.failures import Failure, explain
+from vmapinfo.trace.idle import idle_paths, in_script
+from vmapinfo.trace.memory import held_bytes
+from vmapinfo.trace.result import Trace
+from vmapinfo.trace.run import Run
+from vmapinfo.trace.training import StepCost
+from vmapinfo.trace.unseen import UNSEEN
 
-_CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict)
+_FOREIGN_GRADIENTS = "the gradients of weights outside the model"
 
 
-def _in_script(node: Node) -> bool:
-    return node.parent is not None and isinstance(node.parent.module, torch.jit.ScriptModule)
+def findings(run: Run) -> Trace:
+    resolved, recorder = run.resolved, run.tracer.recorder
+    failure = _failure(run)
+    # A forward may also build its layers on first use.
+    has_grown = not failure and (
+        resolved.lazy or len(registered_parameters(run.copy)) > resolved.registered
+    )
+    if not failure:
+        _mark_unseen_work(run)
+    idle = set() if failure else idle_paths(run)
+    notes = [*_run_notes(run, failure), *_layer_notes(run, idle)]
+    if not (failure or has_grown):
+        notes += _weights_outside(run)
+    verdicts = resolved.judge(run.has_read, run.has_run)
+    return Trace(
+        records=recorder.records,
+        calls=recorder.outermost,
+        flow=run.flow,
+        idle=idle,
+        notes=notes,
+        failure=failure,
+        specs=run.specs,
+        batch_size=run.batch_size,
+        memory=None if failure else _memory(run, notes),
+        is_training=run.step is not None and not failure,
+        optimizer=run.step.cost.optimizer if run.step else None,
+        usage=None if failure else recorder.batched.usage if recorder.batched else Usage(),
+        verdicts=verdicts,
+        grown=(run.copy, verdicts) if has_grown else None,
+    )
 
 
-def idle_paths(run: Attempt) -> set[str]:
-    """Layers that were not called, and whose weights nothing else read."""
-    if run.error is not None:
-        return set()
-    recorder = run.tracer.recorder
-    idle: set[Node] = set()
-    for node in reversed(run.resolved.nodes):
-        if node.path in recorder.records or not idle.issuperset(node.children) or _in_script(node):
-            continue
-        duplicate = (
-            None if node.module is None else run.tracer.isolation.copier.copy_of(node.module)
+def _failure(run: Run) -> Failure | None:
+    if run.error is None:
+        return None
+    if run.step is None or run.step.stage == "forward":
+        return explain(run.error, run.tracer.recorder.failure, run.inputs)
+    path = run.tracer.recorder.last_path if run.step.stage == "backward pass" else ""
+    cause = f"{type(run.error).__name__}: {str(run.error).strip().rstrip('.')}"
+    message = f"the {run.step.stage} failed{f' in {path}' if path else ''}. {cause}."
+    return Failure(path, message, run.error)
+
+
+def _mark_unseen_work(run: Run) -> None:
+    tracer, records = run.tracer, run.tracer.recorder.records
+
+    def is_unused(slot: Slot) -> bool:
+        is_watched = slot in run.storage_of and tracer.is_ordinary(slot.tensor) and not slot.packed
+        return is_watched and run.storage_of[slot] not in tracer.consumed
+
+    for path in set(tracer.signs.layers(run.resolved.nodes, records, is_unused, run.storage_of)):
+        record = tracer.recorder.record_at(path)
+        record.uncounted += (UNSEEN,)
+        record.uncounted_backward += (UNSEEN,) if run.step else ()
+    if run.step and run.step.leaves_out_foreign:
+        tracer.recorder.record_at("").uncounted_backward += (_FOREIGN_GRADIENTS,)
+
+
+def _run_notes(run: Run, failure: Failure | None) -> Iterator[Note]:
+    if failure:
+        stage = run.step.stage if run.step else "forward"
+        yield Note(
+            "incomplete", failure.path, f"the {stage} failed here, so MACs are a lower bound."
         )
-        # Online and target stacks share a template, so its having run proves nothing for either.
-        ran_elsewhere = id(duplicate) in recorder.ran and (
-            node.scope is None or not _is_in_target(node)
-        )
-        if not ran_elsewhere and not any(run.has_read(slot.tensor) for slot in node.slots):
-            if node.first is None or not any(n.path in recorder.records for n in node.first.walk()):
-                idle.add(node)
-    return {node.path for node in idle if node.parent is not None and _is_sure(node, run, idle)}
-
-
-def _is_sure(node: Node, run: Attempt, idle: set[Node]) -> bool:
-    """A layer without weights may have served through another method, if its parent did."""
-    owner = node.parent
-    while (
-        owner is not None
-        and owner not in idle
-        and (owner.container or isinstance(owner.module, _CONTAINERS))
-    ):
-        owner = owner.parent
-    if owner is None or owner in idle or owner.path in run.tracer.recorder.records:
-        return True
-    return next(node.all_slots(), None) is not None
-
-
-def _is_in_target(node: Node) -> bool:
-    return any(TARGET in part.tags for part in (node, *node.ancestors()))
-
-
-def run_notes(run: Attempt, idle: set[str]) -> Iterator[Note]:
-    if run.tracer.skipper and run.tracer.skipper.unchecked and run.error is None:
-        names = ", ".join(dict.fromkeys(run.tracer.skipper.unchecked))
+        return
+    if run.skipper and run.skipper.unchecked and not run.isolation.has_meta_weights:
+        names = ", ".join(dict.fromkeys(run.skipper.unchecked))
         message = f"the batch is too large to compute, so checks on values ({names}) were skipped."
         yield Note("unchecked", "", message)
+    for path, cause in run.tracer.steering.steered.items():
+        cure = "Pass a real batch." if cause == "made-up inputs" else "Another run may differ."
+        message = f"the forward read values that come from {cause}, and they may steer it. {cure}"
+        yield Note("value-dependent", path, message)
+    for path, others in run.tracer.recorder.places.undecided.items():
+        yield Note(
+            "mixed-call",
+            path,
+            f"it ran with weights that were copied or joined first, so its MACs may include those "
+            f"of {', '.join(others)}. The totals are right.",
+        )
+
+
+def _layer_notes(run: Run, idle: set[str]) -> Iterator[Note]:
     for path, record in run.tracer.recorder.records.items():
-        if record.uncounted:
-            names = ", ".join(record.uncounted)
-            yield Note("uncounted-op", path, f"no formula for {names}, so MACs are a lower bound.")
+        for figure, labels in (
+            ("MACs", record.uncounted),
+            ("backward MACs", record.uncounted_backward),
+        ):
+            operators = [label for label in labels if " " not in label]
+            causes = [f"no formula for {', '.join(operators)}"] if operators else []
+            causes += [f"{label} cannot be counted" for label in labels if " " in label]
+            if causes:
+                yield Note(
+                    "uncounted-op", path, f"{'; '.join(causes)}, so {figure} are a lower bound."
+                )
     for node in run.resolved.nodes:
         if node.path in idle and node.parent and node.parent.path not in idle:
-            yield Note("not-run", node.path, "its forward did not run for this input.")
+            yield Note("not-run", node.path, "its weights got no use for this input.")
         if (
-            isinstance(node.module, torch.jit.ScriptModule)
-            and node.children
-            and not _in_script(node)
+            node.children
+            and isinstance(node.module, torch.jit.ScriptModule)
+            and not in_script(node)
         ):
             message = (
                 "TorchScript hides its calls, so the MACs of the layers inside are counted here."
             )
             yield Note("opaque", node.path, message)
-    if run.error is None and run.grown is None:
-        yield from _weights_outside(run)
 
 
-def _weights_outside(run: Attempt) -> Iterator[Note]:
+def _weights_outside(run: Run) -> Iterator[Note]:
     """A last check on params: did the forward compute with weights that were not counted?"""
-    tracer, copier = run.tracer, run.tracer.isolation.copier
-    if any(isinstance(module, torch.jit.ScriptModule) for module in copier.modules):
+    if any(isinstance(module, torch.jit.ScriptModule) for module in run.isolation.copier.modules):
         return
-    tensors = [slot.tensor for slot in run.resolved.slots]
-    duplicates = [
-        duplicate for tensor in tensors if (duplicate := copier.copy_of(tensor)) is not None
-    ]
-    counted = {storage_id(tensor) for tensor in (*duplicates, *tensors)}
-    missed = sum(
-        parameter.numel()
-        for key, parameter in tracer.parameters.items()
-        if key not in counted and parameter.is_meta == any(t.is_meta for t in tensors[:1])
-    )
-    if missed:
+    if missed := sum(run.tracer.uncounted_weights.values()):
         yield Note(
             "uncounted-weights",
             "",
             f"the forward also used {missed:,} weights that are not counted: they lie outside the "
             "model, or in a layer that looks like a template. Register them as a child module.",
         )
+
+
+def _memory(run: Run, notes: list[Note]) -> Memory:
+    """Adds a note where the peak is a lower bound for a reason of its own."""
+    tracer, cost = run.tracer, run.step.cost if run.step else StepCost()
+    dense, packed = [], 0
+    for slot in run.resolved.slots:
+        tensor = run.copy_of(slot.tensor) if is_lazy(slot.tensor) else slot.tensor
+        if slot.packed or not tracer.is_ordinary(tensor):
+            packed += slot.nbytes
+        else:
+            dense.append(tensor)
+    doubts = list(dict.fromkeys(cost.doubts))
+    if tracer.unmeasured:
+        doubts.append(f"the memory of what {tracer.unmeasured[0]} returns is not known")
+    notes += [
+        Note("uncounted-memory", "", f"{why}, so the peak is a lower bound.") for why in doubts
+    ]
+    records = tracer.recorder.records.values()
+    is_all_seen = not any(r.uncounted or r.uncounted_backward for r in records)
+    is_on_meta = run.isolation.is_all_meta and run.skipper is None
+    known = Memory(
+        peak=0,
+        weights=held_bytes(dense) + packed + sum(tracer.others.values()),
+        inputs=run.input_bytes,
+        saved=cost.saved,
+        gradients=cost.gradients,
+        optimizer=cost.optimizer_bytes,
+        device="meta" if is_on_meta else run.isolation.device.type,
+        exact=is_all_seen and not doubts,
+    )
+    return run.meter.report(known, cost.rehearsal, cost.state_made)

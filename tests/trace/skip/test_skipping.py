@@ -168,12 +168,12 @@ def test_a_batch_that_would_not_fit_in_memory():
 
 def test_checks_on_values_are_skipped_with_a_note_only_at_such_a_batch():
     def run(m, x):
-        choice = torch.distributions.Categorical(logits=m.fc(x), validate_args=True)
-        return choice.log_prob(choice.sample())
+        choice = torch.distributions.Normal(x, m.fc(x).square() + 1 - x.mean(), validate_args=True)
+        return choice.sample()
 
-    model = Holder(run, fc=nn.Linear(6, 3))
+    model = Holder(run, fc=nn.Linear(6, 6))
     summary = summarize(model, input_size=(10**11, 6))
-    assert (summary.macs, [note.code for note in summary.notes]) == (18 * 10**11, ["unchecked"])
+    assert (summary.macs, [note.code for note in summary.notes]) == (36 * 10**11, ["unchecked"])
     assert summarize(model, input_size=(10**4, 6)).notes == ()
 
 
@@ -203,6 +203,6 @@ def test_without_the_private_interfaces_the_run_is_real(monkeypatch):
     kinds = []
     summarize(Spy(100, 4), BIG)
     summarize(Spy(100, 4), BIG, compute=True)
-    monkeypatch.setattr("vmapinfo.trace.attempt.CAN_SKIP", False)
+    monkeypatch.setattr("vmapinfo.trace.attempts.CAN_SKIP", False)
     assert summarize(Spy(100, 4), BIG).macs == 160_000
     assert kinds == [False, True, True]

@@ -1,44 +1,39 @@
-"""A tensor with a shape, strides, dtype and device, but no data."""
+"""A tensor with a shape, strides, dtype, device and storage, but no data in that storage."""
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
-from vmapinfo.compat.dispatch import no_torch_function
-from vmapinfo.compat.tensors import dataless
-from vmapinfo.trace.skip.specs import Spec
+from vmapinfo.compat.containers import map_tensors
+from vmapinfo.compat.dispatch import no_torch_function, without_dispatch
+from vmapinfo.compat.tensors import as_class, dataless
 
 
 class CannotSkip(Exception):
-    """The run needs what was skipped. ``raised`` remembers this even if a forward catches it."""
-
-    raised: list[str] = []  # noqa: RUF012  (runs hold a process-wide lock)
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        CannotSkip.raised.append(reason)
+    """The run needs what was skipped, in a way that only a real run can serve."""
 
 
 class Placeholder(Tensor):
+    """The result of a skipped operator. Its views share its storage, as real ones would."""
+
     __torch_function__ = no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise CannotSkip(
-            "this tensor has no data: vmapinfo skipped computing it, and the model kept it, "
-            "perhaps in a global cache. Clear that cache, and summarize with compute=True"
-        )
-
-    def _needs_values(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise CannotSkip("the forward reads a tensor's values")
-
-    numpy = tolist = data_ptr = __array__ = __dlpack__ = __reduce_ex__ = _needs_values
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"tensor(..., size={tuple(self.shape)})"
+        raise CannotSkip("a skipped result was used outside of the trace")
 
 
-def placeholder(spec: Spec) -> Tensor:
+def placeholder(spec: Sequence[Any]) -> Tensor:
     return dataless(Placeholder, *spec)
+
+
+def view_of_placeholder(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A view reads no data, so torch's own kernel can make it, or raise its own error."""
+    with without_dispatch():
+        out = op(*args, **kwargs)
+        if type(out) is Tensor:
+            return as_class(out, Placeholder)
+        return map_tensors(lambda view: as_class(view, Placeholder), out)

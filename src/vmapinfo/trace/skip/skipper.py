@@ -1,188 +1,282 @@
-"""Decides, operator by operator, between computing a result and making up a placeholder for it."""
+"""Decides, operator by operator, between computing a result and making a placeholder for it.
+
+A skipped result is computed after all, from its recipe, when an operator needs its values.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from vmapinfo.compat.containers import tensors_in
+from vmapinfo.compat.containers import map_tensors
 from vmapinfo.compat.dispatch import without_dispatch
 from vmapinfo.compat.operators import Operator
-from vmapinfo.compat.tensors import storage_id
+from vmapinfo.compat.tensors import on_storage, storage_id
 from vmapinfo.trace.macs import formula_for
-from vmapinfo.trace.skip.placeholder import CannotSkip, Placeholder, placeholder
+from vmapinfo.trace.skip.bounds import Bounds, bounds_of, bounds_of_values, has_finite_origins
+from vmapinfo.trace.skip.checks import CHECKING, INDEX_DTYPES, Demand, demands, selects_by_mask
+from vmapinfo.trace.skip.contents import Contents
+from vmapinfo.trace.skip.placeholder import CannotSkip, Placeholder
+from vmapinfo.trace.skip.recipes import Recipe, Signature
 from vmapinfo.trace.skip.shapes import predict
-from vmapinfo.trace.skip.specs import Spec
-from vmapinfo.trace.skip.stale import StaleStorages
+from vmapinfo.trace.skip.skippable import (
+    FACTORIES,
+    LOOKUPS,
+    base_name,
+    has_static_shapes,
+    is_skippable,
+)
+from vmapinfo.trace.skip.specs import Spec, spec_of
 
-# Below this many elements, computing costs about as much as skipping, and keeps the values.
+# Below this many elements, computing costs about as much as skipping.
 LARGE = 2**14
-# Integers and masks often steer the forward, and constants may be cached beyond the run, where a
-# placeholder would break the model. Both are computed up to this size.
-HUGE = 2**24
-
 _CHEAP_MACS = 2**18
-_INDEX_DTYPES = (torch.int64, torch.int32)
-_FACTORIES = frozenset(
-    "empty empty_strided zeros ones full rand randn new_empty new_zeros new_ones new_full".split()
-)
-# Whether these succeed depends on the values that they get.
-_CHECK_VALUES = frozenset(
-    "multinomial poisson normal bernoulli binary_cross_entropy nll_loss_forward".split()
-)
+_LARGE_PRODUCT = 2**22
+_ASSERTIONS = frozenset({"_is_all_true", "_assert_async", "_linalg_check_errors"})
 
-
-def _is_worth_skipping(size: int, dtype: torch.dtype) -> bool:
-    return size > (LARGE if dtype.is_floating_point else HUGE)
+Compute = Callable[[Sequence[Any], dict[str, Any]], Any]
 
 
 class Skipper:
-    """``unchecked`` lists the checks on values that were taken to pass."""
+    """Skips the large operators of one run."""
 
-    def __init__(self) -> None:
-        self.largest_bytes = 0
-        self.unchecked: list[str] = []
-        self.stale = StaleStorages()
-        self._variables: set[int] = set()  # storages that depend on an input or a param
+    def __init__(self, allocated: Collection[int], borrowed: Collection[int]) -> None:
+        self.contents = Contents(allocated)
+        self.borrowed = borrowed  # the user's storages, which the guard copies before a write
+        self.unchecked: list[str] = []  # operators whose checks on values were taken to pass
+        self.computed_for: str | None = None  # the first operator that needed skipped values
+        self.gave_up: str | None = None  # why only a real run will do
+        self._has_skipped_a_write = False
+        self.initializing = False  # a lazy layer needs real memory, but no values in it
+        self.guesses_scalars = False  # set while the scalars that are read cannot steer
 
-    def make(self, spec: Spec) -> Tensor:
-        self.largest_bytes = max(self.largest_bytes, prod(spec.shape) * spec.dtype.itemsize)
-        return placeholder(spec)
+    def made_up(
+        self, spec: Spec, make: Callable[[], Tensor] | None = None, bounds: Bounds | None = None
+    ) -> Tensor:
+        """A placeholder that ``make`` can fill. Without ``make``, it never has values."""
+        recipe = Recipe()
+        recipe.make, recipe.bounds = make, bounds
+        return self.contents.make(spec, recipe)
 
-    def add_variables(self, tensors: Iterable[Tensor]) -> None:
-        self._variables.update(map(storage_id, tensors))
+    @property
+    def has_skipped(self) -> bool:
+        return self._has_skipped_a_write or self.contents.largest is not None
 
-    def computed(self, operator: Operator, storages: list[int], out: Any) -> None:
-        results = map(storage_id, tensors_in([out]))
-        if self._is_constant(operator, storages):
-            self._variables.difference_update(results)  # ids are reused
-        else:
-            self._variables.update(results)
+    def give_up(self, reason: str) -> NoReturn:
+        """The reason is remembered, since the forward may catch the exception."""
+        self.gave_up = self.gave_up or reason
+        raise CannotSkip(reason)
 
-    def _is_constant(self, operator: Operator, storages: list[int]) -> bool:
-        return operator.name in _FACTORIES or self._variables.isdisjoint(storages)
-
-    def skip(
+    def run(
         self,
-        op: Any,
         operator: Operator,
         args: Sequence[Any],
         kwargs: dict[str, Any],
         tensors: list[Tensor],
-        storages: list[int],
-        initializing: bool,
+        keys: list[int],
+        compute: Compute,
     ) -> Any:
-        """The operator's result, or NotImplemented if it is to be computed.
+        """The operator's result. ``keys`` are the storages of ``tensors``."""
+        is_unknown = not self.contents.missing.keys().isdisjoint(keys)
+        if (is_unknown or _may_be_large(operator, args, tensors)) and is_skippable(operator):
+            signature = predict(operator, args, kwargs, tensors)
+            if signature and self._may_skip(signature, args, kwargs, tensors, is_unknown):
+                return self._skip(signature, tensors, keys)
+        if is_unknown or Placeholder in map(type, tensors):
+            return self._run_on_values(operator, args, kwargs, tensors, keys, compute)
+        if operator.writes:
+            self._before_real_writes(operator.written(args, kwargs))
+        return compute(args, kwargs)
 
-        ``storages`` belong to the real ones among ``tensors``. A lazy layer that is
-        ``initializing`` needs real memory, but no values in it.
-        """
-        unknown = len(storages) < len(tensors)
-        if operator.is_view:  # of a placeholder; it neither writes nor checks values
-            return self._build(
-                predict(op, operator, args, kwargs, tensors) or _fail(operator, tensors)
-            )
-        if operator.rearranges:
-            with without_dispatch():
-                return op(*args, **kwargs) if unknown else NotImplemented
-        if operator.name in _FACTORIES:
-            if not initializing and prod(args[len(tensors)]) > HUGE:
-                return self._build(
-                    predict(op, operator, args, kwargs, tensors) or _fail(operator, tensors)
-                )
-            return _small_like(operator, args, kwargs) if unknown else NotImplemented
-        unknown = unknown or self.stale.holds_any(storages)
-        if not unknown and not _may_be_large(operator, args, tensors):
-            return NotImplemented
-        if operator.name == "_is_all_true" and unknown:  # a distribution validates its arguments
-            self.unchecked.append(operator.label)
-            return torch.ones((), dtype=torch.bool)
-        targets = operator.written(args, kwargs) if operator.writes else ()
-        real_targets = [target for target in targets if type(target) is not Placeholder]
-        result = predict(op, operator, args, kwargs, tensors)
-        # Kernels read some integer tensors, such as lengths, in ways that cannot be watched.
-        if result is None or any(target.dtype in _INDEX_DTYPES for target in real_targets):
-            return _fail(operator, tensors) if unknown else NotImplemented
-        is_constant = not initializing and self._is_constant(operator, storages)
-        if not unknown and not _pays_off(tensors, result, is_constant):
-            return NotImplemented
-        self._check_values(operator, args, tensors)
-        for target in real_targets:
-            self.stale.add(target)
-        return targets[0] if targets and type(result) is Spec else self._build(result)
+    def _may_skip(
+        self,
+        signature: Signature,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        tensors: list[Tensor],
+        is_unknown: bool,
+    ) -> bool:
+        operator, name = signature.operator, base_name(signature.operator)
+        if name in FACTORIES:
+            return not self.initializing and prod(signature.created[0].shape) > LARGE
+        if not is_unknown and not any(
+            prod(spec.shape) > LARGE for spec in (*signature.created, *signature.inputs)
+        ):
+            return False
+        for at in signature.written:
+            target = tensors[at]
+            if type(target) is not Placeholder and storage_id(target) not in self.contents.missing:
+                # NumPy may share its memory, and some kernels read lengths behind our back.
+                is_shared = storage_id(target) in self.contents.allocated
+                is_shared = is_shared and not target.untyped_storage().resizable()
+                if is_shared or (target.dtype in INDEX_DTYPES and self._can_compute(tensors)):
+                    return False
+            if _overlaps(target, tensors):
+                return False
+        if name in CHECKING:
+            if selects_by_mask(name, args):
+                return False
+            asked = list(demands(name, args, kwargs))
+            if name in LOOKUPS and any(d.tensor.dtype not in INDEX_DTYPES for d in asked):
+                return False
+            return all(self.meets(demand, operator.label) for demand in asked)
+        return True
 
-    def _build(self, result: Any) -> Any:
+    def meets(self, demand: Demand, label: str) -> bool:
+        """Whether a check passes: by bounds, by the values if they can be had, or else on trust."""
+        tensor, entry = demand.tensor, self.contents.missing.get(storage_id(demand.tensor))
+        if entry is not None:
+            low, high = bounds_of(self.contents.source(tensor, entry.key), spec_of(tensor))
+            is_finite = tensor.dtype in INDEX_DTYPES or has_finite_origins(entry.recipe)
+            if demand.low <= low and high <= demand.high and is_finite:
+                return True
+            if not self._can_compute([tensor]):
+                self.unchecked.append(label)
+                return True
+            tensor = self.values(tensor, label)
+        if demand.exempt is not None:
+            tensor = tensor.masked_fill(tensor == demand.exempt, demand.low)
+        low, high = bounds_of_values(tensor)
+        return not tensor.numel() or (demand.low <= low and high <= demand.high)
+
+    def values(self, tensor: Tensor, label: str) -> Tensor:
+        if type(tensor) is Placeholder and storage_id(tensor) not in self.contents.missing:
+            return on_storage(tensor, tensor.untyped_storage())  # real data was assigned to it
+        recipes = self.contents.recipes_of([tensor])
+        if recipes and recipes[0].products is None:
+            if obstacle := self.contents.obstacle(recipes):
+                self.give_up(f"{label} needs values, but {obstacle}")
+            self.computed_for = self.computed_for or label
+        try:
+            return self.contents.values(tensor)
+        except CannotSkip as error:
+            self.give_up(str(error))
+
+    def _can_compute(self, tensors: list[Tensor]) -> bool:
+        return self.contents.obstacle(self.contents.recipes_of(tensors)) is None
+
+    def _skip(self, signature: Signature, tensors: list[Tensor], keys: list[int]) -> Any:
+        contents = self.contents
+        sources = list(map(contents.source, tensors, keys))
+        for source in sources:
+            source.recipe.readers += 1
+        recipe = Recipe(signature, sources)
+        for product, at in enumerate(signature.written):
+            contents.set(tensors[at].untyped_storage(), recipe, product, is_placeholder=False)
+            self._has_skipped_a_write = True
+        result = signature.result
         if type(result) is Spec:
-            return self.make(result)
-        if isinstance(result, (list, tuple)):
-            return type(result)(map(self._build, result))
-        return result
+            return contents.make(result, recipe, len(signature.written))
+        if type(result) is int:
+            return tensors[result]
+        if result is None:
+            return None
+        if signature.written and not signature.created:
+            return tuple(tensors[at] for at in result)
+        products = iter(range(len(signature.written), len(signature.written) + len(result)))
+        return type(result)(
+            contents.make(part, recipe, next(products)) if type(part) is Spec else part
+            for part in result
+        )
 
-    def _check_values(self, operator: Operator, args: Sequence[Any], tensors: list[Tensor]) -> None:
-        """A skipped look-up must still fail on an index that is out of range."""
-        if operator.name in _CHECK_VALUES:
-            self.unchecked.append(operator.label)
-        for index, lowest, size in _lookups(operator.name, args):
-            if index.dtype not in _INDEX_DTYPES:
-                _fail(operator, tensors)
-            if type(index) is Placeholder:
-                self.unchecked.append(operator.label)
-            elif index.numel() and not index.is_meta:
-                distinct = index[tuple(slice(None if step else 1) for step in index.stride())]
-                if distinct.min() < lowest or distinct.max() >= size:
-                    _fail(operator, tensors)
+    def _run_on_values(
+        self,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        tensors: list[Tensor],
+        keys: list[int],
+        compute: Compute,
+    ) -> Any:
+        """An operator that cannot be skipped, some of whose arguments were."""
+        name, label = operator.name, operator.label
+        if operator.rearranges or name in ("set_", "is_same_size", "is_pinned"):  # reads no data
+            with without_dispatch():
+                return compute(args, kwargs)
+        if name == "_is_all_true" and self.meets(Demand(args[0], 1, 1), label):
+            return torch.ones((), dtype=torch.bool, device=args[0].device)
+        if name == "_local_scalar_dense" and self.guesses_scalars:
+            return torch.ones((), dtype=args[0].dtype).item()
+        if not self._can_compute(tensors):
+            is_static = has_static_shapes(operator) and not is_skippable(operator)
+            signature = predict(operator, args, kwargs, tensors) if is_static else None
+            if signature or name in _ASSERTIONS:  # torch's word for its shapes is all there is
+                self.unchecked.append(label)
+                return signature and self._skip(signature, tensors, keys)
+        if name == "_local_scalar_dense":
+            label = "reading a value"
+        targets = operator.written(args, kwargs) if operator.writes else []
+        self._before_real_writes(targets)
+        real = {id(tensor): self.values(tensor, label) for tensor in tensors}
+        renewed = self._writable_values(targets, real, name)
+        out = compute(*map_tensors(lambda tensor: real[id(tensor)], (args, kwargs)))
+        originals = {id(real[id(target)]): target for target in renewed}
+        return map_tensors(lambda result: originals.get(id(result), result), out)
+
+    def _writable_values(
+        self, targets: list[Tensor], real: dict[int, Tensor], name: str
+    ) -> list[Tensor]:
+        """Gives each target that lacks its data a real storage of its own, to be its contents."""
+        lacking = [target for target in targets if storage_id(target) in self.contents.missing]
+        if lacking and name.startswith("resize"):
+            self.give_up("the forward resizes a skipped result")
+        copies: dict[int, torch.UntypedStorage] = {}
+        for target in lacking:
+            if (key := storage_id(target)) not in copies:
+                copies[key] = real[id(target)].untyped_storage().clone()
+                recipe = Recipe(products=[copies[key]])
+                self.contents.set(target.untyped_storage(), recipe, 0, is_placeholder=False)
+            real[id(target)] = on_storage(target, copies[key])
+        return lacking
+
+    def _before_real_writes(self, targets: list[Tensor]) -> None:
+        for key in map(storage_id, targets):
+            self.contents.before_real_write(key, key in self.borrowed)
 
 
-def _fail(operator: Operator, tensors: list[Tensor]) -> Any:
-    if operator.name == "_local_scalar_dense":
-        raise CannotSkip("the forward reads a tensor's values")
-    given = ", ".join(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors[:4])
-    raise CannotSkip(f"{operator.label} needs real values, or does not take {given}")
-
-
-def _small_like(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    """``placeholder.new_zeros(size)`` needs only the placeholder's dtype and device."""
-    real = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
-    made: Tensor = getattr(torch.ops.aten, operator.name)(real, *args[1:], **kwargs)
-    return made
+def _overlaps(target: Tensor, tensors: list[Tensor]) -> bool:
+    """Kernels refuse to write to a tensor that overlaps itself, or partly overlaps an input."""
+    if 0 in target.stride() and any(
+        size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True)
+    ):
+        return True
+    if len(tensors) > 4:  # an optimizer's lists
+        return False
+    key, start = storage_id(target), target.storage_offset()
+    return any(
+        other is not target
+        and storage_id(other) == key
+        and target.is_contiguous()
+        and other.is_contiguous()
+        and -other.numel() < other.storage_offset() - start < target.numel()
+        and (other.storage_offset(), other.numel()) != (start, target.numel())
+        for other in tensors
+    )
 
 
 def _may_be_large(operator: Operator, args: Sequence[Any], tensors: list[Tensor]) -> bool:
-    if not tensors or operator.is_higher_order:
-        return False
-    if operator.name in ("mm", "bmm", "addmm"):  # a few rows through a mid-sized layer are cheap
+    """A quick test that spares small operators a prediction."""
+    name = operator.name
+    if name in FACTORIES:
+        return bool(prod(args[len(tensors)]) > LARGE)
+    if not tensors:
+        return any(type(value) in (int, float) and abs(value) > LARGE for value in args)
+    if name in ("mm", "bmm", "addmm"):  # a few rows through a mid-sized layer are cheap
         left, right = tensors[-2:]
         if right.dim() > 1 and left.numel() * right.shape[-1] <= _CHEAP_MACS:
             return False
     sizes = sorted([tensor.numel() for tensor in tensors])
     if sizes[-1] > LARGE:
         return True
-    if operator.name == "repeat":
-        return bool(sizes[0] * prod(args[1]) > LARGE)
+    if name in ("repeat", "select_backward", "slice_backward"):
+        return bool((sizes[0] if name == "repeat" else 1) * prod(args[1]) > LARGE)
     # Two small tensors can still make a large product.
-    expands = formula_for(operator) or any(tensor.shape != tensors[0].shape for tensor in tensors)
-    return bool(expands) and len(sizes) > 1 and sizes[-1] * sizes[-2] > HUGE // 4
-
-
-def _pays_off(tensors: list[Tensor], result: Any, is_constant: bool) -> bool:
-    specs = [result] if type(result) is Spec else [spec for spec in result if type(spec) is Spec]
-    sizes = [(prod(spec.shape), spec.dtype) for spec in specs]
-    if is_constant or all(spec.dtype in _INDEX_DTYPES for spec in specs):
-        return any(size > HUGE for size, _ in sizes)
-    return any(
-        _is_worth_skipping(*pair) for pair in sizes + [(t.numel(), t.dtype) for t in tensors]
+    return (
+        len(sizes) > 1
+        and sizes[-1] * sizes[-2] > _LARGE_PRODUCT
+        and bool(formula_for(operator) or any(t.shape != tensors[0].shape for t in tensors))
     )
-
-
-def _lookups(name: str, args: Sequence[Any]) -> Iterator[tuple[Tensor, int, int]]:
-    if name == "embedding":
-        yield args[1], 0, args[0].shape[0]
-    elif name in ("gather", "index_select"):
-        yield args[2], 0, args[0].shape[args[1]]
-    elif name == "index":
-        pairs = zip(args[1], args[0].shape, strict=False)
-        yield from ((index, -size, size) for index, size in pairs if index is not None)

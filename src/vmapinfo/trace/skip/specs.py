@@ -30,3 +30,10 @@ def packed(shape: Any, order: Any, dtype: torch.dtype, device: torch.device) -> 
 
 def contiguous(shape: Any, dtype: torch.dtype, device: torch.device) -> Spec:
     return packed(shape, reversed(range(len(shape))), dtype, device)
+
+
+def storage_bytes(spec: Spec) -> int:
+    if 0 in spec.shape:
+        return 0
+    reach = sum((size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True))
+    return (reach + 1) * spec.dtype.itemsize

@@ -1,0 +1,76 @@
+"""Notices when made-up or random values steer a run, whose figures may then vary."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+
+from vmapinfo.compat.operators import Operator
+from vmapinfo.compat.readers import CHECKING_MODULES
+from vmapinfo.trace.skip.checks import selects_by_mask
+
+_STEERING_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+@functools.cache
+def role_of(operator: Operator) -> str:
+    """Whether an operator "draws" random values, "ignores" those it gets, or "reads" them out."""
+    name, tags = operator.name, set(getattr(operator.overload, "tags", ()))
+    if torch.Tag.nondeterministic_seeded in tags and not ("attention" in name or "rnn" in name):
+        return "draws"
+    if name.endswith("_like") or name.startswith("new_") or name == "_is_all_true":
+        return "ignores"
+    return "reads" if tags & _STEERING_TAGS or name == "_pack_padded_sequence" else ""
+
+
+class Steering:
+    """``steered`` has the cause, by the path of each layer in which such values were read."""
+
+    def __init__(self) -> None:
+        self.arbitrary: dict[int, str] = {}  # storages, and why their values are arbitrary
+        self.steered: dict[str, str] = {}
+        self.is_checking = False  # set while values are read only to be checked or printed
+
+    def operator(
+        self,
+        operator: Operator,
+        args: Sequence[Any],
+        keys: list[int],
+        results: list[int],
+        path: str,
+    ) -> None:
+        role, arbitrary = role_of(operator), self.arbitrary
+        cause = None
+        if role == "draws":
+            cause = "random numbers"
+        elif role != "ignores":
+            for key in keys:
+                cause = cause or arbitrary.get(key)
+        if role == "reads" and cause:
+            if operator.name != "index":
+                self.read(keys, path)
+            elif selects_by_mask("index", args):
+                self.read(keys[1:], path)
+        if cause:
+            arbitrary.update(dict.fromkeys(results, cause))
+
+    def read(self, keys: list[int], path: str) -> None:
+        cause = next((self.arbitrary[key] for key in keys if key in self.arbitrary), None)
+        if cause and not self.is_checking and not _reader().startswith(tuple(CHECKING_MODULES)):
+            self.steered.setdefault(path, cause)
+
+
+def _reader() -> str:
+    """The Python module whose code is reading a value."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        name = str(frame.f_globals.get("__name__"))
+        if not name.startswith(("vmapinfo.", "torch._ops", "torch._tensor", "torch.overrides")):
+            return name
+        frame = frame.f_back
+    return ""

@@ -1,0 +1,232 @@
+"""The rest of a training step, after the forward: the objective, the backward and the optimizer."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from vmapinfo.compat.autograd import saved_tensors
+from vmapinfo.compat.containers import contents, tensors_in
+from vmapinfo.compat.tensordicts import is_tensor_collection
+from vmapinfo.compat.tensors import inner_tensors, physical, storage_id
+from vmapinfo.errors import UnfitError
+from vmapinfo.report import OptimizerState
+from vmapinfo.trace.memory import Allocation, held_bytes
+from vmapinfo.trace.tracer import Tracer
+from vmapinfo.trace.values import survey
+
+# These read scalars only to scale their update, so any value gives the same memory.
+_SCALING_BY_SCALARS = ("Adafactor",)
+
+
+@dataclass(frozen=True)
+class Training:
+    """What the user asked a training step to be."""
+
+    objective: Callable[[Any], Tensor] | None = None  # None: chosen from the output
+    optimizers: tuple[Any, ...] = ()  # instances, or functions of the parameters
+
+
+@dataclass
+class StepCost:
+    """What a training step has shown, besides its layers' records."""
+
+    saved: int = 0
+    gradients: int = 0
+    optimizer: OptimizerState | None = None
+    optimizer_bytes: int = 0
+    state_made: int = 0  # the part of those bytes that the rehearsal allocated
+    rehearsal: range = range(0)  # the moments of the optimizer's first step
+    doubts: list[str] = field(default_factory=list)  # why the peak is a lower bound
+
+
+def parse_training(backward: Any, optimizer: Any, has_inputs: bool) -> Training | None:
+    """Checks ``summarize``'s arguments of these names. None if no training step is asked for."""
+    optimizers = () if optimizer is None else tuple(optimizers_in(optimizer))
+    is_valid = all(isinstance(given, Optimizer) or callable(given) for given in optimizers)
+    if (optimizer is not None and not (optimizers and is_valid)) or any(
+        isinstance(o, nn.Module) for o in optimizers
+    ):
+        raise TypeError(
+            "optimizer must be a torch Optimizer, its class, a function of the parameters, or a "
+            f"list or dict of these, not {type(optimizer).__name__}"
+        )
+    if not (isinstance(backward, bool) or callable(backward)):
+        raise TypeError(
+            f"backward must be True, or a function from the output to a scalar, not {backward!r}"
+        )
+    if backward is False:
+        if not all(isinstance(given, Optimizer) for given in optimizers):
+            raise TypeError(
+                "an optimizer that is not built yet has state only in a training step: pass "
+                "backward=True and an input too, or give a torch Optimizer instance"
+            )
+        return None
+    if not has_inputs:
+        raise UnfitError("backward needs a batch to trace: pass inputs, input_size= or env=")
+    return Training(None if backward is True else backward, optimizers)
+
+
+def instances_in(optimizer: Any) -> list[Optimizer]:
+    """The optimizers that the user has built, unless others are to hold the remaining weights."""
+    given = list(optimizers_in(optimizer))
+    return given if all(isinstance(one, Optimizer) for one in given) else []
+
+
+def default_objective(output: Any) -> Tensor:
+    """The sum of a TorchRL loss's ``loss*`` keys, the output's ``loss``, or all its floats."""
+    parts = output if isinstance(output, (tuple, list)) else [output]
+    named = survey([part for part in parts if is_tensor_collection(part)])[1]
+    terms = [tensor for key, tensor in named if key.rpartition(".")[2].startswith("loss")]
+    own = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", None)
+    terms = terms or ([own] if isinstance(own, Tensor) else [t for _, t in survey(output)[1]])
+    terms = [term for term in map(physical, terms) if term.requires_grad]
+    if not terms:
+        raise UnfitError(
+            "backward=True, but nothing that the model returns requires grad. Unfreeze some "
+            "weights, or pass backward= a function from the output to a scalar"
+        )
+    sums = [
+        torch.view_as_real(t).sum() if t.is_complex() else t.sum() if t.dim() else t for t in terms
+    ]
+    return sum(sums[1:], sums[0])
+
+
+class Step:
+    """Runs on the copy, under its tracer. ``stage`` says what is running, for an error."""
+
+    def __init__(self, training: Training, tracer: Tracer) -> None:
+        self.training, self.tracer = training, tracer
+        self.cost = StepCost()
+        self.stage = "forward"
+        self.leaves_out_foreign = False
+        if training.optimizers:
+            import_module("torch._dynamo")  # every optimizer does, and should not while traced
+
+    def loss_of(self, output: Any) -> Tensor:
+        self.stage, self.tracer.recorder.is_counting = "objective", False
+        objective = self.tracer.isolation.copier.copy(self.training.objective) or default_objective
+        loss = objective(output)
+        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+            what = type(loss).__name__
+            if isinstance(loss, Tensor):
+                what = f"shape {list(loss.shape)}" if loss.requires_grad else "one that does not"
+            raise UnfitError(
+                f"the backward= function must return a scalar that requires grad, not {what}"
+            )
+        return loss
+
+    def finish(self, loss: Tensor, weights: list[Tensor], inputs: list[Tensor]) -> None:
+        """``weights`` are the copy's trainable leaves."""
+        with ExitStack() as stack:
+            # Training loops leave autocast before this point, which drops its cached casts.
+            for device in {"cpu", loss.device.type} - {"meta"}:
+                if torch.is_autocast_enabled(device):
+                    stack.enter_context(torch.autocast(device, enabled=False))
+            torch.clear_autocast_cache()
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            self._backward(loss, weights + [t for t in inputs if t.requires_grad and t.is_leaf])
+            gradients = [weight.grad for weight in weights if weight.grad is not None]
+            self.cost.gradients = self.tracer.meter.label(self._parts(gradients), "gradients")
+            if self.training.optimizers:
+                self._optimize(loss, weights)
+
+    def _parts(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [part for tensor in tensors for part in inner_tensors(tensor) or [tensor]]
+
+    def _backward(self, loss: Tensor, leaves: list[Tensor]) -> None:
+        tracer, recorder, meter = self.tracer, self.tracer.recorder, self.tracer.meter
+        savers: dict[Allocation, int] = {}
+        for number, key in [(n, storage_id(t)) for n, t in saved_tensors([loss])]:
+            if (made := meter.alive.get(key)) is not None:
+                savers[made] = min(number, savers.get(made, number))
+        held = list(meter.alive.values())
+        self.stage, recorder.phase, recorder.is_counting = "backward pass", "backward", True
+        # A weight from outside the model is the user's own, whose gradient must stay as it is.
+        self.leaves_out_foreign = tracer.has_foreign_leaves
+        loss.backward(inputs=leaves if self.leaves_out_foreign else None)
+        recorder.is_counting = False
+        # Checkpoints and custom functions keep tensors out of sight, but let go of them now.
+        for made in held:
+            if made in savers or made() is None:
+                path = recorder.owner_of(savers[made]) if made in savers else made.path
+                made.kind = "saved"
+                recorder.record_at(path).saved_bytes += made.nbytes
+                self.cost.saved += made.nbytes
+
+    def _optimize(self, loss: Tensor, weights: list[Tensor]) -> None:
+        """Steps twice: the first makes the state, and the second is like every later one."""
+        tracer, meter, cost = self.tracer, self.tracer.meter, self.cost
+        self.stage = tracer.recorder.phase = "optimizer step"
+        start, live_before = len(meter.moments), meter.live_bytes
+        optimizers = [
+            made for given in self.training.optimizers for made in self._build(given, weights)
+        ]
+        for is_first in (True, False):
+            for optimizer in optimizers:
+                self._step(optimizer, loss)
+            if is_first:
+                cost.rehearsal = range(start, len(meter.moments))
+                cost.state_made = meter.live_bytes - live_before
+                state = [
+                    t for o in optimizers for s in o.state.values() for t in tensors_in(s.values())
+                ]
+                borrowed = [t for t in self._parts(state) if storage_id(t) not in meter.alive]
+                cost.optimizer_bytes = cost.state_made + held_bytes(borrowed)
+                names = " + ".join(type(optimizer).__name__ for optimizer in optimizers)
+                sizes = [tensor.numel() for tensor in state]
+                cost.optimizer = OptimizerState(names, sum(sizes), cost.optimizer_bytes)
+                del state, borrowed
+
+    def _build(self, given: Any, weights: list[Tensor]) -> list[Optimizer]:
+        copier = self.tracer.isolation.copier
+        if isinstance(given, Optimizer):
+            built = [copier.copy(given)]
+        else:
+            built = list(optimizers_in(copier.copy(given)(list(weights))))
+            if not built or not all(isinstance(made, Optimizer) for made in built):
+                raise UnfitError("the function given as optimizer= must return a torch Optimizer")
+        for optimizer in built:
+            # Its hooks and its scheduler's wrapper belong to the user's training.
+            vars(optimizer).pop("step", None)
+            for hooks in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
+                vars(optimizer).get(hooks, {}).clear()
+            held = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+            if not isinstance(given, Optimizer) and not set(map(id, held)) <= set(map(id, weights)):
+                raise UnfitError(
+                    "the function given as optimizer= must use the parameters that it is given"
+                )
+            if held and all(tensor.grad is None for tensor in held):
+                self.cost.doubts.append(
+                    f"no weight in the {type(optimizer).__name__} got a gradient"
+                )
+        return built
+
+    def _step(self, optimizer: Optimizer, loss: Tensor) -> None:
+        name, skipper = type(optimizer).__name__, self.tracer.skipper
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if skipper:
+            skipper.guesses_scalars = name in _SCALING_BY_SCALARS
+        if closure is None or closure.default is not closure.empty:
+            optimizer.step()
+            return
+        self.cost.doubts.append(f"{name} runs the model again within its step, and keeps a history")
+        optimizer.step(lambda: loss.detach())  # type: ignore[arg-type, return-value]
+
+
+def optimizers_in(given: Any) -> Iterator[Any]:
+    """What was given as one optimizer, or as lists and dicts of them."""
+    parts = contents(given) if isinstance(given, (dict, list, tuple)) else None
+    if parts is None:
+        yield given
+    else:
+        for _, part in parts:
+            yield from optimizers_in(part)
