@@ -64,7 +64,7 @@ def test_rows_add_up_at_every_depth(name, expand):
     case = ZOO[name](ROWS)
     summary = summarize(case.model, *case.inputs)
     for depth in (0, 1, 2, 3, None):
-        rows = build_rows(summary.root, depth, expand, buffers=True).walk()
+        rows = build_rows(summary, depth, expand, buffers=True).walk()
         last = [row.totals[:6] for row, _, _ in rows if not row.children]
         assert tuple(map(sum, zip(*last, strict=True))) == (
             case.params,
