@@ -1,0 +1,65 @@
+"""What the compact table promises of any model."""
+
+import re
+
+import pytest
+from random_summaries import RandomModel
+from rich.cells import cell_len
+
+from vmapinfo.render.overview import overview
+
+SEEDS = range(50)
+every_seed = pytest.mark.parametrize("seed", SEEDS)
+
+
+def stacks_of(summary):
+    layers = summary.layers()
+    batched = {weight.batched for layer in layers for weight in layer.weights}
+    return ({layer.stack for layer in layers} | batched) - {None}
+
+
+@every_seed
+def test_at_most_60_lines_of_100_columns(seed):
+    lines = str(RandomModel(seed).summary()).split("\n")
+    assert len(lines) <= 60
+    assert max(map(cell_len, lines)) <= 100
+
+
+@every_seed
+@pytest.mark.parametrize("depth", [None, 1])
+def test_children_add_up_to_their_parent_and_keep_its_stacks(seed, depth):
+    summary = RandomModel(seed).summary()
+    rows = overview(summary, depth, None, 100, "").top.flat()
+    assert rows[0].totals == summary.root.totals
+    for row in (row for row in rows if row.children):
+        for figure in ("params", "trainable", "macs", "backward_macs", "saved_bytes"):
+            parts = [getattr(child.totals, figure) for child in row.children]
+            assert sum(parts) == getattr(row.totals, figure)
+    shown = {one for row in rows for stacks in (row.stacks, *row.stacks_inside) for one in stacks}
+    assert shown == stacks_of(summary)
+
+
+@every_seed
+def test_the_printed_params_add_up_and_each_row_names_its_stacks(seed):
+    summary = RandomModel(seed).summary()
+    rows = [row for row, _, _ in overview(summary, None, ["params"], 100, "").top.walk()]
+    lines = summary.table(columns=["params"], compact=True).split("\n")[2 : 2 + len(rows)]
+    printed = [
+        int(line.split()[-1].replace(",", ""))
+        for row, line in zip(rows, lines, strict=True)
+        if row.totals.params and not row.children
+    ]
+    assert sum(printed) == summary.params
+
+    rows = [row for row, _, _ in overview(summary, None, None, 100, "").top.walk()]
+    for row, line in zip(rows, str(summary).split("\n")[2:], strict=False):
+        if row.stacks or row.stacks_inside:
+            assert re.search(r"\d (agents|critics|experts|members|stacks)", line), line
+        if row.stacks and row.each and row.each != row.totals.params:
+            assert f" {row.each:,} " in line
+
+
+def test_the_seeds_reach_every_way_of_folding():
+    texts = [str(RandomModel(seed).summary()) for seed in SEEDS]
+    clues = ["smaller layers", "deeper layers", " others", "stacks of", "more weights", "[…]"]
+    assert [clue for clue in clues if not any(clue in text for text in texts)] == []
