@@ -3,10 +3,12 @@
 import argparse
 import os
 import pickle
+from itertools import chain
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from nets import CustomTeam, ensemble, mlp, normed, team, team_sac
 from oracles import codes, mlp_params
 from safetensors.torch import save_file
@@ -17,10 +19,12 @@ from torchrl.envs import PendulumEnv
 from torchrl.trainers import Trainer
 from zoo import ZOO
 
-from vmapinfo import diff, summarize_checkpoint
+from vmapinfo import assign, diff, extract, summarize, summarize_checkpoint
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
 MEMBER = mlp_params(6, 8, 2)
-READS_LEGACY = torch.__version__ < "2.15"
+WRITES_LEGACY = torch.__version__ < "2.15"
 
 
 def tensors(model):
@@ -35,20 +39,35 @@ def training_checkpoint(model, file):
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), **extras}, file)
 
 
+def arrays(save):
+    def write(model, file):
+        with file.open("wb") as stream:
+            save(stream, **{name: tensor.numpy() for name, tensor in tensors(model).items()})
+
+    return write
+
+
 WRITERS = {
     "state dict": lambda model, file: torch.save(model.state_dict(), file),
     "legacy": lambda model, file: torch.save(
         model.state_dict(), file, _use_new_zipfile_serialization=False
     ),
+    "protocol 5": lambda model, file: torch.save(model.state_dict(), file, pickle_protocol=5),
     "training": training_checkpoint,
     "safetensors": lambda model, file: save_file(tensors(model), file),
     "folder": lambda model, file: TensorDict.from_module(model).data.memmap(str(file)),
+    "pickled TensorDict": lambda model, file: torch.save(TensorDict.from_module(model).data, file),
+    "npz": arrays(np.savez),
+    "compressed npz": arrays(np.savez_compressed),
+    "distributed": lambda model, file: dcp.save(
+        {"model": model.state_dict()}, checkpoint_id=file, no_dist=True
+    ),
 }
 
 
 @pytest.fixture(params=WRITERS)
 def saved(request, tmp_path):
-    if request.param == "legacy" and not READS_LEGACY:
+    if request.param == "legacy" and not WRITES_LEGACY:
         pytest.skip("this torch refuses the pre-1.6 format")
 
     def save(model):
@@ -72,6 +91,20 @@ def test_a_multi_agent_net(saved):
     assert diff(team(agents=4), summary)
     with pytest.raises(ValueError, match=r"sizes \[3\]"):
         summarize_checkpoint(file, agents=4)
+
+
+def test_values_are_the_live_models(saved):
+    net = team()
+    file = saved(net)
+    found, live = summarize_checkpoint(file, stats=True), summarize(net, stats=True)
+    assert str(diff(live, found)).startswith("No differences.")
+    (weight,) = (w for w in found["agent_networks.*.2"].weights if w.name == "weight")
+    assert weight.stats.mean == pytest.approx(
+        net.params["2", "weight"].double().mean((1, 2)).tolist()
+    )
+    other, x = team(agents=5), torch.randn(4, 1, 6)
+    assign(other, 4, extract(file, 1))
+    torch.testing.assert_close(other(x.expand(4, 5, 6))[:, 4], net(x.expand(4, 3, 6))[:, 1])
 
 
 def test_a_shared_net_is_not_divided(saved):
@@ -179,7 +212,9 @@ def test_loose_stacks_and_lazy_layers(tmp_path):
 
 def test_a_truncated_file(saved):
     file = saved(team())
-    victim = next(file.rglob("weight.memmap")) if file.is_dir() else file
+    victim = (
+        next(chain(file.rglob("weight.memmap"), file.glob("*.distcp"))) if file.is_dir() else file
+    )
     victim.write_bytes(victim.read_bytes()[:-40])
     with pytest.raises(ValueError, match="truncated"):
         summarize_checkpoint(file)
@@ -212,10 +247,7 @@ class Trap:
         ),
         (lambda file: torch.save({"epoch": 3}, file), "no named weights"),
         (lambda file: file.write_text("a,b\n1,2\n"), "not a checkpoint"),
-        (
-            lambda file: torch.save(mlp(2, 2).state_dict(), file, pickle_protocol=4),
-            "pickle_protocol",
-        ),
+        (lambda file: torch.save({"model": mlp(2, 2), "loss": torch.ones(())}, file), "pickled"),
         (lambda file: file.touch(), "empty"),
         (lambda file: file.mkdir(), "meta.json"),
     ],

@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 from nets import Holder, mlp, team
 from torch import nn
 
-from vmapinfo import diff, summarize
+from vmapinfo import Summary, diff, summarize
 
 
 def listed(difference):
@@ -16,7 +17,11 @@ def listed(difference):
 
 def test_equal_models():
     difference = diff(team(), summarize(team(), input_size=(2, 3, 6)))
-    assert (bool(difference), str(difference)) == (False, "No differences.")
+    assert not difference
+    assert str(difference).splitlines() == [
+        "Values were not compared: that takes stats=True on both sides.",
+        "No differences.",
+    ]
 
 
 @given(
@@ -66,7 +71,7 @@ def test_each_aspect(a, b, path, aspects):
 
 def test_the_text_has_the_changes_and_the_totals():
     text = str(diff(Holder(a=mlp(2, 2)), Holder(b=nn.Linear(3, 3))))
-    assert text.splitlines()[:3] == [
+    assert text.splitlines()[1:4] == [
         "- a: Sequential(), 6 params",
         "+ b: Linear(in_features=3, out_features=3, bias=True), 12 params",
         "params: 6 → 12 (+6)",
@@ -101,3 +106,29 @@ def test_edits_at_both_ends_leave_the_middle_paired():
     middle = [nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 6)]
     difference = diff(nn.Sequential(nn.Flatten(), *middle), nn.Sequential(*middle, nn.Softmax(1)))
     assert listed(difference) == [("removed", "0"), ("added", "3")]
+
+
+def test_behaviour_differs_only_where_both_sides_know_it():
+    def behaving(behaviour):
+        return Summary(replace(summarize(nn.Tanh()).root, behaviour=behaviour))
+
+    narrow, wide = behaving(("low=[-1, -1]", "high=1")), behaving(("low=[-2, -1]", "high=1"))
+    (change,) = diff(narrow, wide).changes
+    assert change.details == (("config", "low=[-1, -1] → low=[-2, -1]"),)
+    assert diff(narrow, behaving(()))
+    assert not diff(narrow, behaving(None))
+    assert not diff(behaving(None), wide)
+
+
+def test_wrappers_are_one_change(tmp_path):
+    net = team()
+    inner = torch.compile(net, backend="eager")
+    torch.save({f"module.{k}": v for k, v in inner.state_dict().items()}, tmp_path / "a.pt")
+    for wrapped in (tmp_path / "a.pt", nn.DataParallel(inner)):
+        (change,) = diff(net, wrapped, stats=True).changes
+        assert str(change) == "~ (model): prefix none → module._orig_mod."
+    other = copy.deepcopy(net)
+    other.params["0", "bias"].data[1] += 1
+    assert listed(diff(tmp_path / "a.pt", other, stats=True))[1:] == [
+        ("changed", "agent_networks.1.0")
+    ]

@@ -5,6 +5,7 @@ A weight in a file is a meta tensor whose storage knows how to read any view of 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from math import prod
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from vmapinfo.resolve.node import Slot
 Reader = Callable[[Tensor], Tensor]
 
 BLOCK_ELEMENTS = 2**21
+_NO_ARITHMETIC = re.compile(r"torch\.(bits|float4|u?int[1-7]$)")
 _READER = "_vmapinfo_reader"
 
 
@@ -42,11 +44,17 @@ def _reader(tensor: Tensor) -> Reader | None:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    return not is_lazy(tensor) and (not tensor.is_meta or _reader(tensor) is not None)
+    if is_lazy(tensor) or _NO_ARITHMETIC.match(str(tensor.dtype)):
+        return False
+    return not tensor.is_meta or _reader(tensor) is not None
 
 
 def has_values(slot: Slot) -> bool:
-    return is_readable(slot.tensor)
+    if slot.tensor.is_meta:
+        return is_readable(slot.tensor)
+    if slot.encoding:
+        return slot.encoding.decode is not None
+    return is_readable(slot.tensor) and slot.values() is not None
 
 
 def fetch(tensor: Tensor) -> Tensor:
@@ -56,10 +64,11 @@ def fetch(tensor: Tensor) -> Tensor:
 
 
 def by_member(slot: Slot, tensor: Tensor | None = None) -> Tensor:
-    """The slot's tensor, or one of its shape, with a leading dimension for each enclosing stack."""
-    tensor = (slot.tensor if tensor is None else tensor).detach()
-    if not is_dense(tensor):
-        tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    """The slot's values, or others of their shape, with a leading dimension for each stack."""
+    if tensor is None:
+        tensor = slot.tensor if slot.tensor.is_meta else slot.values()
+    assert tensor is not None
+    tensor = tensor.detach()
     for axis, present in enumerate(slot.axes):
         tensor = tensor if present else tensor.unsqueeze(axis)
     if not slot.axes:
@@ -86,13 +95,13 @@ def blocks(tensor: Tensor, levels: int) -> Iterator[Block]:
         position += part.numel()
 
 
-def member_blocks(slot: Slot, batched: int = 0) -> Iterator[Block]:
-    """One member after another. The weight's first ``batched`` dimensions count as stacks too."""
-    return blocks(by_member(slot), len(slot.axes) + batched)
+def member_blocks(slot: Slot) -> Iterator[Block]:
+    """One member after another."""
+    return blocks(by_member(slot), len(slot.axes))
 
 
-def member_columns(slot: Slot, batched: int = 0) -> Iterator[Tensor]:
+def member_columns(slot: Slot) -> Iterator[Tensor]:
     """[all members, some elements]: the same elements of every member, side by side."""
-    tensor, levels = by_member(slot), len(slot.axes) + batched
+    tensor, levels = by_member(slot), len(slot.axes)
     for part in runs(tensor, BLOCK_ELEMENTS, levels) if tensor.numel() else ():
         yield fetch(part).reshape(prod(tensor.shape[:levels]), -1)

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import math
+from base64 import b64encode
 from collections.abc import Callable, Iterator
 from functools import cache
+from hashlib import shake_128
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vmapinfo.analysis.blocks import Block, blocks, by_member, has_values, is_readable
+from vmapinfo.analysis.blocks import Block, blocks, by_member, has_values
+from vmapinfo.compat.tensors import is_dense
 from vmapinfo.layer import Stats
 from vmapinfo.resolve.node import Slot
 
 Array = np.ndarray[Any, Any]
 Advance = Callable[[int], None]
 
-_PIECE = 31 * 2**11
+_BUCKETS = 31  # a prime, so that a row or a column of a weight falls into all of them
+_PIECE = _BUCKETS * 2**11
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Odd 64-bit constants. Stored summaries hold checksums, so these can never change.
 _STEP, _MIX = 0x9E3779B97F4A7C15, np.uint64(0x2545F4914F6CDD1D)
@@ -27,16 +31,18 @@ _HALF = np.uint64(32)
 
 def measure(slots: list[Slot], advance: Advance | None = None) -> dict[str, Stats]:
     """Statistics by weight path, for every weight that has values and is not a tie."""
-    return {s.path: stats_of(s, 0, advance) for s in slots if s.count and has_values(s)}
+    return {s.path: stats_of(s, advance) for s in slots if s.count and has_values(s)}
 
 
-def stats_of(slot: Slot, batched: int = 0, advance: Advance | None = None) -> Stats:
-    """The weight's first ``batched`` dimensions count as stacks. ``advance`` hears of bytes."""
-    levels = len(slot.axes) + batched
+def stats_of(slot: Slot, advance: Advance | None = None) -> Stats:
+    """``advance`` is told how many bytes each block had."""
+    levels = len(slot.axes)
     sums = Sums(by_member(slot), levels, advance, identify=True)
-    gradient = slot.tensor.grad if slot.tensor.is_leaf else None
+    gradient = slot.tensor.grad if slot.tensor.is_leaf and not slot.encoding else None
+    if gradient is not None and gradient.layout is not torch.strided:
+        gradient = gradient.to_dense()
     grad_norm = grad_non_finite = None
-    if gradient is not None and is_readable(gradient):
+    if gradient is not None and is_dense(gradient) and not gradient.is_meta:
         of_gradient = Sums(by_member(slot, gradient), levels)
         grad_norm = _floats(np.sqrt(of_gradient.squares))
         grad_non_finite = tuple(of_gradient.non_finite.tolist())
@@ -48,7 +54,13 @@ def stats_of(slot: Slot, batched: int = 0, advance: Advance | None = None) -> St
         tuple(f"{value:016x}" for value in sums.checksum.tolist()),
         grad_norm,
         grad_non_finite,
+        _encode(sums.sketch),
     )
+
+
+def count_non_finite(tensor: Tensor, levels: int, advance: Advance | None = None) -> list[int]:
+    """For each member, how many values are NaN or infinite."""
+    return list(Sums(tensor, levels, advance).non_finite.tolist())
 
 
 def _floats(values: Array) -> tuple[float, ...]:
@@ -69,6 +81,7 @@ class Sums:
         self.mean, self.spread, self.squares = np.zeros((3, members))
         self.non_finite = np.zeros(members, np.int64)
         self.checksum = np.zeros(members, np.uint64)
+        self.sketch = np.zeros((members, min(self.each, _BUCKETS) if identify else 0))
         with np.errstate(all="ignore"):
             for block in blocks(tensor, levels):
                 for member, start, piece in _pieces(block):
@@ -76,6 +89,7 @@ class Sums:
                     values = _copy(piece.abs() if piece.is_complex() else piece, torch.float64)
                     if identify:
                         self.checksum[rows] += _checksum(piece, start)
+                        self.sketch[rows] += _sketch(values, start)[:, : self.each]
                     self._add_moments(rows, start, values)
                 if advance:
                     advance(block.values.nbytes)
@@ -123,6 +137,38 @@ def _checksum(piece: Tensor, start: int) -> Array:
     mixed ^= mixed >> _HALF
     total: Array = mixed.sum(1) * _MIX
     return total
+
+
+def _sketch(values: Array, start: int) -> Array:
+    """Adds each value, with a fixed random sign, to one of a few buckets.
+
+    Two such sketches are about as far apart as the values are (a count sketch).
+    """
+    turn, column = divmod(start, _PIECE)
+    size, before = values.shape[1], column % _BUCKETS
+    if before or size % _BUCKETS:
+        padded = np.zeros((len(values), -(-(before + size) // _BUCKETS) * _BUCKETS))
+        padded[:, before : before + size] = values
+        values = padded
+    signs = _signs()[column // _BUCKETS :][: values.shape[1] // _BUCKETS]
+    sums: Array = np.einsum("mij,ij->mj", values.reshape(len(values), -1, _BUCKETS), signs)
+    return sums * _random_signs(f"piece {turn}", _BUCKETS)
+
+
+@cache
+def _signs() -> Array:
+    return _random_signs("elements", _PIECE).reshape(-1, _BUCKETS)
+
+
+def _random_signs(seed: str, count: int) -> Array:
+    """From a hash, which unlike a library's generator is the same in every version."""
+    signs: Array = np.frombuffer(shake_128(seed.encode()).digest(count), np.uint8) % 2 * 2.0 - 1
+    return signs
+
+
+def _encode(sketch: Array) -> tuple[str, ...]:
+    with np.errstate(over="ignore"):
+        return tuple(b64encode(row.tobytes()).decode() for row in sketch.astype("<f4"))
 
 
 @cache

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vmapinfo.checkpoint.folders import BATCH_SIZE
+from vmapinfo.checkpoint.optimizers import SavedOptimizer, take_optimizers
+from vmapinfo.checkpoint.pickles import Skipped
 from vmapinfo.compat.containers import contents
-from vmapinfo.compat.tensordicts import is_tensordict
 from vmapinfo.errors import UnfitError
-from vmapinfo.layer import Shape, join_path
+from vmapinfo.integrations.torchrl.training import copies_of_the_actor
+from vmapinfo.layer import Note, Shape, join_path
+
+BATCH_SIZE = "__batch_size"
+"""The key under which a reader puts the leading dimensions that a dict's tensors share."""
+
+STATE_RULES: list[Callable[[dict[str, Any], list[Note]], None]] = []
+"""Each may rewrite a state dict in place, as to join the parts of a quantized weight."""
+BUFFER_RULES: list[Callable[[str, Tensor, dict[str, Tensor]], bool]] = []
+"""Each may know a buffer by its name, its shape and the other tensors of its layer."""
 
 _WEIGHT_NAME = re.compile(r"(^|\.|__|proj_)(weight|bias)")
 _NOT_THE_MODEL = re.compile(
@@ -23,96 +32,121 @@ _NOT_THE_MODEL = re.compile(
 )
 _MAX_DEPTH = 100
 
+Tree = dict[str, Any]  # of tensors, batch sizes and trees
+
 
 @dataclass
 class Entries:
-    """Tensors and TensorDict batch sizes by dotted name, and what was left out."""
+    """The model's tensors and batch sizes by dotted name, and what else the checkpoint holds."""
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
     batch_sizes: dict[str, Shape] = field(default_factory=dict)
+    optimizers: list[SavedOptimizer] = field(default_factory=list)
+    skipped: dict[str, Skipped] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
     found_under: str = ""
+    """The key of the one state dict that the model was found in."""
+
+    @property
+    def has_weights(self) -> bool:
+        return _has_weights(self.tensors)
 
 
-def entries_of(content: Any) -> Entries:
+def entries_of(content: Any, notes: list[Note]) -> Entries:
     is_pair = isinstance(content, tuple) and len(content) == 2
     if is_pair and all(isinstance(part, dict) and _is_flat(part) for part in content):
         content = {**content[0], **content[1]}  # from stack_module_state
     entries = Entries()
-    found = dict(_state_dicts(content, "", entries.left_out, 0))
+    if isinstance(content, Skipped):
+        entries.skipped[""] = content
+    tree = _tidy(content, "", entries, notes, 0)
+    found = dict(_state_dicts(tree, "", entries.left_out))
     models = {path: part for path, part in found.items() if _has_weights(part)}
     entries.left_out += [path for path in found if models and path not in models]
     kept = models or found
     for path, part in kept.items():
         is_whole = len(kept) == 1 and not isinstance(part, Tensor) and not path.isdecimal()
         entries.found_under = path if is_whole else ""
-        _collect(part, "" if is_whole else path, entries, 0)
+        for key, leaf in _leaves(part, "" if is_whole else path):
+            if isinstance(leaf, Tensor):
+                entries.tensors[key] = leaf
+            else:
+                entries.batch_sizes[key.rpartition(".")[0]] = tuple(leaf)
     return entries
 
 
-def _state_dicts(
-    value: Any, path: str, left_out: list[str], depth: int
-) -> Iterator[tuple[str, Any]]:
+def _tidy(value: Any, path: str, entries: Entries, notes: list[Note], depth: int) -> Tree:
+    """A container with text for keys, without its settings, optimizers and unopened objects."""
+    state = {_key_text(key): item for key, item in contents(value) or ()}
+    if depth + max((key.count(".") for key in state), default=0) > _MAX_DEPTH:
+        raise UnfitError(
+            f"the checkpoint is nested deeper than {_MAX_DEPTH} levels; save a part of it"
+        )
+    for optimizer in take_optimizers(state, path):
+        entries.optimizers.append(optimizer)
+        entries.left_out.append(optimizer.path)
+    for rule in STATE_RULES:
+        rule(state, notes)
+    tree: Tree = {}
+    # Newer tensordict keeps its batch sizes in the state dict's metadata.
+    for key, about in contents(getattr(value, "_metadata", None)) or ():
+        if isinstance(about, dict) and isinstance(about.get("batch_size"), torch.Size):
+            tree[join_path(str(key).rstrip("."), BATCH_SIZE)] = about["batch_size"]
+    for key, item in state.items():
+        if isinstance(item, Tensor) or (isinstance(item, torch.Size) and key.endswith(BATCH_SIZE)):
+            tree[key] = item
+        elif key.endswith("_extra_state"):
+            continue
+        elif isinstance(item, Skipped):
+            entries.skipped[join_path(path, key)] = item
+        elif contents(item) is not None:
+            below = _tidy(item, join_path(path, key), entries, notes, depth + 1 + key.count("."))
+            tree |= {key: below} if below else {}
+    return tree
+
+
+def _key_text(key: Any) -> str:
+    return ".".join(map(str, key)) if isinstance(key, tuple) else str(key)
+
+
+def _state_dicts(tree: Tree, path: str, left_out: list[str]) -> Iterator[tuple[str, Any]]:
     """Searches a training checkpoint, which holds state dicts beside other things."""
-    parts = {name: part for name, part in _items(value) if _names_in(part)}
-    if isinstance(value, Mapping) and "param_groups" in value:
-        left_out.append(path)
-        return
+    parts = {name: part for name, part in tree.items() if any(True for _ in _names_in(part))}
     own_weights = any(isinstance(p, Tensor) and _WEIGHT_NAME.search(n) for n, p in parts.items())
-    is_tensordict = BATCH_SIZE in dict(_items(value)) and not any(map(_NOT_THE_MODEL.search, parts))
-    if own_weights or is_tensordict or _is_flat(parts) or depth > _MAX_DEPTH:
-        yield from [(path, value)] if parts else ()
+    is_tensordict = BATCH_SIZE in tree and not any(map(_NOT_THE_MODEL.search, parts))
+    if own_weights or is_tensordict or _is_flat(parts):
+        yield from [(path, tree)] if parts else ()
         return
-    has_loss = any(name.startswith("loss") and _has_weights(part) for name, part in parts.items())
+    models = [name for name, part in parts.items() if _has_weights(part)]
     for name, part in parts.items():
         here = join_path(path, name)
         if isinstance(part, nn.Parameter):
             yield here, part
         elif (
             isinstance(part, Tensor)
-            or (has_loss and name in ("collector", "policy"))  # copies of the loss's actor
-            or (_NOT_THE_MODEL.search(name) and not _has_weights(part))
+            or name in copies_of_the_actor(models)
+            or (_NOT_THE_MODEL.search(name) and name not in models)
         ):
             left_out.append(here)
         else:
-            yield from _state_dicts(part, here, left_out, depth + 1)
+            yield from _state_dicts(part, here, left_out)
 
 
 def _is_flat(parts: Mapping[str, Any]) -> bool:
-    return all(isinstance(part, Tensor) or "_extra_state" in str(n) for n, part in parts.items())
+    return all(isinstance(part, Tensor) for part in parts.values())
 
 
-def _names_in(value: Any) -> list[str]:
-    entries = Entries()
-    _collect(value, "", entries, 0)
-    return list(entries.tensors)
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, join_path(path, key))
+    else:
+        yield path, value
+
+
+def _names_in(value: Any) -> Iterator[str]:
+    return (name for name, leaf in _leaves(value, "") if isinstance(leaf, Tensor))
 
 
 def _has_weights(value: Any) -> bool:
     return isinstance(value, nn.Parameter) or any(map(_WEIGHT_NAME.search, _names_in(value)))
-
-
-def _items(value: Any) -> Iterator[tuple[str, Any]]:
-    if is_tensordict(value):
-        yield BATCH_SIZE, value.batch_size
-    for key, item in contents(value) or ():
-        if not isinstance(item, (int, float)):
-            yield ".".join(map(str, key)) if isinstance(key, tuple) else str(key), item
-
-
-def _collect(value: Any, path: str, entries: Entries, depth: int) -> None:
-    if depth + path.count(".") > 2 * _MAX_DEPTH or path.count(".") > _MAX_DEPTH:
-        raise UnfitError(
-            f"the checkpoint is nested deeper than {_MAX_DEPTH} levels; save a part of it"
-        )
-    if isinstance(value, Tensor):
-        entries.tensors[path] = value
-    elif path.rpartition(".")[2] == BATCH_SIZE and isinstance(value, torch.Size):
-        entries.batch_sizes[path.rpartition(".")[0]] = tuple(value)
-    elif not path.endswith("_extra_state"):
-        # Newer tensordict keeps its batch sizes in the state dict's metadata.
-        for name, about in _items(getattr(value, "_metadata", None)):
-            if isinstance(about, dict) and isinstance(about.get("batch_size"), torch.Size):
-                entries.batch_sizes[join_path(path, name).rstrip(".")] = tuple(about["batch_size"])
-        for name, item in _items(value):
-            _collect(item, join_path(path, name), entries, depth + 1)

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from torch import Tensor
 
-from vmapinfo.checkpoint.entries import Entries
+from vmapinfo.checkpoint.entries import BUFFER_RULES, Entries
 from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.integrations import load_integrations
 from vmapinfo.layer import ALL_MEMBERS, TARGET, Note, Role, Shape, Stack, join_path
@@ -95,6 +95,7 @@ class TreeBuilder:
         self.entries, self.agents = entries, agents
         self.notes: list[Note] = []
         self.used_agents = False
+        self.keys: dict[Node, str] = {}
         self._walk = Walk()
         self._stale: set[str] = set()
         load_integrations()
@@ -130,7 +131,7 @@ class TreeBuilder:
         for stack in stacks:
             node.container, node.stack = "ModuleList", stack
             node = self._walk.add_node(node, ALL_MEMBERS)
-        node.container = "Module"
+        node.container, self.keys[node] = "Module", branch.key
         if stack_shape and not doubt and all(stack.noun != "agents" for stack in stacks):
             doubt = (
                 f"the file does not say whether these {' × '.join(map(str, stack_shape))} "
@@ -145,15 +146,20 @@ class TreeBuilder:
     def _fill(self, node: Node, branch: _Branch, known: int, role: Role) -> None:
         axes = tuple(stack.shared_by is None for stack in node.stacks)
         siblings = branch.tensors.keys() | branch.branches.keys()
+        shaped = {name: t for name, t in branch.tensors.items() if not is_lazy(t)}
         for name, tensor in branch.tensors.items():
             shape = None if is_lazy(tensor) else tuple(tensor.shape)
-            is_number = tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized
+            is_number = tensor.is_floating_point() or tensor.is_complex()
             is_buffer = rules.is_buffer(name, shape, node.name, siblings) or not (
                 is_number or "weight" in name
             )
-            if not is_lazy(tensor) and (tensor.is_floating_point() or tensor.is_complex()):
+            is_buffer = is_buffer or any(
+                rule(name, tensor, shaped) for rule in BUFFER_RULES if name in shaped
+            )
+            if name in shaped and is_number:
                 tensor = tensor.detach().requires_grad_()
-            node.slots.append(Slot(node, name, tensor, "buffer" if is_buffer else role, axes))
+            key = join_path(branch.key, name)
+            node.slots.append(Slot(node, name, tensor, "buffer" if is_buffer else role, axes, key))
         templates = self._templates(node, branch)
         stores = [name for name in branch.branches if rules.agents_name(name)]
         for stored_as, child in branch.branches.items():

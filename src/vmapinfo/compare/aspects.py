@@ -42,6 +42,8 @@ def layer_aspects(old: Layer, new: Layer) -> Iterator[Aspect]:
         return
     yield Aspect("config", old.config, new.config, is_arguments=True)
     yield Aspect("config", ", ".join(old.settings), ", ".join(new.settings), is_arguments=True)
+    if old.behaviour is not None and new.behaviour is not None:  # None is unknown
+        yield from _behaviour_aspects(old.behaviour, new.behaviour)
     before, after = ({weight.name: weight for weight in side.weights} for side in (old, new))
     for name in {**before, **after}:
         one, other = before.get(name), after.get(name)
@@ -49,6 +51,12 @@ def layer_aspects(old: Layer, new: Layer) -> Iterator[Aspect]:
         if one and other:
             yield Aspect("dtype", one.dtype, other.dtype)
             yield Aspect("trainability", _trainability(one), _trainability(other), name)
+
+
+def _behaviour_aspects(old: tuple[str, ...], new: tuple[str, ...]) -> Iterator[Aspect]:
+    before, after = ({text.partition("=")[0]: text for text in side} for side in (old, new))
+    for name in {**before, **after}:
+        yield Aspect("config", before.get(name, f"no {name}"), after.get(name, f"no {name}"))
 
 
 def dependent_aspects(old: Layer, new: Layer) -> Iterator[Aspect]:

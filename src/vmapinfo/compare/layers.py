@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from vmapinfo.compare.align import pair_up
 from vmapinfo.compare.aspects import Aspect, dependent_aspects, differing, is_repeat, layer_aspects
 from vmapinfo.compare.result import Change
-from vmapinfo.compare.values import value_changes
+from vmapinfo.compare.values import Pair, Placed
+from vmapinfo.compare.wrappers import prefix_changes, unwrapped
 from vmapinfo.layer import Layer
-from vmapinfo.render.rows import innermost
+from vmapinfo.render.stacks import innermost
+from vmapinfo.render.standouts import sizes_of
 from vmapinfo.render.words import count_text, stack_text
 
 
@@ -19,6 +21,8 @@ class LayerComparison:
     def __init__(self) -> None:
         self._kinds: dict[object, int] = {}
         self._kind_of: dict[int, int] = {}
+        self._pairs: list[Pair] = []
+        self._prefixes: list[tuple[list[str], list[str]]] = []
 
     def _kind(self, layer: Layer) -> int:
         if id(layer) not in self._kind_of:
@@ -33,13 +37,18 @@ class LayerComparison:
             self._kind_of[id(layer)] = self._kinds.setdefault(key, len(self._kinds))
         return self._kind_of[id(layer)]
 
-    def changes(self, old: Layer, new: Layer) -> list[Change]:
+    def compare(self, old: Layer, new: Layer) -> tuple[list[Change], list[Pair]]:
+        """The differences, and the weights that both sides have."""
         found = list(self._changes(old, new, closely=False))
+        found = prefix_changes(self._prefixes) + found
+        pairs = list(self._pairs)
         # One structural change moves later paths and shapes, so those are compared only without.
-        structural = any(aspect != "values" for change in found for aspect, _ in change.details)
-        return found if structural else list(self._changes(old, new, closely=True))
+        return found or list(self._changes(old, new, closely=True)), pairs
 
     def _changes(self, old: Layer, new: Layer, closely: bool) -> Iterator[Change]:
+        if old.type != new.type:
+            (old, was_in), (new, is_in) = unwrapped(old), unwrapped(new)
+            self._prefixes.append((was_in, is_in))
         aspects = [*layer_aspects(old, new), *(dependent_aspects(old, new) if closely else ())]
         skips_children = is_repeat(old) != is_repeat(new) and bool(old.children or new.children)
         if skips_children:
@@ -47,7 +56,10 @@ class LayerComparison:
             aspects.append(Aspect("sharing", was, now))
         if details := differing(aspects):
             yield Change(new.path, "changed", details)
-        yield from value_changes(old, new)
+        before = {(w.name, w.shape, w.dtype): w for w in old.weights}
+        for weight in new.weights if sizes_of(old) == sizes_of(new) else ():
+            if earlier := before.get((weight.name, weight.shape, weight.dtype)):
+                self._pairs.append(Pair(Placed(old, earlier), Placed(new, weight)))
         for one, other in () if skips_children else pair_up(old.children, new.children, self._kind):
             if one and other:
                 yield from self._changes(one, other, closely)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from vmapinfo.compare.layers import LayerComparison
 from vmapinfo.compare.result import Diff
-from vmapinfo.compare.weights import weight_changes
+from vmapinfo.compare.values import Measure, Pair, value_changes
+from vmapinfo.compare.weights import compare_weights
+from vmapinfo.render.standouts import listed
 from vmapinfo.render.words import count_text
 from vmapinfo.report import macs_are_partial
 from vmapinfo.summary import Summary
@@ -15,23 +19,46 @@ from vmapinfo.summary import Summary
 if TYPE_CHECKING:
     from torch import nn
 
+    from vmapinfo.resolve.node import Slot
+
+    Subject = nn.Module | Summary | str | os.PathLike[str]
+
 _TOTALS = ("params", "trainable_params", "target_params", "buffers", "param_bytes", "macs")
+_NO_VALUES = "Values were not compared: that takes stats=True on both sides."
+_ONLY_WEIGHTS = "Only weights were compared, not layers: one side is a checkpoint."
 
 
-def diff(a: nn.Module | Summary, b: nn.Module | Summary) -> Diff:
-    """The layers added, removed and changed from ``a`` to ``b``, each a model or a summary.
+def diff(a: Subject, b: Subject, *, stats: bool = False, agents: int | None = None) -> Diff:
+    """The layers added, removed and changed from ``a`` to ``b``. It is true when there are any.
 
-    Values are compared if both are summaries taken with ``stats=True``.
+    Where both sides have statistics, it also says how far each member's layers moved, the largest
+    first: exactly between models and files, and as an estimate where a side is a summary.
+
+    Args:
+        a: a model, a summary, or the path of a checkpoint.
+        b: likewise.
+        stats: reads the values of models and checkpoints. A summary has its own, or none.
+        agents: for checkpoints, as in ``summarize_checkpoint``.
     """
-    old, new = as_summary(a), as_summary(b)
-    footer = list(_totals(old, new))
-    if old.from_checkpoint or new.from_checkpoint:
-        changes = tuple(weight_changes(old, new))
-        limit = "Only names, shapes and dtypes of weights were compared: one side is a checkpoint."
-        return Diff(changes, (*footer, limit) if changes else (limit,))
-    if old.has_stats != new.has_stats:
-        footer.append("Values were not compared: take both summaries with stats=True.")
-    return Diff(tuple(LayerComparison().changes(old.root, new.root)), tuple(footer))
+    if agents is not None and not any(isinstance(side, (str, os.PathLike)) for side in (a, b)):
+        raise TypeError("agents= is only for a checkpoint given by its path")
+    (old, old_slots), (new, new_slots) = _side(a, stats, agents), _side(b, stats, agents)
+    by_name = old.from_checkpoint or new.from_checkpoint
+    changes, pairs = (
+        compare_weights(old, new) if by_name else LayerComparison().compare(old.root, new.root)
+    )
+    # A file cannot say what is frozen, so its totals differ from a model's without any change.
+    footer = list(_totals(old, new)) if changes or not by_name else []
+    footer += [_ONLY_WEIGHTS] if by_name else []
+    if not (old.has_stats and new.has_stats):
+        return Diff(tuple(changes), tuple(footer), (_NO_VALUES,))
+    measure: Measure | None = None
+    if old_slots and new_slots:
+        from vmapinfo.compare.exact import measure_pairs  # only these need torch
+
+        measure = partial(measure_pairs, old_slots, new_slots)
+    changes += value_changes(pairs, measure)
+    return Diff(tuple(changes), tuple(footer), tuple(_not_compared(pairs)))
 
 
 def as_summary(subject: nn.Module | Summary) -> Summary:
@@ -42,11 +69,47 @@ def as_summary(subject: nn.Module | Summary) -> Summary:
     return summarize(subject)
 
 
+def _side(subject: Subject, stats: bool, agents: int | None) -> tuple[Summary, list[Slot]]:
+    """Its summary, and its weights if their values are wanted and still there."""
+    if isinstance(subject, Summary):
+        return subject, []
+    if isinstance(subject, (str, os.PathLike)):
+        from vmapinfo.checkpoint.saved import open_saved
+        from vmapinfo.checkpoint.summaries import summarize_saved
+
+        saved = open_saved(subject, agents)
+        return summarize_saved(saved, stats), saved.slots
+    from vmapinfo.api import summarize
+    from vmapinfo.integrations import require_model
+    from vmapinfo.resolve import resolve
+
+    return summarize(subject, stats=stats), resolve(require_model(subject)).slots if stats else []
+
+
+def _not_compared(pairs: list[Pair]) -> Iterator[str]:
+    left = [
+        pair.new.path
+        for pair in pairs
+        if pair.old.weight.count and pair.new.weight.count and not pair.stats()
+    ]
+    if left:
+        yield (
+            f"Values were not compared for {listed(left, 3)}: a side has none that can be read, "
+            "or a checkpoint's stacks need agents=."
+        )
+
+
+def _lacks_weights(summary: Summary) -> bool:
+    return summary.root.lazy or any(note.code == "uncounted-weights" for note in summary.notes)
+
+
 def _totals(old: Summary, new: Summary) -> Iterator[str]:
     for name in _TOTALS:
         before, after = getattr(old, name), getattr(new, name)
         if before != after and None not in (before, after):
-            bounds = [macs_are_partial(s) if name == "macs" else s.root.lazy for s in (old, new)]
+            bounds = [
+                macs_are_partial(s) if name == "macs" else _lacks_weights(s) for s in (old, new)
+            ]
             delta = "" if any(bounds) else f" ({after - before:+,})"
             was, now = count_text(before, bounds[0], "0"), count_text(after, bounds[1], "0")
             yield f"{name}: {was} → {now}{delta}"

@@ -1,0 +1,139 @@
+"""``torch.distributed.checkpoint``: a pickled table of chunks, each saved with ``torch.save``."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property, partial
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vmapinfo.analysis.blocks import fetch
+from vmapinfo.checkpoint.formats.torch_save import SUBCLASSES
+from vmapinfo.checkpoint.pickles import Record, Skipped, record
+from vmapinfo.checkpoint.readers import FOLDER_READERS, NEIGHBOUR_READERS, read_file
+from vmapinfo.checkpoint.sources import Folder, Source, damaged
+from vmapinfo.checkpoint.tensors import Box, Packing, computed, dtype_named, packed, without_values
+from vmapinfo.errors import UnfitError
+from vmapinfo.layer import Note, Shape
+from vmapinfo.resolve.encodings import dtype_name
+
+_METADATA = re.compile(r"(__\d+)?\.metadata")  # ranks that save without collectives write one each
+
+
+@dataclass
+class _Chunk:
+    """One rank's box of a tensor. ``source`` is None where an extension has transformed it."""
+
+    offsets: Shape
+    sizes: Shape
+    source: Source | None
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        assert self.source is not None
+        found = read_file(self.source, [])
+        if not isinstance(found, Tensor) or found.shape != self.sizes:
+            raise damaged(self.source.name, "a chunk is not what .metadata says")
+        return found
+
+
+def read_folder(folder: Folder, notes: list[Note]) -> Any:
+    tables = [name for name in folder.names() if _METADATA.fullmatch(name) and folder.file(name)]
+    if not tables and any(name.endswith(".distcp") for name in folder.names()):
+        raise damaged(folder.path, "the hidden file .metadata is missing")
+    if not tables:
+        return NotImplemented
+    described: dict[str, Record] = {}
+    paths: dict[str, tuple[str | int, ...]] = {}
+    sources: dict[tuple[str, Shape], Source | None] = {}
+    boxes: dict[str, dict[Shape, Shape]] = defaultdict(dict)
+    for name in tables:
+        table = record(folder.require(name).stream()).state
+        described |= table["state_dict_metadata"]
+        paths |= table["planner_data"] if isinstance(table.get("planner_data"), dict) else {}
+        for index, place in table["storage_data"].items():
+            key = (index.state["fqn"], _shape(index.state.get("offset")))
+            sources[key] = _source(folder, place.state)
+        for key, entry in table["state_dict_metadata"].items():
+            for chunk in (entry.state or {}).get("chunks", ()):
+                boxes[key][_shape(chunk.state["offsets"])] = _shape(chunk.state["sizes"])
+    content: dict[Any, Any] = {}
+    for key, entry in described.items():
+        if key in boxes:
+            chunks = [_Chunk(at, sizes, sources[key, at]) for at, sizes in boxes[key].items()]
+            value: Any = _tensor(entry.state, chunks)
+        else:
+            source = sources[key, ()]
+            value = read_file(source, notes) if source else Skipped("transformed bytes")
+        *steps, last = paths.get(key, (key,))
+        branch = content
+        for step in steps:
+            branch = branch.setdefault(step, {})
+        branch[last] = value
+    return content
+
+
+def _shape(size: Record | None) -> Shape:
+    return () if size is None else tuple(size.args[0])
+
+
+def _source(folder: Folder, place: dict[str, Any]) -> Source | None:
+    source = folder.require(place["relative_path"]).part(place["offset"], place["length"])
+    return None if place.get("transform_descriptors") else source
+
+
+def _tensor(entry: dict[str, Any], chunks: list[_Chunk]) -> Tensor:
+    shape, properties = _shape(entry["size"]), entry["properties"].state
+    dtype = dtype_named(
+        (properties["dtype"] if isinstance(properties, dict) else properties[0]).name
+    )
+    is_whole = sum(prod(chunk.sizes) for chunk in chunks) >= prod(shape)
+    if is_whole and all(chunk.source for chunk in chunks):
+        return computed(shape, dtype, partial(_assemble, chunks, dtype))
+    return without_values(shape, dtype)
+
+
+def _assemble(chunks: list[_Chunk], dtype: torch.dtype, box: Box) -> Tensor:
+    values = torch.empty([side.stop - side.start for side in box], dtype=dtype, device="cpu")
+    for chunk in chunks:
+        here, there = [], []
+        for side, offset, size in zip(box, chunk.offsets, chunk.sizes, strict=True):
+            start, stop = max(side.start, offset), min(side.stop, offset + size)
+            here.append(slice(start - side.start, stop - side.start))
+            there.append(slice(start - offset, stop - offset))
+        if all(side.start < side.stop for side in here):
+            values[tuple(here)] = fetch(chunk.tensor[tuple(there)])
+    return values
+
+
+def read_one_of_several(folder: Folder, name: str, notes: list[Note]) -> Any:
+    if name.endswith(".distcp"):
+        raise UnfitError(
+            f"{folder.path / name} is one rank's part of a distributed checkpoint; give its folder"
+        )
+    return read_folder(folder, notes) if _METADATA.fullmatch(name) else NotImplemented
+
+
+def read_dtensor(name: str, outline: Tensor, attributes: dict[str, Any]) -> Tensor | None:
+    """One rank's ``torch.save`` has the whole shape, but all values only of what is replicated."""
+    if not name.endswith(".DTensor"):
+        return None
+    local: Tensor = attributes["_local_tensor"]
+    if local.shape == outline.shape:
+        return local
+    message = (
+        "the figures are the whole model's, but this file has only one rank's slices, so their "
+        "values are not read. torch.distributed.checkpoint saves all of them."
+    )
+    note = Note("sharded", "", message)
+    return packed(outline, Packing(dtype_name(outline.dtype), outline.nbytes, note=note))
+
+
+FOLDER_READERS.insert(0, read_folder)  # other formats may lie beside it, and hold less
+NEIGHBOUR_READERS.append(read_one_of_several)
+SUBCLASSES.append(read_dtensor)

@@ -1,0 +1,62 @@
+"""torchao: tensor subclasses that hold quantized data and its scales."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vmapinfo.checkpoint.entries import STATE_RULES
+from vmapinfo.checkpoint.formats.torch_save import SUBCLASSES
+from vmapinfo.checkpoint.tensors import (
+    Packing,
+    packed,
+    packing_of,
+    scaled,
+    without_values,
+)
+from vmapinfo.compat.containers import tensors_in
+from vmapinfo.layer import Note
+from vmapinfo.resolve.encodings import dtype_name
+
+_AFFINE = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor")
+
+
+def read_subclass(name: str, outline: Tensor, attributes: dict[str, Any]) -> Tensor | None:
+    if not name.startswith("torchao.") or not tensors_in(attributes.values()):
+        return None
+    return _weight(attributes, outline, name.endswith(_AFFINE))
+
+
+def _weight(parts: dict[str, Any], outline: Tensor, is_affine: bool) -> Tensor:
+    sizes = [
+        packing_of(part) or Packing(dtype_name(part.dtype), part.nbytes)
+        for part in tensors_in(parts.values())
+    ]
+    largest = max(sizes, key=lambda size: size.nbytes)
+    data, scale, zero = (parts.get(name) for name in ("qdata", "scale", "zero_point"))
+    weight = without_values(outline.shape, torch.float32)
+    if is_affine and data is not None and scale is not None and data.shape == outline.shape:
+        weight = scaled(data, scale, zero)
+    return packed(weight, Packing(largest.dtype, sum(size.nbytes for size in sizes)))
+
+
+def join_flattened(state: dict[str, Any], notes: list[Note]) -> None:
+    """In safetensors, the parts of ``weight`` are ``_weight_qdata``, ``_weight_scale``, …."""
+    for key in [key for key in state if key.endswith("_qdata")]:
+        start = key.removesuffix("qdata")
+        layer, dot, name = start.rpartition(".")
+        if not name.startswith("_"):
+            continue
+        parts = {k[len(start) :]: state.pop(k) for k in list(state) if k.startswith(start)}
+        data, path = parts["qdata"], layer + dot + name[1:-1]
+        is_plain = data.element_size() == 1 and data.dtype.is_signed
+        state[path] = _weight(parts, data, is_plain)
+        if not is_plain:
+            message = "it may pack several values into an element, which counts as one."
+            notes.append(Note("uncounted-weights", "", f"{path}: {message}"))
+
+
+SUBCLASSES.append(read_subclass)
+STATE_RULES.append(join_flattened)
