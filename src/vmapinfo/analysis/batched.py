@@ -18,7 +18,7 @@ from vmapinfo.errors import UnfitError
 from vmapinfo.layer import Stack, Stats
 from vmapinfo.report import Flow
 from vmapinfo.resolve.node import Node, Resolved, Slot
-from vmapinfo.trace.batched import Usage, Use, is_list, may_be_batched
+from vmapinfo.trace.batched import Choice, Usage, Use, is_list, may_be_batched
 
 _HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "nhead", "heads", "num_attention_heads")
 _POSITIONS = re.compile(r"(^|[._])(pos|pe$|wpe)|embed", re.IGNORECASE)
@@ -118,7 +118,7 @@ class _Finder:
         is_stacked = is_loop and size in self.usage.joined
         return Stack(size) if is_stacked or uses & {Use.GATHERED, Use.BATCH} else None
 
-    def _choices_before(self, slot: Slot, layers: set[str]) -> list[routing.Choice]:
+    def _choices_before(self, slot: Slot, layers: set[str]) -> list[Choice]:
         choices = routing.choices_for(slot.node, _size(slot), self.usage, layers)
         return [c for c in choices if c.time < self.usage.first_time.get(slot.path, 0)]
 

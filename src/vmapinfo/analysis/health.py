@@ -90,18 +90,29 @@ def _no_gradient(layers: list[Layer]) -> Iterator[Note]:
         yield from no_gradient_notes(place.stacks, by_layer)
 
 
+def starved_members(
+    stacks: tuple[Stack, ...], grad_norms: Mapping[str, Sequence[float]]
+) -> dict[int, list[str]]:
+    """For each member, the layers where its gradient is exactly zero and another's is not."""
+    starved = defaultdict(list)
+    if not (stacks and stacks[-1].noun == "experts"):  # a batch need not reach every expert
+        for path, norms in grad_norms.items():
+            for position, norm in enumerate(norms if _is_learning(norms) else ()):
+                if norm == 0:
+                    starved[position].append(path)
+    return starved
+
+
+def _is_learning(grad_norms: Sequence[float]) -> bool:
+    return any(norm > 0 for norm in grad_norms)
+
+
 def no_gradient_notes(
     stacks: tuple[Stack, ...], grad_norms: Mapping[str, Sequence[float]]
 ) -> Iterator[Note]:
-    """Members whose gradient is exactly zero in a layer where another member's is not."""
-    if stacks and stacks[-1].noun == "experts":  # a batch need not reach every expert
-        return
-    learning = {path: norms for path, norms in grad_norms.items() if any(n > 0 for n in norms)}
-    starved = defaultdict(list)
-    for path, norms in learning.items():
-        for position, norm in enumerate(norms):
-            if norm == 0:
-                starved[position].append(path)
+    """``grad_norms`` has each member's norm, by the path of the layer."""
+    starved = starved_members(stacks, grad_norms)
+    learning = [path for path, norms in grad_norms.items() if _is_learning(norms)]
     for position in sorted(starved)[:MAX_NOTES]:
         paths = starved[position]
         where, cure = "in any layer", "Check that its output reaches the loss"
@@ -113,7 +124,7 @@ def no_gradient_notes(
         yield Note("no-gradient", Place(paths[0], stacks).of(position), message)
     if (rest := len(starved) - MAX_NOTES) > 0:
         message = f"{rest:,} more {stacks[-1].noun} get no gradient."
-        yield Note("no-gradient", next(iter(learning)), message)
+        yield Note("no-gradient", learning[0], message)
 
 
 def _identical(stack: Layer) -> Iterator[Note]:

@@ -121,7 +121,7 @@ class BatchedWatcher:
         self._derived: dict[int, tuple[weakref.ref[Tensor], _Origin]] = {}  # by id
         for slot in slots:
             tensor = copy_of(slot.tensor)
-            if tensor is not None and is_dense(tensor) and not slot.tied_to:
+            if tensor is not None and is_dense(slot.tensor) and not slot.tied_to:
                 origin = _Origin(slot, tensor.stride(sum(slot.axes)), int(tensor.storage_offset()))
                 if origin.stride:
                     self._weights[storage_id(tensor)].append(origin)

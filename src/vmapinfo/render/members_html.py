@@ -1,0 +1,154 @@
+"""Teams as HTML: their rows, heat maps of the distances, and maps of members by layers."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import math
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+
+import jinja2
+
+from vmapinfo.layer import Note
+from vmapinfo.render import members
+from vmapinfo.render.standouts import index_text
+from vmapinfo.render.words import printable
+from vmapinfo.team import Matrix, Team
+
+_MAX_CELLS_ACROSS = 12  # beyond this, a map is a picture without numbers
+_MAX_PIXELS_ACROSS = 400
+# Translucent, so that the page's own text colour stays legible on any theme. A cell's shade is its
+# position here; the last two mark a cell that a note is about, and a value that is not finite.
+_STEPS = 32
+_WARNING, _BROKEN = _STEPS + 1, _STEPS + 2
+_PALETTE = [
+    *((66, 133, 244, 12 + 160 * step // _STEPS) for step in range(_STEPS + 1)),
+    (245, 158, 11, 190),
+    (239, 68, 68, 190),
+]
+
+
+@dataclass
+class HeatMap:
+    """Values with a column for each member, and the shade of each."""
+
+    title: str
+    scale: str
+    figure: str
+    rows: Sequence[str]
+    values: Matrix
+    shades: list[bytes]
+    is_square: bool
+
+    @property
+    def has_cells(self) -> bool:
+        return len(self.values[0]) <= _MAX_CELLS_ACROSS
+
+    def cells(self, row: int) -> Iterator[tuple[str, str]]:
+        """Each cell's colour and text."""
+        for shade, value in zip(self.shades[row], self.values[row], strict=True):
+            yield _colour(shade), members.figure_text(self.figure, value)
+
+    def picture(self) -> str:
+        """Where members must share a pixel, it takes their strongest shade, so no mark is lost."""
+        each = math.ceil(len(self.shades[0]) / _MAX_PIXELS_ACROSS)
+        rows = [bytes(map(max, _runs(row, each))) for row in self.shades]
+        if self.is_square:
+            rows = [bytes(map(max, zip(*run, strict=True))) for run in _runs(rows, each)]
+        return f"data:image/png;base64,{base64.b64encode(_png(rows)).decode()}"
+
+
+def _runs(values: Sequence[object], length: int) -> Iterator[Sequence[bytes]]:
+    return (values[at : at + length] for at in range(0, len(values), length))  # type: ignore[misc]
+
+
+def _colour(shade: int) -> str:
+    red, green, blue, alpha = _PALETTE[shade]
+    return f"rgba({red}, {green}, {blue}, {alpha / 255:.2f})"
+
+
+def _png(rows: list[bytes]) -> bytes:
+    """An 8-bit palette image. It takes less code than an imaging library would take to install."""
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", len(rows[0]), len(rows), 8, 3, 0, 0, 0),
+        b"PLTE": bytes(value for colour in _PALETTE for value in colour[:3]),
+        b"tRNS": bytes(colour[3] for colour in _PALETTE),
+        b"IDAT": zlib.compress(b"".join(b"\0" + row for row in rows)),
+        b"IEND": b"",
+    }
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+        for name, data in chunks.items()
+    )
+
+
+def _largest(rows: Matrix) -> float:
+    return max((max(filter(math.isfinite, row), default=0.0) for row in rows), default=0.0)
+
+
+def _shades(values: Sequence[float], full: float) -> bytearray:
+    scale = _STEPS / full if full else 0
+    return bytearray(round(v * scale) if math.isfinite(v) else _BROKEN for v in values)
+
+
+def _distance_maps(team: Team, labels: list[str]) -> Iterator[HeatMap]:
+    for what, matrix in (("behaviour", team.output_distance), ("weights", team.weight_distance)):
+        if matrix and team.size > 1:
+            full = _largest(matrix)
+            shades = [_shades(row, full) for row in matrix]
+            for group in team.collapsed:
+                for row in group:
+                    for column in group:
+                        shades[row][column] = _WARNING if row != column else 0
+            scale = f"0 to {members.figure_text('', full)}"
+            yield HeatMap(
+                f"Distance in {what}", scale, "", labels, matrix, [*map(bytes, shades)], True
+            )
+
+
+def _layer_maps(team: Team) -> Iterator[HeatMap]:
+    for name, _ in team.figures.columns():
+        layers = {path: column for path, f in team.layers if (column := getattr(f, name))}
+        shades = []
+        for column in layers.values():
+            full = 1.0 if name in members.SHARES else _largest((column,))
+            row = _shades(column, full)
+            if name == "grad_norm" and full:
+                row = bytearray(s if v else _WARNING for s, v in zip(row, column, strict=True))
+            shades.append(bytes(row))
+        labels = [printable(path.removeprefix(team.path).lstrip(".*")) or "all" for path in layers]
+        scale = "0 to 100%" if name in members.SHARES else "0 to each layer's largest"
+        title = f"{members.HEADERS[name]} by layer"
+        yield HeatMap(title, scale, name, labels, tuple(layers.values()), shades, False)
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(files(__package__).joinpath("members.html").read_text("utf-8"))
+
+
+def to_html(teams: Sequence[Team], notes: Sequence[Note], page: bool = False) -> str:
+    sections = []
+    for team in teams:
+        sizes = [stack.size for stack in team.stacks]
+        labels = [index_text(sizes, at) for at in range(team.size)]
+        sections.append(
+            {
+                "heading": members.heading(team),
+                "grid": members.grid(team),
+                "figures": len(members.columns_of(team)),
+                "flagged": {members.name_of(team, at) for at in team.flagged},
+                "footer": list(members.footer(team)),
+                "noun": team.stacks[-1].noun.removesuffix("s"),
+                "labels": labels,
+                "maps": [list(_distance_maps(team, labels)), list(_layer_maps(team))],
+            }
+        )
+    colours = [_colour(shade) for shade in (0, _STEPS, _WARNING, _BROKEN)]
+    lines = list(members.note_lines(notes))
+    return _template().render(page=page, sections=sections, notes=lines, colours=colours)
