@@ -15,7 +15,16 @@ from torchrl.envs import VmasEnv
 from torchrl.modules import MultiAgentMLP, ProbabilisticActor, TanhNormal
 from torchrl.objectives import ClipPPOLoss, ValueEstimators
 
-from vmapinfo import diff, export_onnx, extract, summarize, summarize_checkpoint
+from vmapinfo import (
+    assign,
+    compare_members,
+    diff,
+    export_onnx,
+    extract,
+    summarize,
+    summarize_checkpoint,
+    watch,
+)
 from vmapinfo.testing import assert_layers, assert_params
 
 AGENTS = 3
@@ -62,6 +71,8 @@ loss.set_keys(
 loss.make_value_estimator(ValueEstimators.GAE, gamma=0.99, lmbda=0.9)
 optimizer = torch.optim.Adam(loss.parameters(), 3e-4)
 before = summarize(loss, stats=True)
+logged = {}
+watcher = watch(loss, optimizer, log=lambda scalars, step: logged.update(scalars), every=1)
 
 for _ in range(3):
     with torch.no_grad():
@@ -81,15 +92,26 @@ for _ in range(3):
     nn.utils.clip_grad_norm_(loss.parameters(), 1.0)
     optimizer.step()
 
+watcher.remove()
+print(*(f"{key}: {value:.3g}" for key, value in logged.items() if "agent_1" in key), "", sep="\n")
+
 # Did every agent learn, and are they all healthy?
 after = summarize(loss, stats=True, optimizer=optimizer)
 print(diff(before, after), end="\n\n")
 print(after.table(depth=1), end="\n\n")
 after.save(out / "loss.html")
+print(compare_members(policy, batch), end="\n\n")
 
 # Ship it: a checkpoint, one agent, and the whole policy.
 torch.save({"loss": loss.state_dict(), "optimizer": optimizer.state_dict()}, out / "checkpoint.pt")
 print(diff(loss, summarize_checkpoint(out / "checkpoint.pt", agents=AGENTS)))
 torch.save(extract(policy, 0), out / "agent_0.pt")
 export_onnx(policy, env=env, to=out / "policy.onnx")
+
+# Plant two faults, and find them: agent 1's sensor fails once, and agent 2 becomes agent 0.
+batch[OBSERVATION][5, 7, 1, 0] = torch.nan
+assign(policy, 2, extract(policy, 0))
+members = compare_members(policy, batch)
+print(f"\nWith two planted faults:\n\n{members}")
+members.save(out / "members.html")
 print(f"\nWrote {', '.join(sorted(file.name for file in out.iterdir()))} to {out}")

@@ -1,5 +1,6 @@
 """Policies and losses wired to a real VMAS environment."""
 
+import mappo
 import pytest
 from nets import policy, ready, team
 from oracles import mlp_macs, mlp_params, snapshot
@@ -7,7 +8,7 @@ from torchrl.envs import VmasEnv
 from torchrl.modules import ValueOperator
 from torchrl.objectives import ClipPPOLoss
 
-from vmapinfo import export_onnx, summarize
+from vmapinfo import compare_members, export_onnx, summarize
 
 pytest.importorskip("vmas")
 
@@ -62,3 +63,16 @@ def test_export_from_the_environment(env, tmp_path):
     )
     assert [entry.name for entry in graph.input] == ["agents.observation"]
     assert "agents.action" in [entry.name for entry in graph.output]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_healthy_training_gets_no_note(seed):
+    assert mappo.notes_after_training(seed, iterations=2) == []
+
+
+def test_members_are_compared_on_observations_drawn_from_the_specs(env):
+    model = actor(env)
+    before = snapshot([agent.state.pos for agent in env._env.agents])
+    (agents,) = compare_members(model, env=env).teams
+    assert snapshot([agent.state.pos for agent in env._env.agents]) == before
+    assert min(agents.spread) > 0

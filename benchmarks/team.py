@@ -1,0 +1,80 @@
+"""What watching and comparing a team costs, and whether healthy MAPPO runs get any note.
+
+python benchmarks/team.py [SEEDS]
+"""
+
+import multiprocessing
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+from tensordict import TensorDict
+from torchrl.modules import MultiAgentMLP
+
+import vmapinfo
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import mappo
+
+UPDATES = 300
+
+
+def watch_share(agents, rows):
+    """The hooks are timed by themselves: two whole runs differ by more than 1% from noise."""
+    run = mappo.Mappo(agents=agents, envs=rows // 20, cells=256)
+    batch, spent = run.collect(20), []
+
+    def timed(hook):
+        def call(*args):
+            start = time.process_time()
+            result = hook(*args)
+            spent.append(time.process_time() - start)
+            return result
+
+        return call
+
+    with vmapinfo.watch(run.loss, run.optimizer, log=lambda scalars, step: None):
+        tables = [run.optimizer._optimizer_step_pre_hooks, run.optimizer._optimizer_step_post_hooks]
+        tables += [weight._post_accumulate_grad_hooks or {} for weight in run.loss.parameters()]
+        for hooks in tables:
+            hooks.update({key: timed(hook) for key, hook in hooks.items()})
+        start = time.process_time()
+        for _ in range(UPDATES):
+            run.update(batch)
+        total = time.process_time() - start
+    return f"{sum(spent) / (total - sum(spent)):.2%} of {total / UPDATES * 1e3:.1f} ms"
+
+
+def large_team():
+    net = MultiAgentMLP(18, 4, 1024, centralized=False, share_params=False, depth=2, num_cells=64)
+    data = TensorDict(observation=torch.randn(64, 1024, 18), batch_size=[64])
+    start = time.process_time()
+    members = vmapinfo.compare_members(mappo.gaussian_policy(net, "observation", "action"), data)
+    seconds = time.process_time() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e6 if sys.platform == "darwin" else 1e3
+    )
+    return f"{seconds:.0f} s, {peak:.0f} MB for the whole process; {members.teams[0].compared}"
+
+
+def healthy_seeds(seeds):
+    notes = [note for seed in range(seeds) for note in mappo.notes_after_training(seed, 15)]
+    return f"{len(notes)} notes" + "".join(f"; {note}" for note in notes)
+
+
+def rows():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        large = fresh.submit(large_team).result()
+    return [
+        ["`watch`, in a MAPPO update of 3 agents, minibatch 400", watch_share(3, 400)],
+        ["`compare_members`, 1,024 agents, batch 64", large],
+    ]
+
+
+if __name__ == "__main__":
+    count = int(sys.argv[1]) if len(sys.argv) > 1 else 0
+    for label, text in [[f"{count} healthy seeds", healthy_seeds(count)]] if count else rows():
+        print(f"{label}: {text}")

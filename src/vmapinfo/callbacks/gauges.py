@@ -1,0 +1,143 @@
+"""Measures each member's weights, gradients and updates where they lie, without changing any."""
+
+from __future__ import annotations
+
+import cmath
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from vmapinfo.analysis.batched import find_batched
+from vmapinfo.analysis.blocks import by_member
+from vmapinfo.analysis.lineups import Parts, find_lineups
+from vmapinfo.compat.tensors import is_lazy
+from vmapinfo.layer import Stack
+from vmapinfo.render.standouts import listed, member_name
+from vmapinfo.resolve import resolve
+from vmapinfo.resolve.node import Slot
+
+
+@dataclass(eq=False)
+class Gauge:
+    """The params of one team, or of one part of the model that lies in no stack."""
+
+    path: str
+    stacks: tuple[Stack, ...]
+    keys: tuple[str, ...]
+    weights: list[Parts]
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [slot for parts in self.weights for slot in parts]
+
+    def norms(self, tensors: Iterable[Tensor | None]) -> list[float]:
+        """Each member's norm, of tensors that are shaped like ``slots``; None counts as zeros."""
+        given, squares = iter(tensors), []
+        for parts in self.weights:
+            norms = [member_norms(slot, next(given)) for slot in parts]
+            squares.append(torch.cat(norms).cpu().double().square())
+        return list(torch.stack(squares).sum(0).sqrt().tolist())
+
+    def names(self, members: Iterable[int]) -> str:
+        """Such as "agent 1 of agent_networks"."""
+        names = listed([member_name(self.stacks, member) for member in members])
+        return " of ".join(filter(None, (names, self.path))) or "the model"
+
+
+class Sentry:
+    """Looks at one gradient of a team as each backward pass leaves it.
+
+    By the optimizer's step, clipping has spread one member's NaN to all. The gradient is the first
+    layer's, which the NaNs of all later ones flow to.
+    """
+
+    def __init__(self, gauge: Gauge) -> None:
+        self.gauge = gauge
+        trained = (parts for parts in gauge.weights if all(map(_is_trained, parts)))
+        self._slots = next(trained, ())
+        self._sums: dict[Slot, Tensor] = {}
+        self.handles = [
+            slot.tensor.register_post_accumulate_grad_hook(self._hook(slot)) for slot in self._slots
+        ]
+
+    def _hook(self, slot: Slot) -> Callable[[Tensor], None]:
+        own_dims = tuple(range(sum(slot.axes), slot.tensor.dim()))
+        wide = _wide_dtype(slot.tensor)
+
+        def add_up(weight: Tensor) -> None:
+            if (gradient := weight.grad) is not None and not gradient.is_sparse:
+                self._sums[slot] = gradient.sum(own_dims, dtype=wide)
+
+        return add_up
+
+    def take_broken(self) -> list[int]:
+        """The members whose gradient was not finite in the last backward pass, if it is new."""
+        sums, self._sums = self._sums, {}
+        if all(cmath.isfinite(value) for part in sums.values() for value in _flat(part)):
+            return []
+        parts = [member_norms(slot, sums.get(slot)).tolist() for slot in self._slots]
+        return non_finite([norm for part in parts for norm in part])
+
+
+def _flat(tensor: Tensor) -> list[float]:
+    return (tensor if tensor.dim() == 1 else tensor.flatten()).tolist()
+
+
+def _is_trained(slot: Slot) -> bool:
+    weight = slot.tensor
+    return weight.requires_grad and weight.is_leaf and weight.dim() > sum(slot.axes)
+
+
+def _wide_dtype(tensor: Tensor) -> torch.dtype | None:
+    """Sums in half precision would overflow."""
+    return None if tensor.element_size() >= 4 else torch.float32
+
+
+def non_finite(norms: list[float]) -> list[int]:
+    return [member for member, norm in enumerate(norms) if not math.isfinite(norm)]
+
+
+def member_norms(slot: Slot, tensor: Tensor | None) -> Tensor:
+    members = math.prod(stack.size for stack in slot.node.stacks)
+    if tensor is None:
+        return torch.zeros(members, device=slot.tensor.device)
+    rows = by_member(slot, tensor).reshape(members, -1)
+    return torch.linalg.vector_norm(rows, dim=1, dtype=_wide_dtype(rows))  # type: ignore[no-any-return]
+
+
+def gradient_of(slot: Slot) -> Tensor | None:
+    return slot.tensor.grad if slot.tensor.is_leaf else None
+
+
+def find_gauges(model: nn.Module, members: int | None) -> list[Gauge] | None:
+    """None while the model is lazy."""
+    resolved = resolve(model)
+    if any(is_lazy(slot.tensor) for slot in resolved.slots):
+        return None
+    batched = find_batched(resolved, members=members).stacks
+    gauges = [
+        Gauge(lineup.top.path, lineup.stacks, lineup.keys(), [parts for _, parts in lineup.params])
+        for lineup in find_lineups(resolved.root, batched)
+    ]
+    covered = {slot.path for gauge in gauges for slot in gauge.slots}
+    gauges += _outside_stacks([slot for slot in resolved.slots if slot.path not in covered])
+    for gauge in gauges:
+        gauge.weights = [parts for parts in gauge.weights if _has_norm(parts[0].tensor)]
+    return [gauge for gauge in gauges if gauge.weights]
+
+
+def _has_norm(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _outside_stacks(slots: list[Slot]) -> Iterator[Gauge]:
+    """One gauge for each child of the model."""
+    by_child: dict[str, list[Parts]] = defaultdict(list)
+    for slot in slots:
+        if slot.role == "param" and slot.count and not slot.node.stacks:
+            by_child[slot.path.partition(".")[0]].append((slot,))
+    return (Gauge(name, (), (name,), weights) for name, weights in by_child.items())

@@ -1,0 +1,63 @@
+"""The callback for Lightning, under either of its package names."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from vmapinfo.callbacks.logs import as_function
+from vmapinfo.callbacks.overview import print_overview
+from vmapinfo.callbacks.watching import Watch, check_every, watch
+
+
+def _bases() -> tuple[type, ...]:
+    """The Callback of each package in use, or else of the first that is installed."""
+    names = ("lightning.pytorch", "pytorch_lightning")
+    found = [name for name in names if name in sys.modules]
+    found = found or [name for name in names if find_spec(name.partition(".")[0])][:1]
+    if not found:
+        raise ImportError("LightningCallback needs Lightning: pip install lightning")
+    return tuple(import_module(name).Callback for name in found)
+
+
+class LightningCallback(*_bases()):  # type: ignore[misc]
+    """Prints the module, traced on its ``example_input_array``, and then watches its members.
+
+    Args:
+        every: how many of an optimizer's steps lie between two measurements.
+        log: as for ``watch``. By default the trainer's own loggers, under ``members/``.
+        members: how many members weights such as [E, in, out] have.
+    """
+
+    def __init__(self, every: int = 100, log: Any = None, members: int | None = None) -> None:
+        check_every(every)
+        # Lightning sets an attribute called "log" on every callback.
+        self.every, self.members, self._log = every, members, log
+        self._watch: Watch | None = None
+        if log is not None:
+            as_function(log)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.is_global_zero:
+            print_overview(pl_module, members=self.members)
+            log = partial(_log_to_trainer, trainer) if self._log is None else self._log
+            if optimizers := trainer.optimizers:
+                every, members = self.every, self.members
+                self._watch = watch(pl_module, optimizers, log=log, every=every, members=members)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._watch:
+            self._watch.remove()
+            self._watch = None
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)
+
+
+def _log_to_trainer(trainer: Any, scalars: dict[str, float], step: int) -> None:
+    named = {f"members/{key}": value for key, value in scalars.items()}
+    for logger in trainer.loggers:
+        logger.log_metrics(named, step=trainer.global_step)

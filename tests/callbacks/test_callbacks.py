@@ -1,0 +1,96 @@
+"""The callbacks, in real short runs."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from nets import team
+
+from vmapinfo import callbacks, compare_members
+
+# The trainers warn about their own dependencies, and about this machine's cores.
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def test_the_package_imports_no_trainer():
+    code = (
+        "import sys, vmapinfo.callbacks;"
+        "assert not {'benchmarl', 'lightning', 'pytorch_lightning'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_lightning(tmp_path, capsys):
+    lightning = pytest.importorskip("lightning")
+
+    class Agents(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.example_input_array = team(), torch.zeros(2, 3, 6)
+
+        def forward(self, x):
+            return self.net(x)
+
+        def training_step(self, batch):
+            return self(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.5)
+
+    def fit(*watching):
+        torch.manual_seed(0)
+        model, logger = Agents(), lightning.pytorch.loggers.CSVLogger(tmp_path, version=0)
+        quiet = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+        options = {"max_epochs": 1, "accelerator": "cpu", **dict.fromkeys(quiet, False)}
+        trainer = lightning.Trainer(logger=logger, callbacks=list(watching), **options)
+        trainer.fit(model, torch.utils.data.DataLoader(torch.randn(20, 3, 6), batch_size=4))
+        return list(model.parameters())
+
+    assert all(map(torch.equal, fit(), fit(callbacks.LightningCallback(every=2))))
+    assert "3 agents" in capsys.readouterr().out
+    header, *rows = (line.split(",") for line in next(tmp_path.rglob("*.csv")).read_text().split())
+    columns = {name: [float(row[at]) for row in rows] for at, name in enumerate(header)}
+    agent = "members/net.agent_networks/agent_1"
+    assert columns["step"] == [0, 2, 4]
+    halves = [norm / 2 for norm in columns[f"{agent}/grad_norm"]]
+    assert columns[f"{agent}/update_norm"] == pytest.approx(halves, rel=1e-3)
+
+
+def test_benchmarl(tmp_path, capsys):
+    benchmarl = pytest.importorskip("benchmarl")
+    config = benchmarl.experiment.ExperimentConfig.get_from_yaml()
+    vars(config).update(
+        max_n_iters=2,
+        evaluation=False,
+        render=False,
+        loggers=["csv"],
+        create_json=False,
+        save_folder=str(tmp_path),
+        share_policy_params=False,
+        on_policy_collected_frames_per_batch=20,
+        on_policy_n_envs_per_worker=2,
+        on_policy_n_minibatch_iters=1,
+        on_policy_minibatch_size=20,
+    )
+    experiment = benchmarl.experiment.Experiment(
+        task=benchmarl.environments.VmasTask.SIMPLE_TAG.get_from_yaml(),
+        algorithm_config=benchmarl.algorithms.MappoConfig.get_from_yaml(),
+        model_config=benchmarl.models.GruConfig.get_from_yaml(),
+        critic_model_config=benchmarl.models.MlpConfig.get_from_yaml(),
+        seed=0,
+        config=config,
+        callbacks=[callbacks.BenchMARLCallback(every=1)],
+    )
+    assert "3 agents" in capsys.readouterr().out
+    members = compare_members(experiment.policy, experiment.test_env.rollout(5, experiment.policy))
+    assert [(each.size, each.output_distance is None) for each in members.teams] == [
+        (3, False),
+        (1, False),
+    ]
+    experiment.run()
+    (file,) = tmp_path.rglob("members_adversary_actor*agent_2_weight_norm.csv")
+    steps, norms = zip(*(line.split(",") for line in file.read_text().split()), strict=True)
+    weights = experiment.losses["adversary"].actor_network_params.values(True, True)
+    right = torch.cat([weight[2].flatten() for weight in weights]).norm().item()
+    assert (steps, float(norms[1])) == (("0", "1"), pytest.approx(right))

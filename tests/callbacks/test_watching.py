@@ -1,0 +1,178 @@
+"""watch, against norms taken by hand around the optimizer's step."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from batched_nets import BatchedLinear
+from nets import mlp, team, team_sac, transitions
+from torch import nn
+
+from vmapinfo import watch
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten(1) for tensor in tensors], 1)
+
+
+def step(net, optimizer, x=None, clip=None):
+    optimizer.zero_grad()
+    net(torch.randn(8, 3, 6) if x is None else x).square().mean().backward()
+    if clip:
+        nn.utils.clip_grad_norm_(net.parameters(), clip)
+    optimizer.step()
+
+
+def recorder():
+    logged = {}
+    return logged, lambda scalars, at: logged.setdefault(at, {}).update(scalars)
+
+
+OPTIMIZERS = {
+    "adam": torch.optim.Adam,
+    "overwrites its gradients": lambda p: torch.optim.SGD(p, 0.1, 0.9, nesterov=True, foreach=True),
+}
+
+
+@pytest.mark.parametrize("closure", [None, "positional", "keyword"])
+@pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_each_members_norms(make, closure):
+    net, (logged, log), grads = team(), recorder(), []
+    optimizer, before = make(list(net.parameters())), flat(net.parameters())
+
+    def backward():
+        net(torch.randn(8, 3, 6)).square().mean().backward()
+        grads.append(flat(p.grad for p in net.parameters()))
+
+    with watch(net, optimizer, log=log):
+        if closure == "keyword":
+            optimizer.step(closure=backward)
+        else:
+            optimizer.step(backward if closure else backward())
+    after = flat(net.parameters())
+    right = {"weight_norm": after, "grad_norm": grads[0], "update_norm": after - before}
+    assert logged[0] == pytest.approx(
+        {
+            f"agent_networks/agent_{at}/{name}": values[at].norm().item()
+            for name, values in right.items()
+            for at in range(3)
+        },
+        rel=1e-5,
+    )
+
+
+def test_training_is_the_same_bit_for_bit():
+    def train(log):
+        torch.manual_seed(0)
+        loss = team_sac()
+        optimizer = torch.optim.Adam(loss.parameters())
+        if log:
+            watch(loss, optimizer, log=log, every=2)
+        for _ in range(5):
+            optimizer.zero_grad()
+            terms = loss(transitions(4, 3))
+            (terms["loss_actor"] + terms["loss_qvalue"] + terms["loss_alpha"]).backward()
+            optimizer.step()
+        return [*loss.parameters(), torch.get_rng_state()]
+
+    logged, log = recorder()
+    assert all(map(torch.equal, train(None), train(log)))
+    assert list(logged) == [0, 2, 4]
+    assert len(logged[4]) == 3 * (3 + 2 * 3 + 1)  # actors, critics and log_alpha
+
+
+def test_it_names_the_first_broken_agent_once_though_clipping_spreads_the_nan():
+    net = team()
+    optimizer, x = torch.optim.Adam(net.parameters()), torch.randn(8, 3, 6)
+    x[2, 1, 0] = torch.nan
+    with watch(net, optimizer, log=recorder()[1], every=5):
+        step(net, optimizer)
+        with pytest.warns(
+            RuntimeWarning, match="step 1: .* of agent 1 of agent_networks"
+        ) as caught:
+            for _ in range(6):
+                step(net, optimizer, x, clip=1.0)
+    assert len(caught) == 1
+    assert net.params["0", "weight"].isnan().all()
+
+
+def test_a_step_that_a_grad_scaler_skips_is_no_fault():
+    net, scaler = team(), torch.amp.GradScaler("cpu", init_scale=2.0**126)
+    optimizer, (logged, log) = torch.optim.Adam(net.parameters()), recorder()
+    with watch(net, optimizer, log=log, every=1), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for scale in (None, 1.0):
+            optimizer.zero_grad()
+            scaler.scale(1e6 * net(torch.randn(8, 3, 6)).square().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update(scale or 1.0)
+    assert list(logged) == [0]
+
+
+def test_removing_leaves_no_hook():
+    net, (logged, log) = team(), recorder()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    watcher = watch(net, optimizer, log=log, every=1)
+    step(net, optimizer)
+    copy.deepcopy(net)
+    watcher.remove()
+    step(net, optimizer)
+    assert list(logged) == [0]
+    assert not any(p._post_accumulate_grad_hooks for p in net.parameters())
+
+
+def test_each_optimizer_reports_what_it_trains():
+    model, (logged, log) = nn.ModuleDict({"actor": team(), "critic": mlp(6, 2)}), recorder()
+    optimizers = {name: torch.optim.SGD(net.parameters(), 0.1) for name, net in model.items()}
+    watch(model, optimizers, log=log)
+    step(model["critic"], optimizers["critic"])
+    assert set(logged[0]) == {f"critic/{name}_norm" for name in ("weight", "grad", "update")}
+
+
+def test_batched_and_lazy_layers():
+    model, (logged, log) = nn.Sequential(BatchedLinear(6, 4, 8), nn.LazyLinear(1)), recorder()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    watch(model, optimizer, log=log, members=8)
+    step(model, optimizer)
+    right = flat(model[0].parameters())[5].norm().item()
+    assert logged[0]["0/member_5/weight_norm"] == pytest.approx(right)
+
+
+def test_a_torchrl_logger(tmp_path):
+    from torchrl.record import CSVLogger
+
+    net = team()
+    optimizer, logger = torch.optim.SGD(net.parameters(), 0.1), CSVLogger("run", str(tmp_path))
+    watch(net, optimizer, log=logger, every=2)
+    for _ in range(3):
+        step(net, optimizer)
+    (file,) = tmp_path.rglob("agent_1/weight_norm.csv")
+    at, value = file.read_text().split()[-1].split(",")
+    assert (at, float(value)) == ("2", pytest.approx(flat(net.parameters())[1].norm().item()))
+
+
+def test_a_tensorboard_writer(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    from torch.utils.tensorboard import SummaryWriter
+
+    net = team()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with SummaryWriter(tmp_path) as writer, watch(net, optimizer, log=writer):
+        step(net, optimizer)
+    saved = events.EventAccumulator(str(tmp_path)).Reload()
+    (event,) = saved.Scalars("agent_networks/agent_2/weight_norm")
+    assert event.value == pytest.approx(flat(net.parameters())[2].norm().item())
+
+
+def test_bad_arguments():
+    net = team()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with pytest.raises(ValueError, match="none of the model's weights"):
+        watch(team(), optimizer, log=print)
+    with pytest.raises(ValueError, match="1 or more"):
+        watch(net, optimizer, log=print, every=0)
+    with pytest.raises(TypeError, match="log must be"):
+        watch(net, optimizer, log="runs/")
+    with pytest.raises(TypeError, match="optimizer must be"):
+        watch(net, torch.optim.SGD, log=print)
