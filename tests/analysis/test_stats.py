@@ -1,5 +1,10 @@
 """Weights here span several blocks, so that merging the blocks is what is tested."""
 
+import struct
+from base64 import b64decode
+from hashlib import shake_128
+from threading import get_ident
+
 import pytest
 import torch
 from nets import Holder, team
@@ -7,6 +12,7 @@ from torch import nn
 
 from vmapinfo import summarize
 from vmapinfo.analysis import blocks
+from vmapinfo.analysis import stats as module
 from vmapinfo.resolve import resolve
 
 
@@ -40,6 +46,34 @@ def test_the_checksum_is_the_one_that_stored_summaries_hold(dtype):
             mixed = (mixed ^ mixed >> 32) * 0x2545F4914F6CDD1D % 2**64
         total += mixed
     assert stats(values).checksum == (f"{total % 2**64:016x}",)
+
+
+def test_threads_change_no_figure(monkeypatch):
+    values, summed_in = torch.randn(3 * 10**6), set()
+    pieces = module._sum_piece
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    alone = stats(values)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(
+        module, "_sum_piece", lambda *a, **k: summed_in.add(get_ident()) or pieces(*a, **k)
+    )
+    assert stats(values) == alone
+    assert summed_in - {get_ident()}
+
+
+def test_the_sketch_is_the_one_that_stored_summaries_hold(monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 50_001)
+
+    def sign(seed, at):
+        return shake_128(seed.encode()).digest(at + 1)[at] % 2 * 2 - 1
+
+    values, right = torch.zeros(200_000), [0.0] * 31
+    for position in (0, 40, 63_487, 63_488, 199_999):
+        values[position] = position + 1
+        piece, at = divmod(position, 63_488)
+        right[at % 31] += (position + 1) * sign("elements", at) * sign(f"piece {piece}", at % 31)
+    for shape in ((-1,), (400, 500)):
+        assert list(struct.unpack("<31f", b64decode(stats(values.view(shape)).sketch[0]))) == right
 
 
 def test_reading_leaves_a_storage_resizable():

@@ -260,7 +260,7 @@ def test_lightning_with_a_class_and_a_module_among_its_settings(tmp_path):
     summary = summarize_checkpoint(tmp_path / "a.ckpt")
     assert (summary.params, "uncounted-weights" in codes(summary)) == (74, False)
     assert "activation (torch.nn.modules.activation.ReLU)" in summary.notes[-1].message
-    assert is_same(model, tmp_path / "a.ckpt")
+    assert is_same(nn.ModuleDict({"net": model.net}), tmp_path / "a.ckpt")
 
 
 BITS = {

@@ -1,0 +1,83 @@
+"""Time and memory for reading a large checkpoint: python benchmarks/checkpoints.py [GIGABYTES]
+
+Each reading runs in a new process, whose peak resident memory includes any mapped pages. The file
+has just been written, so it comes from the page cache, as does the plain read beside it.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+WIDTH, AGENTS = 4096, 4
+LAYER_BYTES = 4 * AGENTS * WIDTH * (WIDTH + 1)
+
+
+def write(folder, layers):
+    import torch
+    from safetensors.torch import save_file
+
+    shapes = {"weight": (AGENTS, WIDTH, WIDTH), "bias": (AGENTS, WIDTH)}
+    first = {name: torch.randn(shape) for name, shape in shapes.items()}
+    state = {f"params.{at}.{k}": v + at for at in range(int(layers)) for k, v in first.items()}
+    torch.save(state, Path(folder) / "torch.save")
+    save_file(state, Path(folder) / "safetensors")
+
+
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def read(file):
+    from vmapinfo import summarize_checkpoint
+
+    def plainly():
+        with open(file, "rb", buffering=0) as stream:
+            while stream.read(2**23):
+                pass
+
+    def seconds(job):
+        start = time.perf_counter()
+        job()
+        return time.perf_counter() - start
+
+    before = peak_bytes()
+    found = {
+        "plain": seconds(plainly),
+        "layers": seconds(lambda: summarize_checkpoint(file)),
+        "values": seconds(lambda: summarize_checkpoint(file, stats=True)),
+    }
+    print(json.dumps({**found, "memory": peak_bytes() - before}))
+
+
+def apart(job, *arguments):
+    command = [sys.executable, __file__, job.__name__, *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def rows(gigabytes=5):
+    found = []
+    with tempfile.TemporaryDirectory() as folder:
+        apart(write, folder, max(1, round(gigabytes * 1e9 / LAYER_BYTES)))
+        for file in sorted(Path(folder).iterdir()):
+            took, size = json.loads(apart(read, file)), file.stat().st_size / 1e9
+            label = f"{size:.1f} GB checkpoint ({file.name})"
+            values = (
+                f"{took['values']:.1f} s ({size / took['values']:.1f} GB/s; a plain read takes "
+                f"{took['plain']:.1f} s), {took['memory'] / 1e6:.0f} MB of extra memory"
+            )
+            found += [[label, f"{took['layers'] * 1e3:.0f} ms"], [f"{label}, stats=True", values]]
+    return found
+
+
+if __name__ == "__main__":
+    if job := {"write": write, "read": read}.get("".join(sys.argv[1:2])):
+        job(*sys.argv[2:])
+    else:
+        for row in rows(*map(float, sys.argv[1:])):
+            print(*row, sep=": ")
