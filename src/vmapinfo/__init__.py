@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from vmapinfo.api import largest_batch, summarize
     from vmapinfo.checkpoint import summarize_checkpoint
+    from vmapinfo.checkpoint.members import extract
     from vmapinfo.compare import Diff, diff
     from vmapinfo.errors import TraceError, VmapinfoError
     from vmapinfo.export import export_onnx, export_torch
     from vmapinfo.layer import Layer, Note
-    from vmapinfo.members.transfer import assign, extract
+    from vmapinfo.members.transfer import assign
     from vmapinfo.members.unstack import unstack
     from vmapinfo.resolve.registry import register_resolver
     from vmapinfo.summary import Summary
@@ -49,7 +50,7 @@ _HOMES = {
     "diff": "compare",
     "export_onnx": "export",
     "export_torch": "export",
-    "extract": "members.transfer",
+    "extract": "checkpoint.members",
     "largest_batch": "api",
     "register_resolver": "resolve.registry",
     "summarize": "api",
