@@ -1,6 +1,7 @@
 import gc
 import random
-from concurrent.futures import ThreadPoolExecutor
+from queue import Queue
+from threading import Thread
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,9 +12,10 @@ from oracles import snapshot
 from torch import nn
 
 from vmapinfo import TraceError, summarize
+from vmapinfo.isolate.generators import generators_restored
 from vmapinfo.isolate.sandbox import sandbox
 
-DRAWN, OTHER_THREAD = [], None
+DRAWN = []
 
 
 @pytest.mark.parametrize("enabled", [True, False])
@@ -36,7 +38,7 @@ class Drawing(nn.Linear):
     """Has another thread draw a number whenever it is described or run."""
 
     def extra_repr(self):
-        DRAWN.append(OTHER_THREAD.submit(draw).result())
+        DRAWN.append(self.draw_in_other_thread())
         return ""
 
     def forward(self, x):
@@ -50,11 +52,16 @@ def draw():
 
 @pytest.fixture
 def other_thread(monkeypatch):
-    with ThreadPoolExecutor(1) as pool:
-        monkeypatch.setitem(globals(), "OTHER_THREAD", pool)
-        DRAWN.clear()
-        pool.submit(draw).result()
-        yield
+    asked, answers = Queue(), Queue()
+    thread = Thread(target=lambda: [answers.put(draw()) for _ in iter(asked.get, "stop")])
+    thread.start()
+    ask = staticmethod(lambda: asked.put("draw") or answers.get())
+    monkeypatch.setattr(Drawing, "draw_in_other_thread", ask, raising=False)
+    DRAWN.clear()
+    draw()
+    yield
+    asked.put("stop")
+    thread.join()
 
 
 def test_a_summary_without_inputs_rewinds_no_other_thread(other_thread):
@@ -115,3 +122,10 @@ def test_a_collective_writes_only_to_a_copy():
     finally:
         torch.distributed.destroy_process_group()
     assert not model.gathered.any()
+
+
+@pytest.mark.parametrize("act", [random.random, np.random.rand, lambda: np.random.rand(312), int])
+def test_draws_of_python_and_numpy_are_noticed(act):
+    with generators_restored() as generators:
+        act()
+        assert generators.has_python_drawn() == (act is not int)

@@ -59,6 +59,18 @@ class eager:
         return found
 
 
+@contextmanager
+def outside_the_run() -> Iterator[None]:
+    """For our own work in the middle of a forward: no mode, vmap or autograd sees it."""
+    with (
+        _disable_current_modes(),
+        _C._DisableFuncTorch(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
+
+
 def is_inside_vmap() -> bool:
     """Also true inside torch.func's other transforms, such as grad."""
     return bool(_C._functorch.get_dynamic_layer_stack_depth())

@@ -6,24 +6,17 @@ copy would still call the original.
 
 from __future__ import annotations
 
-import argparse
 import copy
-import enum
 import functools
-import itertools
-import random
-import sys
 import weakref
-from collections import Counter, OrderedDict, UserDict, UserList, defaultdict, deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from types import (
     BuiltinMethodType,
     CellType,
     FunctionType,
-    MemberDescriptorType,
     MethodType,
-    ModuleType,
     SimpleNamespace,
 )
 from typing import Any, TypeVar
@@ -31,18 +24,22 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from vmapinfo.compat.closures import CLOSURES, captured, uncompiled, used_globals
-from vmapinfo.compat.containers import ATOMS, contents
+from vmapinfo.compat.closures import CLOSURES, captured, uncompiled
+from vmapinfo.compat.containers import ATOMS
 from vmapinfo.compat.modules import MODULE_TABLES
-from vmapinfo.compat.tensordicts import is_tensordict, tensordict_resets
+from vmapinfo.compat.tensordicts import tensordict_resets
+from vmapinfo.isolate.deferred import is_bulky
+from vmapinfo.isolate.kinds import (
+    COLLECTIONS,
+    empty_like,
+    is_plain_object,
+    own_copy_for,
+    reaches_module,
+    slots_of,
+    stateful_globals,
+)
 
 T = TypeVar("T")
-
-_MAPPINGS = (OrderedDict, defaultdict, Counter, dict)
-_COLLECTIONS = (*_MAPPINGS, list, set, deque)
-_PLAIN_STDLIB = (SimpleNamespace, argparse.Namespace, UserDict, UserList)
-_SELF_CONTAINED = (random.Random, bytearray, itertools.count)
-_LIBRARIES = frozenset({"torch", "tensordict", "torchrl", *sys.stdlib_module_names})
 
 
 class Copier:
@@ -55,6 +52,8 @@ class Copier:
         self.copy_tensor = copy_tensor
         self.modules: list[nn.Module] = []
         self.original_modules: list[nn.Module] = []
+        # While this is a list, a module's bulky attribute goes here uncopied: (copy, name, value).
+        self.left_out: list[tuple[nn.Module, str, Any]] | None = None
         self._copies: dict[int, Any] = {}
         self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
         self._unfilled: list[tuple[Callable[[Any, Any], None], Any, Any]] = []
@@ -76,13 +75,13 @@ class Copier:
         self._originals.append(original)
 
     def _start(self, value: Any) -> Any:
+        """The copy of a value, which may still be waiting to be filled."""
         kind = type(value)
         if kind in ATOMS:
             return value
-        duplicate = self._copies.get(id(value))
+        duplicate = self._copies.get(key := id(value))
         if duplicate is None:
-            duplicate = self._make(value)
-            self._copies[id(value)] = duplicate
+            duplicate = self._copies[key] = _maker_for(kind)(self, value)
             self._originals.append(value)
         return duplicate
 
@@ -90,35 +89,45 @@ class Copier:
         self._unfilled.append((fill, original, duplicate))
         return duplicate
 
-    def _make(self, value: Any) -> Any:
-        kind: Any = type(value)
-        if kind is tuple:
-            return value if ATOMS.issuperset(map(type, value)) else tuple(map(self._start, value))
-        if kind is dict or kind is list:
-            return self._later(self._fill_collection, value, kind()) if value else kind()
-        if issubclass(kind, Tensor):
-            return self.copy_tensor(value)
-        if issubclass(kind, nn.Module):
-            return self._make_module(value)
-        if issubclass(kind, _COLLECTIONS):
-            return self._later(self._fill_collection, value, _empty_like(value))
-        if issubclass(kind, tuple):
-            with suppress(TypeError):  # torch's own result tuples have no constructor for this
-                return tuple.__new__(kind, map(self._start, value))
+    def _make_tuple(self, value: tuple[Any, ...]) -> Any:
+        if type(value) is tuple and ATOMS.issuperset(map(type, value)):
             return value
-        if kind in CLOSURES or kind is BuiltinMethodType:
-            return self._make_callable(value)
-        if kind is CellType:
-            return self._later(self._fill_cell, value, CellType())
-        if kind is weakref.ReferenceType:
-            return value if (target := value()) is None else weakref.ref(self._start(target))
-        if _is_plain_object(kind):
-            with suppress(TypeError):  # it extends a class written in C
-                new = (
-                    SimpleNamespace.__new__ if issubclass(kind, SimpleNamespace) else object.__new__
-                )
-                return self._later(self._fill_object, value, new(kind))
-        return _copy_foreign(value)
+        try:
+            return tuple.__new__(type(value), map(self._start, value))
+        except TypeError:  # torch's own result tuples have no constructor for this
+            return value
+
+    def _make_dict(self, value: dict[Any, Any]) -> Any:
+        return self._later(self._fill_dict, value, {}) if value else {}
+
+    def _make_list(self, value: list[Any]) -> Any:
+        return self._later(self._fill_list, value, []) if value else []
+
+    def _make_collection(self, value: Any) -> Any:
+        if type(value) in COLLECTIONS and not value:
+            return value.copy()
+        return self._later(self._fill_collection, value, empty_like(value))
+
+    def _make_tensor(self, tensor: Tensor) -> Tensor:
+        duplicate = self.copy_tensor(tensor)
+        if duplicate is not tensor and tensor.__dict__ and not self.lasting:
+            self._later(self._fill_tensor, tensor, duplicate)
+        return duplicate
+
+    def _make_cell(self, cell: CellType) -> Any:
+        return self._later(self._fill_cell, cell, CellType())
+
+    def _make_weakref(self, reference: Any) -> Any:
+        return reference if (target := reference()) is None else weakref.ref(self._start(target))
+
+    def _make_object(self, value: Any) -> Any:
+        new: Any = SimpleNamespace.__new__ if isinstance(value, SimpleNamespace) else object.__new__
+        try:
+            duplicate = new(type(value))
+        except TypeError:  # it extends a class written in C
+            own_copy = own_copy_for(type(value))
+            return own_copy(value) if own_copy else value
+        return self._later(self._fill_object, value, duplicate)
 
     def _make_module(self, module: nn.Module) -> nn.Module:
         if isinstance(module, torch.jit.ScriptModule):  # its state lives in C++
@@ -142,15 +151,15 @@ class Copier:
             )
             vars(duplicate).update(vars(value))
             return duplicate
-        if isinstance(value.__self__, _COLLECTIONS) and not self.lasting:  # a list's append, say
+        if isinstance(value.__self__, COLLECTIONS) and not self.lasting:  # a list's append, say
             return getattr(self._start(value.__self__), value.__name__)
         return value
 
     def _make_function(self, function: FunctionType) -> Any:
         if (plain := uncompiled(function)) is not None:
             return self._start(plain)
-        names = [] if self.lasting else _stateful_globals(function)
-        matters = _reaches_module if self.lasting else lambda value: type(value) not in ATOMS
+        names = [] if self.lasting else stateful_globals(function)
+        matters = reaches_module if self.lasting else lambda value: type(value) not in ATOMS
         copied = {name for name, value in captured(function) if matters(value)}
         if not self.lasting:  # the function may rebind any of these
             copied.update(function.__code__.co_freevars)
@@ -170,16 +179,27 @@ class Copier:
 
         return self._later(fill, function, duplicate)
 
+    def _fill_tensor(self, original: Tensor, duplicate: Tensor) -> None:
+        """A forward may write to what a weight carries, such as its quantization state."""
+        state = duplicate.__dict__
+        for name, value in original.__dict__.items():
+            if state.get(name) is value and name in state:
+                state[name] = self._start(value)
+
     def _fill_cell(self, cell: CellType, duplicate: CellType) -> None:
         with suppress(ValueError):  # the cell is still empty
             duplicate.cell_contents = self._start(cell.cell_contents)
 
+    def _fill_dict(self, original: dict[Any, Any], duplicate: dict[Any, Any]) -> None:
+        for key, item in list(original.items()):
+            duplicate[key if type(key) is str else self._key(key)] = self._start(item)
+
+    def _fill_list(self, original: list[Any], duplicate: list[Any]) -> None:
+        duplicate.extend(map(self._start, original))
+
     def _fill_collection(self, original: Any, duplicate: Any) -> None:
         start = self._start
-        if type(original) is dict:
-            for key, item in list(original.items()):
-                duplicate[key if type(key) is str else self._key(key)] = start(item)
-        elif isinstance(original, dict):
+        if isinstance(original, dict):
             base: Any = OrderedDict if isinstance(original, OrderedDict) else dict
             for key, item in list(base.items(original)):
                 base.__setitem__(duplicate, self._key(key), start(item))
@@ -188,7 +208,7 @@ class Copier:
         else:
             base = list if isinstance(original, list) else deque
             base.extend(duplicate, [start(item) for item in base.__iter__(original)])
-        if type(original) not in _COLLECTIONS:
+        if type(original) not in COLLECTIONS:
             self._fill_object(original, duplicate)
 
     def _key(self, key: Any) -> Any:
@@ -197,91 +217,60 @@ class Copier:
 
     def _fill_module(self, module: Any, duplicate: Any) -> None:
         """Most of a module's state is its own tables, which need no remembering when empty."""
-        state, start = duplicate.__dict__, self._start
+        state, start, left_out = duplicate.__dict__, self._start, self.left_out
         state.update(module.__dict__)
         if "_cache" in state or "_last_op" in state:
             state.update(tensordict_resets(module))
-        tables = MODULE_TABLES
+        atoms, tables = ATOMS, MODULE_TABLES
         for name, value in state.items():
-            if (kind := type(value)) not in ATOMS:
-                state[name] = kind() if name in tables and not value else start(value)
+            if (kind := type(value)) in atoms:
+                continue
+            if name in tables:
+                state[name] = start(value) if value else kind()
+            elif left_out is not None and id(value) not in self._copies and is_bulky(value):
+                left_out.append((duplicate, name, value))
+            else:
+                state[name] = start(value)
         self._fill_slots(module, duplicate)
 
     def _fill_object(self, original: Any, duplicate: Any) -> None:
         kind: Any = type(original)
         if kind.__dictoffset__:
-            state = dict(object.__getattribute__(original, "__dict__"))
+            state = object.__getattribute__(duplicate, "__dict__")
+            state.update(object.__getattribute__(original, "__dict__"))
             if "_cache" in state or "_last_op" in state:
                 state.update(tensordict_resets(original))
-            start = self._start
-            object.__getattribute__(duplicate, "__dict__").update(
-                {name: v if type(v) in ATOMS else start(v) for name, v in state.items()}
-            )
+            for name, value in state.items():
+                if type(value) not in ATOMS:
+                    state[name] = self._start(value)
         self._fill_slots(original, duplicate)
 
     def _fill_slots(self, original: Any, duplicate: Any) -> None:
         kind: Any = type(original)
-        for member in _slots(kind):
+        for member in slots_of(kind):
             with suppress(AttributeError):  # the slot is not set
                 member.__set__(duplicate, self._start(member.__get__(original)))
 
 
-def _empty_like(value: Any) -> Any:
-    kind = type(value)
-    base: Any = next(base for base in _COLLECTIONS if issubclass(kind, base))
-    duplicate = base.__new__(kind)
-    if base is defaultdict:
-        duplicate.default_factory = value.default_factory
-    elif base is deque:
-        deque.__init__(duplicate, (), value.maxlen)
-    return duplicate
-
-
 @functools.lru_cache(maxsize=1024)
-def _slots(kind: Any) -> tuple[MemberDescriptorType, ...]:
-    slotted = [vars(cls) for cls in kind.__mro__ if "__slots__" in vars(cls)]
-    return tuple(m for cls in slotted for m in cls.values() if isinstance(m, MemberDescriptorType))
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_plain_object(kind: type) -> bool:
-    """False for singletons, and for handles on resources that a copy would close or split."""
-    if issubclass(kind, _PLAIN_STDLIB):
-        return True
-    if issubclass(kind, (type, enum.Enum, ModuleType)) or hasattr(kind, "__del__"):
-        return False
-    module = str(kind.__module__)
-    is_stdlib = module.partition(".")[0] in sys.stdlib_module_names
-    return not (is_stdlib or module.startswith(("torch._", "numpy")))
-
-
-def _copy_foreign(value: Any) -> Any:
-    """Copies the state of arrays and random generators. Anything else is shared."""
-    if isinstance(value, torch.Generator):
-        return torch.Generator(value.device).set_state(value.get_state())
-    if isinstance(value, _SELF_CONTAINED) and not isinstance(value, random.SystemRandom):
-        return copy.copy(value)
-    numpy = sys.modules.get("numpy")
-    if numpy and type(value) is numpy.ndarray:
-        return value.copy(order="K")
-    if str(type(value).__module__).startswith("numpy.random"):
-        return copy.deepcopy(value)
-    return value
-
-
-def _reaches_module(value: Any, depth: int = 6) -> bool:
-    if isinstance(value, (nn.Module, nn.Parameter)):
-        return True
-    parts = captured(value) if isinstance(value, CLOSURES) else contents(value) or ()
-    return depth > 0 and any(_reaches_module(part, depth - 1) for _, part in parts)
-
-
-def _stateful_globals(function: FunctionType) -> list[str]:
-    """Globals through which a user's lambda or hook would reach the original, or keep records."""
-    if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
-        return []
-    return [
-        name
-        for name, value in used_globals(function).items()
-        if isinstance(value, (nn.Module, Tensor, *_COLLECTIONS)) or is_tensordict(value)
-    ]
+def _maker_for(kind: type) -> Callable[[Copier, Any], Any]:
+    if kind is dict or kind is list:
+        return Copier._make_dict if kind is dict else Copier._make_list
+    makers: tuple[tuple[Any, Callable[[Copier, Any], Any]], ...] = (
+        (Tensor, Copier._make_tensor),
+        (nn.Module, Copier._make_module),
+        (COLLECTIONS, Copier._make_collection),
+        (tuple, Copier._make_tuple),
+        (CellType, Copier._make_cell),
+    )
+    for bases, maker in makers:
+        if issubclass(kind, bases):
+            return maker
+    if kind in CLOSURES or kind is BuiltinMethodType:
+        return Copier._make_callable
+    if kind is weakref.ReferenceType:
+        return Copier._make_weakref
+    if is_plain_object(kind):
+        return Copier._make_object
+    own_copy = own_copy_for(kind)
+    return lambda _, value: own_copy(value) if own_copy else value

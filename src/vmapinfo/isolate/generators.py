@@ -23,13 +23,22 @@ class generators_restored:
     def __init__(self, guarded: bool = False) -> None:
         self._guarded = guarded
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> generators_restored:
         self._draws, self._alone = generators_restored.draws, threading.active_count() == 1
         self._torch, self._seed = torch.get_rng_state(), torch.initial_seed()
         self._devices = [module.get_rng_state(index) for module, index in _started_devices()]
         self._python = random.getstate()
         self._numpy_random = sys.modules.get("numpy.random")
         self._numpy: Any = self._numpy_random and self._numpy_random.get_state(legacy=False)
+        return self
+
+    def has_python_drawn(self) -> bool:
+        """Whether the generator of ``random`` or of NumPy has moved since the block began."""
+        if self._numpy_random:
+            now, then = self._numpy_random.get_state(legacy=False), self._numpy
+            if _summary_of(now) != _summary_of(then):
+                return True
+        return random.getstate() != self._python
 
     def __exit__(self, *_: object) -> None:
         if self._alone or not self._guarded or self._draws != self.draws or self._was_seeded():
@@ -62,6 +71,12 @@ def _restore_devices(states: list[Tensor]) -> None:
         else:  # the run started the accelerator, so nothing had been drawn before
             generator = module.default_generators[index]
             generator.manual_seed(generator.initial_seed())
+
+
+def _summary_of(numpy_state: Any) -> tuple[Any, ...]:
+    inner = numpy_state["state"]
+    words = bytes(inner["key"]) if "key" in inner else str(inner)
+    return words, inner.get("pos"), numpy_state["has_gauss"]
 
 
 def _restore_numpy(numpy_random: Any, state: Any) -> None:

@@ -3,44 +3,65 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from vmapinfo.compat.containers import map_tensors
 from vmapinfo.compat.modules import COMPILED_CALL, wrapped_child
+from vmapinfo.compat.switches import outside_the_run
 from vmapinfo.compat.tensors import (
     alias,
+    inner_tensors,
     is_dense,
     is_lazy,
     lazy_copy,
     on_storage,
     retype,
     storage_id,
+    view_base,
     without_vmap,
 )
 from vmapinfo.isolate.copier import Copier
-
-T = TypeVar("T")
+from vmapinfo.isolate.deferred import defer
 
 # Small buffers are copied outright, which also protects them from writes through .numpy().
 _SMALL_BYTES = 4096
 
 
 class Isolation:
+    """Makes the copies for one run, and knows which of the user's memory they borrow."""
+
     def __init__(self) -> None:
         self.copier = Copier(self.copy_tensor)
         self.borrowed: dict[int, list[Tensor]] = defaultdict(list)  # storage → our views of it
         self.moved: dict[int, torch.UntypedStorage] = {}  # storage → the copy that replaces it
         self._small_copies: dict[int, torch.UntypedStorage] = {}
 
-    def copy_model(self, model: nn.Module) -> nn.Module:
-        duplicate = self.copier.copy(model)
-        for module in self.copier.modules:
-            unwrap_compiled(module)
-            _run_layer_by_layer(module)
+    def copy_model(
+        self, model: nn.Module, needed: Iterable[nn.Module | Tensor] | None = None
+    ) -> nn.Module:
+        """Given the modules and weights that are ``needed`` at once, other bulky data is copied
+        only if the forward asks for it."""
+        left_out = self.copier.left_out = None if needed is None else []
+        duplicate: nn.Module = _copy_plainly(self.copier, model)
+        self.copier.left_out = None
+        if left_out and needed is not None:
+            names = [
+                defer(module, name, partial(_copy_during_run, self.copier, value))
+                for module, name, value in left_out
+            ]
+            if not all(map(self._has_copy, needed)):
+                for name in names:
+                    name.fill()
         return duplicate
+
+    def _has_copy(self, part: nn.Module | Tensor) -> bool:
+        base = view_base(part) if isinstance(part, Tensor) else None
+        return any(self.copier.copy_of(value) is not None for value in (part, base))
 
     def release(self) -> None:
         """Breaks the cycle through the copier, so that the copy is freed at once."""
@@ -55,11 +76,21 @@ class Isolation:
         if is_dense(tensor):
             duplicate = self._view_or_copy(tensor)
         else:
-            duplicate = tensor.detach().clone()
+            duplicate = self._rewrap(tensor) if _is_wrapper(tensor) else tensor.detach().clone()
             is_parameter = isinstance(tensor, nn.Parameter)
             return nn.Parameter(duplicate, tensor.requires_grad) if is_parameter else duplicate
         if tensor.__dict__:
             duplicate.__dict__.update(tensor.__dict__)
+        return duplicate
+
+    def _rewrap(self, wrapper: Any) -> Tensor:
+        """Cloning would cost the weight's size, and some libraries dequantize for it."""
+        names, context = wrapper.__tensor_flatten__()
+        parts = {name: getattr(wrapper, name) for name in names}
+        parts = map_tensors(partial(Isolation.copy_tensor, self), parts)
+        duplicate: Tensor = wrapper.__tensor_unflatten__(
+            parts, context, wrapper.shape, wrapper.stride()
+        )
         return duplicate
 
     def _view_or_copy(self, tensor: Tensor) -> Tensor:
@@ -77,7 +108,12 @@ class Isolation:
 
     def before_write(self, key: int, tensor: Tensor) -> None:
         """Moves a borrowed storage to a copy, which all later operators then use."""
-        if key in self.borrowed and key not in self.moved and not tensor.is_meta:
+        if _is_wrapper(tensor):  # its own kernels do the writing, where no guard sees it
+            for part in inner_tensors(tensor) or ():
+                self.before_write(storage_id(part), part)
+                if storage_id(part) in self.moved:
+                    part.data = self.redirect(part)
+        elif key in self.borrowed and key not in self.moved and not tensor.is_meta:
             storage = self.moved[key] = tensor.untyped_storage().clone()
             for view in self.borrowed[key]:
                 if storage_id(view) == key:
@@ -87,6 +123,25 @@ class Isolation:
         """An operator's argument, on the copy of its storage if there is one."""
         storage = self.moved.get(storage_id(tensor))
         return tensor if storage is None else on_storage(tensor, storage)
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    """A subclass that keeps its data in other tensors, as quantized weights do."""
+    return hasattr(type(tensor), "__tensor_flatten__") and not tensor.is_nested
+
+
+def _copy_plainly(copier: Copier, value: Any) -> Any:
+    known = len(copier.modules)
+    duplicate = copier.copy(value)
+    for module in copier.modules[known:]:
+        unwrap_compiled(module)
+        _run_layer_by_layer(module)
+    return duplicate
+
+
+def _copy_during_run(copier: Copier, value: Any) -> Any:
+    with outside_the_run():
+        return _copy_plainly(copier, value)
 
 
 def _call_child(module: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import register_flop_formula
 
-from vmapinfo import TraceError, summarize
+from vmapinfo import VmapinfoError, summarize
 from vmapinfo.compat.containers import tensors_in
 from vmapinfo.compat.operators import describe
 from vmapinfo.trace.macs import count_macs, formula_for, may_multiply
@@ -281,7 +281,7 @@ def test_a_broken_formula_is_named():
         return a + 1
 
     register_flop_formula(torch.ops.formulas.broken)(lambda a: 1)
-    with pytest.raises(TraceError, match=r"formula registered for formulas\.broken.*out_shape"):
+    with pytest.raises(VmapinfoError, match=r"formula registered for formulas\.broken.*out_shape"):
         summarize(Holder(lambda _, x: broken(x)), r(2))
 
 
