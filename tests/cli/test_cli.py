@@ -6,8 +6,9 @@ import sys
 import pytest
 import torch
 from nets import team
+from torch import nn
 
-from vmapinfo import summarize
+from vmapinfo import largest_batch, summarize
 from vmapinfo.cli import main
 
 MODEL = """
@@ -64,7 +65,57 @@ def test_sizes_as_people_type_them(size, capsys):
             "--expand",
         ]
     )
-    assert "1,536 for input [8, 3, 6]" in capsys.readouterr().out
+    assert "1,536 for a batch of 8, input [8, 3, 6]" in capsys.readouterr().out
+
+
+def test_one_screen_unless_full(capsys):
+    summary = summarize(nn.Sequential(*(nn.Linear(n, n + 1) for n in range(1, 100))))
+    summary.save("deep.json")
+    assert main(["deep.json"]) == main(["deep.json", "--full"]) == 0
+    assert capsys.readouterr().out == f"{summary}\n{summary.table()}\n"
+
+
+@pytest.mark.parametrize("name", ["adam", "torch.optim.AdamW", "torch.optim:Adam"])
+def test_a_training_step(name, capsys):
+    assert main(["model.py:build", "--input-size=8,3,6", "--optimizer", name, "--format=json"]) == 0
+    document = json.loads(capsys.readouterr().out)
+    assert document["totals"]["backward_macs"] == 8 * 3 * (6 * 8 + 2 * 8 * 2)
+    assert 2 * 222 * 4 <= document["memory"]["optimizer"] < 3 * 222 * 4
+
+
+def test_memory_is_answered_with_a_batch(capsys):
+    arguments = ["model.py:build", "--input-size=8,3,6", "--backward", "--memory", "1 MB"]
+    batch = largest_batch(team(), input_size=(8, 3, 6), backward=True, memory=10**6)
+    answer = f"Largest batch for a training step in 1.0 MB: {batch:,}\n"
+    assert main(arguments) == 0
+    assert capsys.readouterr().out.endswith(answer)
+    assert main([*arguments, "--format=json"]) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["totals"]["params"] == 222
+    assert printed.err.endswith(answer)
+
+
+def test_the_values_in_files(capsys):
+    state = torch.load("net.pt")
+    state["params.0.bias"][1, 0] = torch.nan
+    torch.save(state, "broken.pt")
+    assert main(["broken.pt", "--stats"]) == 0
+    assert "[non-finite]" in capsys.readouterr().out
+    assert main(["diff", "net.pt", "broken.pt"]) == 0
+    assert main(["diff", "net.pt", "broken.pt", "--stats"]) == 1
+    assert main(["diff", "model.py:build", "net.pt", "--stats"]) == 1
+
+
+@pytest.mark.parametrize("source", ["saved.json", "saved.json/model.safetensors.index.json"])
+def test_a_folder_of_shards_or_its_index(source, tmp_path, capsys):
+    safetensors = pytest.importorskip("safetensors.torch")
+    (folder := tmp_path / "saved.json").mkdir()
+    files = {name: f"{name}.safetensors" for name in ("weight", "bias")}
+    for name, tensor in nn.Linear(3, 2).state_dict().items():
+        safetensors.save_file({name: tensor}, folder / files[name])
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert main([source, "--format=json"]) == 0
+    assert json.loads(capsys.readouterr().out)["totals"]["params"] == 8
 
 
 def test_output_to_a_file(tmp_path, capsys):
@@ -114,6 +165,12 @@ def test_diff_of_two_versions_keeps_their_neighbours_apart(tmp_path):
             "forward failed",
         ),
         ("net.pt --input-size 1,3", "applies only"),
+        ("net.json --stats", "applies only"),
+        ("net.pt --memory 1GB", "applies only"),
+        ("model.py:build --memory lots", "24 GB"),
+        ("model.py:build --input-size 8,3,6 --optimizer adamm", "AdamW"),
+        ("model.py:build --input-size 8,3,6 --optimizer sgd --memory 100", "weights"),
+        ("model.py:build --backward", "input"),
         ("net.json --columns flops", "no column"),
         ("net.json -o a.xlsx", "format"),
         ("net.json --input-size 8,,x", "not a shape"),
@@ -125,7 +182,7 @@ def test_an_error_is_one_line_on_stderr(arguments, clue, capsys):
     except SystemExit as stop:
         status = stop.code
     printed = capsys.readouterr()
-    assert (status, printed.out, printed.err.count("\n")) == (2, "", 1)
+    assert (status, printed.out, printed.err.replace("building\n", "").count("\n")) == (2, "", 1)
     assert clue in printed.err
 
 

@@ -9,16 +9,18 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
+from typing import Any
 
+import vmapinfo
 from vmapinfo.cli.arguments import parse
-from vmapinfo.cli.sources import check_options, load
+from vmapinfo.cli.sources import built, check_options, kind_of, load
 from vmapinfo.compare import diff
 from vmapinfo.errors import UnfitError
 from vmapinfo.render.columns import check_columns
 from vmapinfo.render.files import writable_path, write_whole
 from vmapinfo.render.formats import format_of, render
 from vmapinfo.render.rows import check_depth
-from vmapinfo.render.words import encodable, printable
+from vmapinfo.render.words import bytes_text, encodable, printable
 from vmapinfo.summary import Summary
 
 _SAME, _DIFFERENT, _TROUBLE, _INTERRUPTED = 0, 1, 2, 130
@@ -39,10 +41,11 @@ def main(argv: list[str] | None = None) -> int:
 
 
 @contextmanager
-def _working(what: str) -> Iterator[None]:
+def _working(what: str, options: Namespace) -> Iterator[None]:
     """A spinner on a terminal. Whatever a model prints stays out of our output."""
+    has_progress_bar = options.stats and "checkpoint" in map(kind_of, options.sources)
     with ExitStack() as stack:
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not has_progress_bar:
             from rich.console import Console
             from rich.text import Text
 
@@ -62,11 +65,23 @@ def _printing() -> Iterator[None]:
 
 
 def _diff(options: Namespace) -> int:
-    with _working("comparing"):
-        difference = diff(*(load(source, options) for source in options.sources))
+    with _working("comparing", options):
+        sides = [_side(source, options) for source in options.sources]
+        difference = diff(sides[0], sides[1], stats=options.stats, agents=options.agents)
     with _printing():
         print(encodable(str(difference), sys.stdout.encoding))
     return _DIFFERENT if difference else _SAME
+
+
+def _side(source: str, options: Namespace) -> Any:
+    """Weights are compared exactly, where a summary's statistics give only an estimate."""
+    kind = kind_of(source)
+    if kind == "checkpoint":
+        return source
+    if kind == "model" and options.stats and not (options.input_size or options.members):
+        with built(source, options) as (model, _):
+            return model
+    return load(source, options)
 
 
 def _summary(options: Namespace) -> int:
@@ -79,20 +94,33 @@ def _summary(options: Namespace) -> int:
     kind = options.format or (format_of(output) if output else "table")
     if kind == "png" and not output and sys.stdout.isatty():
         raise UnfitError("a PNG cannot be shown on a terminal; add -o picture.png")
-    with _working(f"reading {options.sources[0]}"):
-        summary = load(options.sources[0], options)
+    with _working(f"reading {options.sources[0]}", options):
+        summary, answer = _read(options)
         content = _content(summary, kind, options)
-    if output:
-        write_whole(output, content)
-        return _SAME
     with _printing():
-        if kind == "table" and sys.stdout.isatty():
+        if output:
+            write_whole(output, content)
+        elif kind == "table" and sys.stdout.isatty():
             summary.show(options.depth, options.columns, options.expand, not options.full)
         elif kind in _FOR_PEOPLE:
             sys.stdout.write(encodable(content.decode(), sys.stdout.encoding))
         else:
             sys.stdout.buffer.write(content)
+        if answer:  # data on stdout stays readable to programs
+            print(answer, file=sys.stdout if output or kind in _FOR_PEOPLE else sys.stderr)
     return _SAME
+
+
+def _read(options: Namespace) -> tuple[Summary, str]:
+    """The summary, and the answer to --memory."""
+    if options.memory is None:
+        return load(options.sources[0], options), ""
+    with built(options.sources[0], options) as (model, arguments):
+        summary = vmapinfo.summarize(model, stats=options.stats, **arguments)
+        batch = vmapinfo.largest_batch(model, memory=options.memory, **arguments)
+    work = "inference" if summary.backward_macs is None else "a training step"
+    bound = "" if summary.memory and summary.memory.exact else "at most "
+    return summary, f"Largest batch for {work} in {bytes_text(options.memory)}: {bound}{batch:,}"
 
 
 def _content(summary: Summary, kind: str, options: Namespace) -> bytes:

@@ -8,6 +8,7 @@ import re
 from typing import Any, NoReturn
 
 from vmapinfo import __version__
+from vmapinfo.sizes import parse_bytes
 
 FORMATS = ("table", "tree", "markdown", "csv", "json", "html", "dot", "svg", "png")
 
@@ -17,6 +18,7 @@ _SOURCE = (
 )
 _EXAMPLES = """examples:
   vmapinfo model.py:build --input-size 8,3,4
+  vmapinfo model.py:build --input-size 8,3,4 --optimizer adam --memory 24GB
   vmapinfo torch.nn:Linear --arg in_features=4 --arg out_features=2
   vmapinfo checkpoint.pt --agents 3 -o summary.html
   vmapinfo diff architecture.json model.py:build      (see vmapinfo diff --help)"""
@@ -52,6 +54,30 @@ def _names(text: str) -> list[str]:
     return text.replace(",", " ").replace("-", "_").split()
 
 
+def _memory(text: str) -> int:
+    try:
+        return parse_bytes(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _add_training_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--backward", action="store_true", help="count a training step: its MACs and peak memory")
+    add(
+        "--optimizer",
+        metavar="NAME",
+        help="the step's optimizer, such as adam, or module:name of a class or function; "
+        "implies --backward",
+    )
+    add(
+        "--memory",
+        type=_memory,
+        metavar="SIZE",
+        help="also find the largest batch that fits in this much, such as 24GB",
+    )
+
+
 def _add_source_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -71,6 +97,7 @@ def _add_source_options(parser: argparse.ArgumentParser) -> None:
         help="an input's shape, batch included, such as 8,3,4 or 8x3x4; repeat for more",
     )
     add("--agents", type=int, metavar="N", help="the number of agents that a checkpoint is for")
+    add("--members", type=int, metavar="N", help="the size of an ensemble in weights [N, in, out]")
     add("--stats", action="store_true", help="read the weights, for each member's statistics")
 
 
@@ -82,6 +109,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         )
         parser.add_argument("sources", nargs=2, metavar="SOURCE", help=_SOURCE)
         _add_source_options(parser)
+        parser.set_defaults(backward=False, optimizer=None, memory=None)
         return parser.parse_args(argv[1:])
     parser = _Parser(
         prog="vmapinfo",
@@ -92,6 +120,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("sources", nargs=1, metavar="SOURCE", help=_SOURCE)
     _add_source_options(parser)
+    _add_training_options(parser)
     add("--depth", type=int, metavar="N", help="how many levels to show")
     add(
         "--columns",

@@ -21,6 +21,14 @@ from vmapinfo.summary import Summary
 
 Kind = Literal["model", "checkpoint", "summary"]
 
+_EXAMPLES = {"model": "a model such as model.py:build", "checkpoint": "a checkpoint file"}
+_FOR_MODELS = ("arg", "input_size", "members", "backward", "optimizer", "memory")
+_KINDS_BY_OPTION = {
+    **dict.fromkeys(_FOR_MODELS, ("model",)),
+    "stats": ("model", "checkpoint"),
+    "agents": ("checkpoint",),
+}
+
 
 def kind_of(source: str) -> Kind:
     if source.endswith(".py"):
@@ -31,42 +39,80 @@ def kind_of(source: str) -> Kind:
         raise FileNotFoundError(
             f"there is no file {source}; for code, write file.py:name or module:name"
         )
-    return "summary" if source.lower().endswith(".json") else "checkpoint"
+    name = Path(source).name.lower()
+    describes_weights = name.endswith(".index.json") or name in ("meta.json", "manifest.json")
+    is_summary = name.endswith(".json") and not (describes_weights or Path(source).is_dir())
+    return "summary" if is_summary else "checkpoint"
 
 
 def check_options(options: Namespace) -> None:
     """An option for another kind of source is an error, not a silent nothing."""
     kinds = set(map(kind_of, options.sources))
-    for flag, given, kind in (
-        ("--arg", options.arg, "model"),
-        ("--input-size", options.input_size, "model"),
-        ("--stats", options.stats, "model"),
-        ("--agents", options.agents is not None, "checkpoint"),
-    ):
-        if given and kind not in kinds:
-            example = "such as model.py:build" if kind == "model" else "file"
-            raise UnfitError(f"{flag} applies only to a {kind} {example}")
+    for name, takers in _KINDS_BY_OPTION.items():
+        value = getattr(options, name)
+        if value is None or value is False or value == []:
+            continue
+        flag = f"--{name.replace('_', '-')}"
+        if kinds.isdisjoint(takers):
+            raise UnfitError(f"{flag} applies only to {' or '.join(_EXAMPLES[k] for k in takers)}")
 
 
 def load(source: str, options: Namespace) -> Summary:
     kind = kind_of(source)
     if kind == "checkpoint":
-        return vmapinfo.summarize_checkpoint(source, agents=options.agents)
+        return vmapinfo.summarize_checkpoint(source, agents=options.agents, stats=options.stats)
     if kind == "model":
-        input_size = _input_size(options.input_size)
-        try:
-            with _importing_beside(source.rpartition(":")[0]):
-                model = _build(source, dict(options.arg))
-                return vmapinfo.summarize(model, input_size=input_size, stats=options.stats)
-        except SystemExit as stop:  # its status must not pass for ours
-            raise UnfitError(
-                f"{source} called sys.exit({stop.code!r}) instead of giving a model"
-            ) from None
+        with built(source, options) as (model, arguments):
+            return vmapinfo.summarize(model, stats=options.stats, **arguments)
     try:
         check_size(Path(source).stat().st_size)
         return Summary.from_json(Path(source).read_bytes())
     except UnfitError as error:
         raise UnfitError(f"{source}: {error}") from None
+
+
+@contextmanager
+def built(source: str, options: Namespace) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The model and the arguments for its summary, while its code can import its neighbours."""
+    arguments = {"input_size": _input_size(options.input_size), "members": options.members}
+    try:
+        with _importing_beside(source.rpartition(":")[0]):
+            if options.backward or options.optimizer is not None:
+                arguments |= {"backward": True, "optimizer": _optimizer(options.optimizer)}
+            yield _build(source, dict(options.arg)), arguments
+    except SystemExit as stop:  # its status must not pass for ours
+        raise UnfitError(
+            f"{source} called sys.exit({stop.code!r}) instead of giving a model"
+        ) from None
+
+
+def _optimizer(name: str | None) -> Any:
+    import torch
+
+    if name is None or ":" in name:
+        return name and _named(name, "an optimizer's class, or a function of the parameters")
+    classes = {
+        title: kind
+        for title, kind in vars(torch.optim).items()
+        if isinstance(kind, type) and torch.optim.Optimizer in kind.__mro__[1:]
+    }
+    wanted = name.removeprefix("torch.").removeprefix("optim.").lower()
+    for title, kind in classes.items():
+        if title.lower() == wanted:
+            return kind
+    raise UnfitError(
+        f"there is no optimizer {name!r}; choose from {', '.join(sorted(classes))}, "
+        "or name your own as file.py:name"
+    )
+
+
+def _named(source: str, wanted: str) -> Any:
+    where, _, name = source.rpartition(":")
+    module = _import(where)
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise UnfitError(f"{where} has no {name!r}; name {wanted}") from None
 
 
 def _input_size(given: list[tuple[str | None, tuple[int, ...]]]) -> Any:
@@ -79,15 +125,10 @@ def _input_size(given: list[tuple[str | None, tuple[int, ...]]]) -> Any:
 def _build(source: str, arguments: dict[str, Any]) -> Any:
     import torch
 
-    where, _, name = source.rpartition(":")
-    module = _import(where)
-    try:
-        found: Any = reduce(getattr, name.split("."), module)
-    except AttributeError:
-        raise UnfitError(f"{where} has no {name!r}; name a model, or what builds one") from None
+    found = _named(source, "a model, or what builds one")
     if isinstance(found, torch.nn.Module) or not callable(found):
         if arguments:
-            raise UnfitError(f"--arg has no use here: {name} is not a function or class")
+            raise UnfitError(f"--arg has no use here: {source} is not a function or class")
         return found
     for key, value in arguments.items():
         if isinstance(value, str) and re.fullmatch(r"(torch|nn)(\.\w+)+", value):  # such as nn.ReLU

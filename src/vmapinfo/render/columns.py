@@ -133,20 +133,17 @@ def wanted_keys(report: Report) -> list[str]:
 
 def choose_columns(rows: list[Row], keys: Sequence[str], by_default: bool) -> list[Column]:
     """Where a row stands for several, headers say whether a figure is of each or of all."""
-    has_copies = any(_has_copies(row) for row in rows)
-    if by_default and not (has_copies or any(row.repeats > 1 and row.each for row in rows)):
+    has_copies = any(row.layer and row.layer.copies > 1 for row in rows)
+    has_each = has_copies or any(row.each and row.each != row.totals.params for row in rows)
+    if by_default and not has_each:
         keys = [key for key in keys if key != "params_each"]
-    has_each = "params_each" in keys
+    # A stack without a template runs as one layer, so its shapes are not one member's.
     return [
         _EACH_OR_ALL.get(key, COLUMNS[key])
-        if has_copies or (has_each and COLUMNS[key].numeric)
+        if has_copies or ("params_each" in keys and COLUMNS[key].numeric)
         else COLUMNS[key]
         for key in keys
     ]
-
-
-def _has_copies(row: Row) -> bool:
-    return any(stack.size > 1 for stack in row.stacks) or bool(row.layer and row.layer.copies > 1)
 
 
 def rows_and_columns(

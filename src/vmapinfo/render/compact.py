@@ -72,19 +72,24 @@ def _table(report: Report, parts: Overview, width: int, may_drop: bool) -> Itera
                 room += len(columns.pop(key)[0])
     room = max(room, _SHORTEST_LABEL)
     header, *figures = map("".join, zip([""] * (len(rows) + 1), *columns.values(), strict=True))
-    # A label may run on into empty cells, and at need take the place of the output's shape.
-    output = len(columns["output"][0]) if may_drop and "output" in columns else 0
+    # A label may run on into empty cells. At need it takes the place of the output's shape, and
+    # keys that of "Params each" too, which the stack below them repeats.
+    output, each = (len(columns.get(key, [""])[0]) * may_drop for key in ("output", "params_each"))
 
     lines, label_width = [], len("Layer") + len(_GAP)
     for label, prefix, text in zip(labels, prefixes, figures, strict=True):
         blank, own = _blank_start(text), room - len(prefix)
         pieces, size = label.whole, label.width
+        kept = text
         if size > own + blank:
-            most = max(blank, output + _blank_start(text[output:]))
-            pieces, size = label.fitted(own + blank, own + most)
+            spare = output + each * (label.row.is_told_by_keys and "dtype" not in columns)
+            pieces, size = label.fitted(own + blank, own + _blank_start(_blanked(text, spare)))
+            if size > own + blank:
+                kept = _blanked(text, output)
+            if size > own + _blank_start(kept):
+                kept = _blanked(text, spare)
         end = len(prefix) + size
         label_width = max(label_width, min(end, room))
-        kept = text if size <= own + blank else " " * output + text[output:]
         lines.append((prefix, pieces, end, kept))
 
     rule = [("─" * (label_width + len(header)), "lines")]
@@ -109,6 +114,10 @@ def _widest(labels: list[Label], prefixes: list[str]) -> int:
     return max(
         [len(p) + (min(x.width, _RUNS_ON) if x.keys or x.tags else x.width) for x, p in pairs]
     )
+
+
+def _blanked(figures: str, width: int) -> str:
+    return " " * width + figures[width:]
 
 
 def _blank_start(figures: str) -> int:

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import islice
 from typing import Any
 
 import graphviz
 
-from vmapinfo.layer import CENTRALIZED, DECENTRALIZED, NOT_RUN, TARGET, Layer
+from vmapinfo.layer import CENTRALIZED, DECENTRALIZED, NOT_RUN, TARGET, Layer, Stack
 from vmapinfo.render.columns import rows_and_columns
 from vmapinfo.render.configs import essential, shorten
 from vmapinfo.render.rows import Row, check_depth
-from vmapinfo.render.stacks import innermost
-from vmapinfo.render.words import count_text, printable, shape_text, stack_text
+from vmapinfo.render.stacks import BatchedStacks, innermost
+from vmapinfo.render.words import count_text, printable, shape_text, short_path, stack_text
 from vmapinfo.report import Flow, Report
 
 _FONT = "Helvetica"
 _CONFIG_WIDTH = 28
+_LINE_WIDTH = 120  # Graphviz refuses a node of some thousand letters
+_NAME_WIDTH = 36
+_FEWEST_FOLDED = 8  # layers, in all the repeats of a block
 _CONTAINERS = ("ModuleList", "ModuleDict")
 _LABELS_PER_EDGE = 4
 _SEPARATE = {"color": "#7e22ce", "fillcolor": "#f3e8ff"}
@@ -27,7 +31,8 @@ _LAYER = {"color": "#1d4ed8", "fillcolor": "#dbeafe"}
 
 def _label(*lines: str) -> Any:
     """Graphviz reads backslashes, entities and <…> in a label, so all three are disarmed."""
-    safe = (printable(line).replace("\\", "\\\\").replace("&", "&amp;") for line in lines if line)
+    short = (short_path(printable(line), _LINE_WIDTH) for line in lines if line)
+    safe = (line.replace("\\", "\\\\").replace("&", "&amp;") for line in short)
     return graphviz.nohtml("\\n".join(safe))
 
 
@@ -58,7 +63,7 @@ def to_dot(report: Report, depth: int | None) -> str:
         graph.attr(rankdir="LR", nodesep="0.12", ranksep="0.4")
         _containment(graph, rows_and_columns(report, depth, ["params"], False)[0], "n", ())
     else:
-        _FlowPicture(report.root, report.flow).draw(graph, depth)
+        _FlowPicture(report, report.flow).draw(graph, depth)
     return str(graph.source)
 
 
@@ -75,9 +80,9 @@ def _params(layer: Layer) -> str:
     return count and f"{count} params"
 
 
-def _stack_style(template: Layer, tags: tuple[str, ...], wiring: str) -> dict[str, str]:
+def _stack_style(stack: Stack, tags: tuple[str, ...], wiring: str) -> dict[str, str]:
     """Green and dashed is shared, purple is separate; a heavy border is centralized."""
-    shared = template.stacks[-1].shared_by is not None
+    shared = stack.shared_by is not None
     colours = _INACTIVE if TARGET in tags else _SHARED if shared else _SEPARATE
     style = "rounded,filled,dashed" if shared else "rounded,filled"
     return {**colours, "style": style, "penwidth": "3.5" if wiring == CENTRALIZED else "1.2"}
@@ -85,8 +90,8 @@ def _stack_style(template: Layer, tags: tuple[str, ...], wiring: str) -> dict[st
 
 def _containment(graph: Any, row: Row, name: str, owner_tags: tuple[str, ...]) -> None:
     style = _LAYER if row.totals.params and not row.children else {}
-    if row.stacks and row.layer:
-        style = _stack_style(row.layer, row.tags, _wiring(owner_tags))
+    if row.stacks:
+        style = _stack_style(row.stacks[-1], row.tags, _wiring(owner_tags))
     config = "" if row.stacks else row.bracketed(shorten(row.type, row.config, _CONFIG_WIDTH))
     count = count_text(row.totals.params, row.totals.lazy)
     label = _label(row.title + config, row.keys, ", ".join(row.tags), count and f"{count} params")
@@ -97,8 +102,12 @@ def _containment(graph: Any, row: Row, name: str, owner_tags: tuple[str, ...]) -
 
 
 class _FlowPicture:
-    def __init__(self, root: Layer, flow: Flow) -> None:
-        self.root, self.flow = root, flow
+    def __init__(self, report: Report, flow: Flow) -> None:
+        self.root, self.flow = report.root, flow
+        self.batched = BatchedStacks()
+        rows = rows_and_columns(report, None, ["output", "params", "macs"], False)[0].flat()
+        # How many alike blocks begin at each path.
+        self.runs = {row.layer.path: row.run for row in rows if row.layer and row.children}
         self.names: dict[int, str] = {}  # the graph node that each vertex is drawn as
         self.whole: set[str] = set()  # graph nodes that stand for one vertex alone
         self.at_path: dict[str, list[int]] = defaultdict(list)
@@ -109,16 +118,13 @@ class _FlowPicture:
                 self.at_path[vertex.path].append(position)
 
     def draw(self, graph: Any, depth: int | None) -> None:
+        ends = defaultdict(list)  # those of one name, such as a cache's entries, share a node
         for position, vertex in enumerate(self.flow.vertices):
             if vertex.kind in ("input", "output"):
-                self._node(
-                    graph,
-                    [position],
-                    _label(vertex.label),
-                    shape="oval",
-                    fillcolor="#fef9c3",
-                    color="#a16207",
-                )
+                ends[vertex.kind, vertex.label].append(position)
+        for (_, name), positions in ends.items():
+            label = _label(f"{len(positions):,} × " * (len(positions) > 1) + name)
+            self._node(graph, positions, label, shape="oval", fillcolor="#fef9c3", color="#a16207")
         self._layer(graph, self.root, depth, "", ())
         labels: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
         for edge in self.flow.edges:
@@ -168,15 +174,17 @@ class _FlowPicture:
                 stack_text(shown.stacks, shown.type),
                 [*filter(None, [wiring]), *remarks],
             )
-            style = _stack_style(shown, layer.tags, wiring)
-        elif shown.config and is_closed:
+            style = _stack_style(shown.stacks[-1], layer.tags, wiring)
+        elif batched := self.batched.of(layer) if layer.params else None:
+            title, style = stack_text([batched], title), _stack_style(batched, layer.tags, "")
+        if shown.config and is_closed and not layer.stack:
             config = shorten(
                 shown.type, essential(shown.type, " ".join(shown.config.split())), _CONFIG_WIDTH
             )
             title += config and f"({config})"
         if shown.same_as is not None and (shown.weights or not shown.config):
             remarks += [f"same as {shown.same_as or 'the model'}"]
-        title = f"{name}: {title}" if name else title
+        title = f"{short_path(name, _NAME_WIDTH)}: {title}" if name else title
         if is_closed:
             inside = [at for part in layer.walk() for at in self.at_path.get(part.path, ())]
             if inside or layer.params or layer.target_params or layer is self.root:
@@ -193,7 +201,8 @@ class _FlowPicture:
             return
         below = None if depth is None else depth - 1
         is_wrapper = layer is self.root or len(shown.children) == 1 or shown.type in _CONTAINERS
-        if is_wrapper and not layer.stack:
+        has_own_members = any(weight.batched for weight in layer.weights)
+        if is_wrapper and not (layer.stack or has_own_members):
             self._contents(graph, shown, below, f"{name}." if name else "")
             return
         cluster, first = f"cluster_{self._name()}", self.drawn + 1
@@ -220,5 +229,20 @@ class _FlowPicture:
                 height="0.25",
                 width="0.4",
             )
-        for child in layer.children:
+        children = iter(layer.children)
+        for child in children:
             self._layer(graph, child, depth, prefix, layer.tags)
+            others = self.runs.get(child.path, 1) - 1
+            if others and others * len(list(child.walk())) >= _FEWEST_FOLDED:
+                self._repeats(graph, list(islice(children, others)), prefix, child.name)
+
+    def _repeats(self, graph: Any, blocks: list[Layer], prefix: str, like: str) -> None:
+        """One node for the blocks that repeat the one just drawn."""
+        paths = (part.path for block in blocks for part in block.walk())
+        inside = [at for path in paths for at in self.at_path.get(path, ())]
+        names = blocks[0].name + f"-{blocks[-1].name}" * (len(blocks) > 1)
+        title = f"{prefix}{names}: {len(blocks):,} × {blocks[0].type}"
+        each = _params(blocks[0])
+        self._node(
+            graph, inside, _label(title, f"as {prefix}{like}", each and f"{each} each"), **_LAYER
+        )

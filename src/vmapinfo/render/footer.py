@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from vmapinfo.render.groups import Group, groups_of
 from vmapinfo.render.memory import memory_lines
 from vmapinfo.render.notes import paths_text
+from vmapinfo.render.stacks import BatchedStacks
 from vmapinfo.render.standouts import listed
 from vmapinfo.render.words import (
     bytes_text,
@@ -47,7 +48,7 @@ def totals(report: Report, room: int, compact: bool) -> Iterator[tuple[str, str]
         if report.buffers:
             yield "Buffers", f"{report.buffers:,}"
     if report.macs is not None:
-        yield "MACs", _macs(report)
+        yield "MACs", _macs(report, room)
     if report.memory:
         first, *rest = memory_lines(report.memory, report.backward_macs is not None, room)
         yield "Memory", first
@@ -115,14 +116,16 @@ def _besides(report: Report) -> Iterator[str]:
         yield f"tied weights, counted once ({paths_text(ties, 36)})"
 
 
-def _macs(report: Report) -> str:
+def _macs(report: Report, room: int) -> str:
     text = f"{'≥ ' * macs_are_partial(report)}{report.macs:,}"
     if report.backward_macs is not None:
         is_partial = report.root.totals.backward_uncounted or macs_are_partial(report)
         text += f" forward + {'≥ ' * is_partial}{report.backward_macs:,} backward"
     shapes, batch = report.root.input_shapes, report.batch_size
-    if batch:
-        text += f" for a batch of {f'{batch[0]:,}' if len(batch) == 1 else shape_text(batch)}"
-        return f"{text}, input {shape_text(shapes[0])}" if len(shapes) == 1 else text
     inputs = listed([shape_text(shape) for shape in shapes], _INPUTS_SHOWN)
-    return f"{text} for input {inputs}" if shapes else text
+    members = BatchedStacks().of(report.root)  # an ensemble's inputs begin with its members
+    if not batch or (members and batch == (members.size,)):
+        return f"{text} for input {inputs}" if shapes else text
+    text += f" for a batch of {f'{batch[0]:,}' if len(batch) == 1 else shape_text(batch)}"
+    with_inputs = f"{text}, input {inputs}"
+    return with_inputs if 0 < len(shapes) <= _INPUTS_SHOWN and len(with_inputs) <= room else text

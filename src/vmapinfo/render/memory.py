@@ -15,7 +15,7 @@ _LETTER_WIDTH = 7
 def memory_lines(memory: Memory, is_step: bool, room: int) -> list[str]:
     """The peak and what it assumes; for a training step, also when it comes and of what."""
     peak = f"{'≥ ' * (not memory.exact)}{bytes_text(memory.peak)}"
-    basis = f"({printable(memory.device)} kernels; workspace and allocator cache left out)"
+    basis = f"({printable(memory.device)} kernels; excludes workspace, allocator cache)"
     if not is_step:
         return [f"{peak} at peak in inference {basis}"]
     when = memory.when

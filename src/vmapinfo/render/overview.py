@@ -56,6 +56,8 @@ def overview(
 
     top, folded = _rows(report, depth, shown, most_rows)
     rows = top.flat()
+    if keys is None and "saved_bytes" in shown and not any(row.stacks for row in rows):
+        shown = [key for key in shown if key != "params_each"]  # a step has columns enough
     if folded:
         what = ", ".join(plural(count, kind) for kind, count in folded.items())
         totals.append(("Folded", wrap(f"{what}; {how_to_open}", room, folded_lines)))

@@ -58,13 +58,16 @@ def to_csv(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(records[0])
-    writer.writerows([_inert(value) for value in record.values()] for record in records)
+    writer.writerows([inert(value) for value in record.values()] for record in records)
     return text.getvalue()
 
 
-def _inert(value: Any) -> Any:
+def inert(value: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from reading text as a formula."""
     if not isinstance(value, str):
         return value
     text = printable(value)
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+
+
+_inert = inert  # until render/members_files.py has switched

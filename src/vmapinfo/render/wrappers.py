@@ -12,30 +12,37 @@ from vmapinfo.render.rows import SAME_AS, TIED_TO, Row
 from vmapinfo.render.stacks import CONTAINERS, stacks_below
 
 WRAPPERS, WEIGHTLESS = "wrappers", "weightless layers"
-_LONGEST_PREFIX = 12
-_EMPTY_TYPES = CONTAINERS | {"ParameterDict", "ParameterList", "Identity"}
+_LONGEST_PREFIX, _HELPERS = 12, 2
+_EMPTY_TYPES = CONTAINERS | {"ParameterDict", "ParameterList", "Identity", "TensorDictModule"}
 
 
-def matters(row: Row, buffers: bool = False) -> bool:
-    """Whether the row has a figure, a stack or a tie, or is above a row that has."""
+def _is_network(row: Row) -> bool:
+    """Whether the row has weights, products, a stack or a tie, or is above a row that has."""
     totals = row.totals
-    if totals.params or any(totals if buffers else totals._replace(buffers=0)):
+    if totals.params or totals.targets or totals.macs or totals.lazy or totals.uncounted:
         return True
     if row.stacks or any(tag.startswith((SAME_AS, TIED_TO)) for tag in row.tags):
         return True
-    return any(matters(child, buffers) for child in row.children)
+    return any(map(_is_network, row.children))
+
+
+def _matters(row: Row, buffers: bool) -> bool:
+    """Whether some column would not add up without the row."""
+    totals = row.totals
+    in_backward = totals.saved_bytes or totals.backward_macs or totals.backward_uncounted
+    return bool(in_backward or (buffers and totals.buffers)) or _is_network(row)
 
 
 def prune(row: Row, folded: Counter[str], every_weightless: bool, buffers: bool) -> None:
     """Removes weightless layers: those that did nothing, or all that stand beside weights."""
-    every_weightless = every_weightless and matters(row, buffers)
+    every_weightless = every_weightless and _is_network(row)
     a_sibling_ran = any(child.calls for child in row.children)
     kept = []
     for child in row.children:
         if child.children:
             prune(child, folded, every_weightless, buffers)
         is_spare = not child.each and (every_weightless or _is_idle(child, a_sibling_ran))
-        if is_spare and not matters(child, buffers):
+        if is_spare and not _matters(child, buffers):
             folded[WEIGHTLESS] += len(child.flat())
         else:
             kept.append(child)
@@ -50,7 +57,7 @@ def _is_idle(row: Row, a_sibling_ran: bool) -> bool:
     if row.layer.in_keys and distribution_of(row.layer):
         return not row.distribution  # the policy above names it
     never_ran = a_sibling_ran and not row.calls and row.layer.same_as is None
-    return never_ran or row.type in _EMPTY_TYPES
+    return never_ran or (row.type in _EMPTY_TYPES and not row.out_keys)
 
 
 def sort_by_run(row: Row) -> float:
@@ -77,6 +84,9 @@ def merge_wrappers(
     calls_one_module = has_keys(row) and [child.name for child in row.children] == ["module"]
     row.is_wrapper = calls_one_module or row.type in CONTAINERS or not row.type
     keyed = calls_one_module or (keyed and row.is_wrapper)
+    if not (is_top or row.is_wrapper or _is_network(row)) and len(row.flat()) <= _HELPERS + 1:
+        folded[WEIGHTLESS] += sum(child.repeats for child in row.flat()[1:] if child.layer)
+        row.children = []  # such as the softplus of a parameter extractor
     if row.stacks and row.out_keys and row.children:  # both are long, so each gets a row
         members = replace(row, name="", in_keys=(), out_keys=(), distribution="", run=1)
         row.children, row.stacks, row.tags, row.config = [members], (), (), ""
@@ -92,7 +102,7 @@ def merge_wrappers(
     while len(row.children) == 1 and _merge_only_child(row, is_top, keyed):
         folded[WRAPPERS] += row.repeats
     if keyed:
-        is_one_network = sum(map(matters, row.children)) == 1
+        is_one_network = sum(map(_is_network, row.children)) == 1
         for child in row.children:
             if child.name == "module" or (is_one_network and child.name.isdecimal()):
                 child.name = ""
@@ -119,7 +129,7 @@ def _is_plain_wrapper(row: Row) -> bool:
 
 def _lift_only_network(row: Row, folded: Counter[str]) -> None:
     """Opens a wrapper that has only weightless siblings, such as a policy's parameter extractor."""
-    networks = [child for child in row.children if matters(child)]
+    networks = [child for child in row.children if _is_network(child)]
     if len(networks) == 1 < len(row.children) and _is_plain_wrapper(wrapper := networks[0]):
         at = row.children.index(wrapper)
         for child in row.children:
@@ -145,9 +155,6 @@ def _merge_only_child(row: Row, is_top: bool, keyed: bool) -> bool:
         return True
     if is_top or child.layer is None or (row.run > 1 and child.run > 1):
         return False
-    if not (row.is_wrapper or matters(row) or child.children):
-        row.children = []  # a helper, such as the softplus of a parameter extractor
-        return True
     keeps_its_type = not row.is_wrapper and (row.config or (row.stacks and not child.stacks))
     if keeps_its_type or (row.out_keys and (child.stacks or child.out_keys)):
         return False
