@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from vmapinfo.checkpoint.optimizers import SavedOptimizer, take_optimizers
 from vmapinfo.checkpoint.pickles import Skipped
-from vmapinfo.compat.containers import contents
+from vmapinfo.compat.containers import ATOMS, contents
 from vmapinfo.errors import UnfitError
 from vmapinfo.integrations.torchrl.training import copies_of_the_actor
 from vmapinfo.layer import Note, Shape, join_path
@@ -77,7 +77,10 @@ def entries_of(content: Any, notes: list[Note]) -> Entries:
 
 def _tidy(value: Any, path: str, entries: Entries, notes: list[Note], depth: int) -> Tree:
     """A container with text for keys, without its settings, optimizers and unopened objects."""
-    state = {_key_text(key): item for key, item in contents(value) or ()}
+    items = contents(value) or ()
+    if not isinstance(value, dict):  # such as a long history of losses
+        items = [(at, item) for at, item in items if type(item) not in ATOMS]
+    state = {_key_text(key): item for key, item in items}
     if depth + max((key.count(".") for key in state), default=0) > _MAX_DEPTH:
         raise UnfitError(
             f"the checkpoint is nested deeper than {_MAX_DEPTH} levels; save a part of it"

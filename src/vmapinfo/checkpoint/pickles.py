@@ -148,7 +148,8 @@ def _mapping(found: Record, decode: Decode) -> Any:
 
 @rebuilds("builtins.set", "builtins.frozenset", "builtins.bytes", "builtins.bytearray")
 @rebuilds("builtins.complex", "builtins.slice", "builtins.range", "_codecs.encode", "torch.device")
-def _plain_setting(found: Record, decode: Decode) -> None:
+def plain_setting(found: Record, decode: Decode) -> None:
+    """A number or the like, which needs no note."""
     return None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from numpy.lib import format as npy
 
-from vmapinfo.checkpoint.pickles import Skipped
+from vmapinfo.checkpoint.pickles import Skipped, plain_setting, rebuilds
 from vmapinfo.checkpoint.readers import FOLDER_READERS
 from vmapinfo.checkpoint.sources import Folder, Source
 from vmapinfo.checkpoint.tensors import stored
@@ -47,3 +47,4 @@ def _array(source: Source) -> Any:
 
 
 FOLDER_READERS.append(read_archive)
+rebuilds("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")(plain_setting)
