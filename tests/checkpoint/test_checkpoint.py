@@ -14,9 +14,7 @@ from oracles import codes, mlp_params
 from safetensors.torch import save_file
 from tensordict import TensorDict
 from torch import nn
-from torchrl import collectors
 from torchrl.envs import PendulumEnv
-from torchrl.trainers import Trainer
 from zoo import ZOO
 
 from vmapinfo import assign, diff, extract, summarize, summarize_checkpoint
@@ -151,11 +149,17 @@ def test_the_model_is_found_among_other_things(tmp_path, wrap, params):
     assert (summary.params, "left-out" in codes(summary)) == (params, params == 20)
 
 
-@pytest.mark.parametrize("form", ["torch", "directory", "archive"])
+@pytest.mark.parametrize("form", ["torch", "memmap", "directory", "archive"])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")  # TorchRL's own
 def test_checkpoints_of_torchrls_trainer(tmp_path, monkeypatch, form):
-    monkeypatch.setenv("CKPT_BACKEND", "torch")
+    from torchrl import collectors
+    from torchrl.trainers import Trainer
+
+    monkeypatch.setenv("CKPT_BACKEND", "memmap" if form == "memmap" else "torch")
     options = {}
-    if form != "torch":
+    if form == "memmap":
+        pytest.importorskip("torchrl.checkpoint")  # it came with the same release
+    elif form != "torch":
         options["checkpoint"] = pytest.importorskip("torchrl.checkpoint").Checkpoint(format=form)
     loss = team_sac()
     collecting = getattr(collectors, "Collector", None) or collectors.SyncDataCollector
@@ -178,6 +182,7 @@ def test_checkpoints_of_torchrls_trainer(tmp_path, monkeypatch, form):
         critics,
     )
     assert summary["qvalue_network.*.module.agent_networks"].copies == 6
+    assert "uncounted-weights" not in codes(summary)
 
 
 def test_checkpoints_differ_if_their_names_do(tmp_path):
@@ -248,10 +253,13 @@ class Trap:
         (lambda file: torch.save({"epoch": 3}, file), "no named weights"),
         (lambda file: file.write_text("a,b\n1,2\n"), "not a checkpoint"),
         (lambda file: torch.save({"model": mlp(2, 2), "loss": torch.ones(())}, file), "pickled"),
+        (lambda file: torch.save({".".join("a" * 200): torch.ones(1)}, file), "nested deeper"),
+        (lambda file: file.mkdir() or (file / "meta.json").write_text("{}"), "not a checkpoint"),
         (lambda file: file.touch(), "empty"),
         (lambda file: file.mkdir(), "meta.json"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_other_files_get_the_cause_and_run_nothing(tmp_path, write, clue):
     write(tmp_path / "a.pt")
     with pytest.raises(ValueError, match=clue):

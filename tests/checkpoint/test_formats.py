@@ -85,6 +85,14 @@ def test_a_part_never_passes_for_the_whole(shards, tmp_path):
     assert figures(tmp_path) == (74, False)
 
 
+def test_names_that_say_that_a_file_is_a_part(tmp_path):
+    names = ("consolidated.00.pth", "consolidated.01.pth", "adapter_model.bin", "epoch.01.pth")
+    for name in names:
+        torch.save(mlp(6, 8).state_dict(), tmp_path / name)
+    marked = ["≥ 56" in str(summarize_checkpoint(tmp_path / name)) for name in names]
+    assert marked == [True, True, True, False]
+
+
 def test_a_pipeline_has_its_models_in_subfolders(tmp_path):
     for name in ("unet", "vae"):
         (tmp_path / name).mkdir()

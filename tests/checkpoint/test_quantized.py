@@ -72,6 +72,12 @@ def test_a_quantized_layer(tmp_path, monkeypatch, build, kind):
         torch.testing.assert_close(found.view(30, 256), values.detach().float())
 
 
+def test_tied_torchao_weights_count_once(tmp_path):
+    model, _ = by_torchao("Int8WeightOnlyConfig")
+    torch.save(model.append(model[0]).state_dict(), tmp_path / "a")
+    assert summarize_checkpoint(tmp_path / "a").params == PARAMS
+
+
 def test_torchao_flattened_into_safetensors(tmp_path):
     support = pytest.importorskip("torchao.prototype.safetensors.safetensors_support")
     model, _ = by_torchao("Int8WeightOnlyConfig")

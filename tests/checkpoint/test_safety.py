@@ -46,8 +46,9 @@ def test_an_object_is_skipped_with_a_note(tmp_path, monkeypatch, save):
     assert "my_settings" not in sys.modules
 
 
-def test_a_pickled_model_beside_a_state_dict_makes_a_lower_bound(tmp_path):
-    torch.save({"actor": mlp(6, 8, 2).state_dict(), "critic": mlp(6, 1)}, tmp_path / "a")
+@pytest.mark.parametrize("critic", [mlp(6, 1), types.SimpleNamespace(net=mlp(6, 1).state_dict())])
+def test_pickled_weights_beside_a_state_dict_make_a_lower_bound(tmp_path, critic):
+    torch.save({"actor": mlp(6, 8, 2).state_dict(), "critic": critic}, tmp_path / "a")
     assert "≥ 74" in str(summarize_checkpoint(tmp_path / "a"))
 
 

@@ -45,6 +45,7 @@ def test_a_nan_in_a_moment_is_traced_to_its_agent(tmp_path, layout):
     summary, (note,) = broken(tmp_path / "a")
     assert (summary.params, note.path) == (3 * 3 * 72, "agent_networks.1.4")
     assert "2 in exp_avg_sq of weight" in note.message
+    assert ("in the file's order" in note.message) == (layout in ("numbered", "groups"))
     assert "non-finite" not in codes(summarize_checkpoint(tmp_path / "a"))
 
 
@@ -67,6 +68,16 @@ def test_a_moment_that_fits_two_nets_names_both(tmp_path):
     torch.save({"model": model.state_dict(), "opt": optimizer.state_dict()}, tmp_path / "a")
     _, (note,) = broken(tmp_path / "a")
     assert "one of actor.agent_networks.2.0.bias, critic.agent_networks.2.0.bias" in note.message
+
+
+def test_sorted_keys_do_not_tell_a_moments_weight(tmp_path):
+    model = Holder(q=nn.Linear(2, 2, bias=False), k=nn.Linear(2, 2, bias=False))
+    optimizer = stepped(model)
+    optimizer.state[model.q.weight]["exp_avg"][0, 0] = torch.nan
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
+    summary, (note,) = broken(tmp_path)
+    assert (summary.params, "one of k.weight, q.weight" in note.message) == (8, True)
 
 
 def test_an_optimizers_keys_among_the_models(tmp_path):

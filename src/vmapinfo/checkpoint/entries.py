@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from vmapinfo.checkpoint.optimizers import SavedOptimizer, take_optimizers
 from vmapinfo.checkpoint.pickles import Skipped
+from vmapinfo.checkpoint.sources import MAX_DEPTH, too_deep
 from vmapinfo.compat.containers import ATOMS, contents
-from vmapinfo.errors import UnfitError
 from vmapinfo.integrations.torchrl.training import copies_of_the_actor
 from vmapinfo.layer import Note, Shape, join_path
 
@@ -30,7 +30,6 @@ _NOT_THE_MODEL = re.compile(
     r"(^|[_.])(optim|optimi[sz]ers?|schedulers?|replay|buffers?|env_state|rng)([_.]|$)",
     re.IGNORECASE,
 )
-_MAX_DEPTH = 100
 
 Tree = dict[str, Any]  # of tensors, batch sizes and trees
 
@@ -81,10 +80,8 @@ def _tidy(value: Any, path: str, entries: Entries, notes: list[Note], depth: int
     if not isinstance(value, dict):  # such as a long history of losses
         items = [(at, item) for at, item in items if type(item) not in ATOMS]
     state = {_key_text(key): item for key, item in items}
-    if depth + max((key.count(".") for key in state), default=0) > _MAX_DEPTH:
-        raise UnfitError(
-            f"the checkpoint is nested deeper than {_MAX_DEPTH} levels; save a part of it"
-        )
+    if depth + max((key.count(".") for key in state), default=0) > MAX_DEPTH:
+        raise too_deep()
     for optimizer in take_optimizers(state, path):
         entries.optimizers.append(optimizer)
         entries.left_out.append(optimizer.path)

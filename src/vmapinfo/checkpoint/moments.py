@@ -36,8 +36,11 @@ def moment_notes(optimizer: SavedOptimizer, slots: list[Slot], advance: Advance)
     owners = _owners(optimizer, params) if broken else {}
     found: dict[str, list[str]] = defaultdict(list)
     for param, name, tensor in broken:
-        for path, text in _located(tensor, owners.get(param, []), f"{name} of", param):
-            found[path].append(text)
+        mine = owners.get(param, [])
+        others = any(slot.tensor.shape == tensor.shape and slot not in mine for slot in params)
+        by_turn = others and optimizer.names.get(param, param).isdecimal()
+        for path, text in _located(tensor, mine, f"{name} of", param):
+            found[path].append(text + ", if it has its params in the file's order" * by_turn)
     start = f"NaN or infinite values in the optimizer's state ({optimizer.path})"
     notes = [
         Note("non-finite", path, f"{start}: {listed(texts)}.") for path, texts in found.items()
@@ -90,9 +93,8 @@ def _owners(optimizer: SavedOptimizer, slots: list[Slot]) -> dict[str, list[Slot
             between = slots[first : len(slots) - last]
             owners[param] = [slot for slot in between if slot.tensor.shape == shapes[param]]
     for param in shapes:
-        named = (
-            by_ending[name] if not (name := optimizer.names.get(param, param)).isdecimal() else []
-        )
+        name = optimizer.names.get(param, param)
+        named = [] if name.isdecimal() else by_ending[name]
         owners[param] = [slot for slot in named if slot.key == name] or named or owners[param]
     return owners
 

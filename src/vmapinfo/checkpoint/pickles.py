@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vmapinfo.compat.containers import contents
 
@@ -53,7 +53,7 @@ class Skipped:
 
     what: str
     weights: tuple[Tensor, ...] = ()
-    """The parameters that were seen in it."""
+    """The parameters in it, and the tensors that are named like weights."""
     may_be_weights: bool = False
 
 
@@ -150,7 +150,7 @@ def _mapping(found: Record, decode: Decode) -> Any:
 @rebuilds("builtins.complex", "builtins.slice", "builtins.range", "_codecs.encode", "torch.device")
 def plain_setting(found: Record, decode: Decode) -> None:
     """A number or the like, which needs no note."""
-    return None
+    return
 
 
 @rebuilds("collections.deque")
@@ -159,16 +159,21 @@ def _deque(found: Record, decode: Decode) -> Any:
 
 
 def skipped(found: Record, decode: Decode) -> Skipped:
-    weights, visited, pending = [], set(), [found]
+    weights: list[Any] = []
+    visited, pending = set(), [found]
     while pending:
         value = pending.pop()
         if id(value) in visited:
             continue
         visited.add(id(value))
         if not isinstance(value, Record):
-            pending += [item for _, item in contents(value) or ()]
+            for key, item in contents(value) or ():
+                pending.append(item)
+                is_named = isinstance(key, str) and key.endswith(("weight", "bias"))
+                if is_named and isinstance(item, Record) and item.name.startswith("torch._"):
+                    weights.append(decode(item))
         elif value.name.startswith("torch._utils._rebuild_parameter"):
-            weights += [made] if isinstance(made := decode(value), nn.Parameter) else []
+            weights.append(decode(value))
         else:
             pending += vars(value).values()
-    return Skipped(found.name, tuple(weights))
+    return Skipped(found.name, tuple(filter(torch.is_tensor, weights)))

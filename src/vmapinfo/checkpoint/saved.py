@@ -17,6 +17,7 @@ from vmapinfo.checkpoint.tensors import packing_of
 from vmapinfo.checkpoint.tree import TreeBuilder
 from vmapinfo.compat.tensors import is_lazy, storage_id
 from vmapinfo.errors import UnfitError
+from vmapinfo.garbage import collection_paused
 from vmapinfo.layer import Note
 from vmapinfo.render.standouts import listed
 from vmapinfo.resolve import ledger
@@ -43,6 +44,7 @@ class Saved:
     """How the keys of each node's tensors begin in the file."""
 
 
+@collection_paused()
 def open_saved(file: str | os.PathLike[str], agents: int | None = None) -> Saved:
     if not isinstance(file, (str, os.PathLike)):
         raise TypeError(f"the checkpoint must be given as a path, not as {type(file).__name__}")

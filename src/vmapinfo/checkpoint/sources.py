@@ -26,6 +26,7 @@ from typing import IO, Any
 from vmapinfo.errors import UnfitError
 
 ZIP_MAGIC = b"PK\x03\x04"
+MAX_DEPTH = 100
 _MAX_JSON_BYTES = 2**28
 _SMALL_BYTES = 2**16
 _MALFORMED = (
@@ -39,6 +40,10 @@ def damaged(name: object, detail: object) -> UnfitError:
     return UnfitError(f"{name} is truncated or damaged ({reason}); save or copy it again")
 
 
+def too_deep() -> UnfitError:
+    return UnfitError(f"the checkpoint is nested deeper than {MAX_DEPTH} levels; save a part of it")
+
+
 @contextmanager
 def parsing(name: object) -> Iterator[None]:
     """Content that lacks the form which its format prescribes is reported as damage."""
@@ -46,6 +51,8 @@ def parsing(name: object) -> Iterator[None]:
         yield
     except UnfitError:
         raise
+    except RecursionError:
+        raise too_deep() from None
     except _MALFORMED as error:
         raise damaged(name, f"no {error}" if type(error) is KeyError else error) from error
 

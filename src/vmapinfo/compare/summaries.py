@@ -11,6 +11,7 @@ from vmapinfo.compare.layers import LayerComparison
 from vmapinfo.compare.result import Diff
 from vmapinfo.compare.values import Measure, Pair, value_changes
 from vmapinfo.compare.weights import compare_weights
+from vmapinfo.render.footer import params_are_partial
 from vmapinfo.render.standouts import listed
 from vmapinfo.render.words import count_text
 from vmapinfo.report import macs_are_partial
@@ -99,16 +100,12 @@ def _not_compared(pairs: list[Pair]) -> Iterator[str]:
         )
 
 
-def _lacks_weights(summary: Summary) -> bool:
-    return summary.root.lazy or any(note.code == "uncounted-weights" for note in summary.notes)
-
-
 def _totals(old: Summary, new: Summary) -> Iterator[str]:
     for name in _TOTALS:
         before, after = getattr(old, name), getattr(new, name)
         if before != after and None not in (before, after):
             bounds = [
-                macs_are_partial(s) if name == "macs" else _lacks_weights(s) for s in (old, new)
+                macs_are_partial(s) if name == "macs" else params_are_partial(s) for s in (old, new)
             ]
             delta = "" if any(bounds) else f" ({after - before:+,})"
             was, now = count_text(before, bounds[0], "0"), count_text(after, bounds[1], "0")

@@ -40,13 +40,21 @@ def read_folder(folder: Folder, notes: list[Note]) -> Any:
         notes.append(_ADAPTER)
     optimizer = folder.file("optimizer.pt") or folder.file("optimizer.bin")
     if optimizer:
-        return {**parts, "optimizer": read_file(optimizer, notes)}
+        return {**parts, "optimizer": _without_order(read_file(optimizer, notes))}
     return parts if len(parts) > 1 else parts.popitem()[1]
 
 
 _ADAPTER = Note(
     "uncounted-weights", "", "this is an adapter; the model that it adapts is elsewhere."
 )
+
+
+def _without_order(optimizer: Any) -> Any:
+    """safetensors sorts its keys, so a param's turn in its group says nothing about its name."""
+    for group in optimizer.get("param_groups", ()) if isinstance(optimizer, dict) else ():
+        if "param_names" not in group:
+            group["params"] = []
+    return optimizer
 
 
 def _models_in(folder: Folder) -> dict[str, list[str]]:
@@ -137,7 +145,7 @@ def is_buffer(name: str, tensor: Tensor, siblings: dict[str, Tensor]) -> bool:
     is_mask = len(shape) == 4 and shape[:2] == (1, 1) and shape[2] == shape[3]
     return (
         (name == "bias" and is_mask and "weight" not in siblings)
-        or name in ("masked_bias", "inv_freq", "cos_cached", "sin_cached")
+        or name in ("masked_bias", "inv_freq", "cos_cached", "sin_cached", "final_logits_bias")
         or (name in ("scales", "qzeros") and "qweight" in siblings)
         or (name == "input_scale" and "weight_scale" in siblings)
         or (bool(_SCALE.fullmatch(name)) and _is_quantized(siblings))

@@ -11,21 +11,21 @@ from torch import Tensor
 
 from vmapinfo.analysis.blocks import fetch
 from vmapinfo.checkpoint.entries import BATCH_SIZE
-from vmapinfo.checkpoint.pickles import Decode, Record, rebuilds
+from vmapinfo.checkpoint.pickles import Decode, Record, Skipped, rebuilds
 from vmapinfo.checkpoint.readers import FOLDER_READERS, LAST_READERS, NEIGHBOUR_READERS
-from vmapinfo.checkpoint.sources import Folder, Source, damaged, parsing
+from vmapinfo.checkpoint.sources import MAX_DEPTH, Folder, Source, damaged, parsing, too_deep
 from vmapinfo.checkpoint.tensors import dtype_named, stored, without_values
 from vmapinfo.layer import Note
 
-_MAX_DEPTH = 100
 _CONSOLIDATED_FIELDS = ("cls", "non_tensors", "leaves", "cls_metadata", "size")
 
 
 def read_folder(folder: Folder, notes: list[Note]) -> Any:
-    if _is_memmap(folder):
+    if _is_memmap(folder) and not _is_foreign(folder):
         return read_memmap(folder)
     # The memmap backend of TorchRL's trainer writes one TensorDict for each of its parts.
     parts = [name for name in folder.names() if _is_memmap(folder.folder(name))]
+    parts = [name for name in parts if not _is_foreign(folder.folder(name))]
     return {name: read_memmap(folder.folder(name)) for name in parts} or NotImplemented
 
 
@@ -33,16 +33,23 @@ def _is_memmap(folder: Folder) -> bool:
     return folder.file("meta.json") is not None
 
 
-def read_memmap(folder: Folder, depth: int = 0) -> dict[str, Any]:
+def _is_foreign(folder: Folder) -> bool:
+    """Other tools write a meta.json too."""
+    meta = folder.require("meta.json").json()
+    has_data = any(name.endswith(".memmap") for name in folder.names())
+    return not (has_data or (isinstance(meta, dict) and "_type" in meta))
+
+
+def read_memmap(folder: Folder, depth: int = 0) -> Any:
     source = folder.require("meta.json")
     with parsing(source.name):
         meta = source.json()
-        if depth > _MAX_DEPTH:
-            raise ValueError("it is nested too deeply")
+        if depth > MAX_DEPTH:
+            raise too_deep()
         if not isinstance(meta, dict) or "_type" not in meta:
             raise ValueError("it does not describe a TensorDict")
         if "NonTensor" in meta["_type"]:
-            return {}
+            return Skipped("a pickled object") if folder.file("other.pickle") else {}
         content: dict[str, Any] = {}
         if isinstance(meta.get("shape"), list):
             content[BATCH_SIZE] = torch.Size(meta["shape"])
@@ -61,7 +68,7 @@ def read_memmap(folder: Folder, depth: int = 0) -> dict[str, Any]:
                 raise ValueError(f"its part {key!r} is missing")
         for name in below:
             content[unquote(name)] = read_memmap(folder.folder(name), depth + 1)
-        return dict(content.get("_tensordict", content))  # a tensorclass keeps its fields there
+        return content.get("_tensordict", content)  # a tensorclass keeps its fields there
 
 
 def _memmap_tensor(
@@ -77,7 +84,7 @@ def _memmap_tensor(
 
 
 def read_description(folder: Folder, name: str, notes: list[Note]) -> Any:
-    return read_memmap(folder) if name == "meta.json" else NotImplemented
+    return read_folder(folder, notes) if name == "meta.json" else NotImplemented
 
 
 def read_consolidated(source: Source, notes: list[Note]) -> Any:

@@ -23,6 +23,7 @@ from vmapinfo.layer import Note, Shape
 from vmapinfo.resolve.encodings import dtype_name
 
 _METADATA = re.compile(r"(__\d+)?\.metadata")  # ranks that save without collectives write one each
+_RANK = re.compile(r"(^consolidated\.|[mp]p_rank_)\d+")  # as Llama and DeepSpeed name them
 
 
 @dataclass
@@ -64,7 +65,7 @@ def read_folder(folder: Folder, notes: list[Note]) -> Any:
                 boxes[key][_shape(chunk.state["offsets"])] = _shape(chunk.state["sizes"])
     content: dict[Any, Any] = {}
     for key, entry in described.items():
-        if key in boxes:
+        if entry.name.endswith("TensorStorageMetadata"):
             chunks = [_Chunk(at, sizes, sources[key, at]) for at, sizes in boxes[key].items()]
             value: Any = _tensor(entry.state, chunks)
         else:
@@ -116,6 +117,10 @@ def read_one_of_several(folder: Folder, name: str, notes: list[Note]) -> Any:
         raise UnfitError(
             f"{folder.path / name} is one rank's part of a distributed checkpoint; give its folder"
         )
+    rank_free = _RANK.sub(r"\1", name)
+    if rank_free != name and sum(_RANK.sub(r"\1", n) == rank_free for n in folder.names()) > 1:
+        message = f"{name} is one of several ranks' files, and may hold only that rank's part."
+        notes.append(Note("uncounted-weights", "", message))
     return read_folder(folder, notes) if _METADATA.fullmatch(name) else NotImplemented
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -26,7 +27,13 @@ _AFFINE = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor")
 def read_subclass(name: str, outline: Tensor, attributes: dict[str, Any]) -> Tensor | None:
     if not name.startswith("torchao.") or not tensors_in(attributes.values()):
         return None
-    return _weight(attributes, outline, name.endswith(_AFFINE))
+    # Tied weights are saved as two wrappers around the same data.
+    data = tensors_in(attributes.values())[0]
+    made: WeakValueDictionary[object, Tensor] = vars(data.untyped_storage()).setdefault(
+        "_vmapinfo_wrappers", WeakValueDictionary()
+    )
+    key = (data.storage_offset(), data.stride(), outline.shape)
+    return made.setdefault(key, _weight(attributes, outline, name.endswith(_AFFINE)))
 
 
 def _weight(parts: dict[str, Any], outline: Tensor, is_affine: bool) -> Tensor:
