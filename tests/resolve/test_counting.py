@@ -1,3 +1,5 @@
+import collections
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -6,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nets import Holder, mlp, team
 from oracles import codes, mlp_macs, snapshot
+from tensordict import TensorDict
 from torch import nn
 from torch.ao import quantization
 
 from vmapinfo import VmapinfoError, summarize
+from vmapinfo.resolve.attributes import search_attributes
 
 spans = st.builds(slice, st.integers(0, 5), st.integers(0, 6), st.integers(1, 3))
 views = st.tuples(spans, spans, st.sampled_from(["plain", "transposed", "expanded"]))
@@ -144,3 +148,66 @@ def test_summaries_from_several_threads():
         found = list(pool.map(lambda case: summarize(case[0], input_size=case[1]).macs, models))
     assert found == [macs for _, _, macs in models]
     assert snapshot(models) == before
+
+
+def test_storages_without_an_address_are_not_ties():
+    net = mlp(64, 64, 64)
+    net.append(nn.Linear(64, 64, bias=False))
+    net[3].weight = nn.Parameter(net[0].weight.detach())
+    for weight in net.parameters():
+        weight.untyped_storage().resize_(0)
+    summary = summarize(net, stats=True)
+    assert (summary.params, summary["3"].weights[0].tied_to) == (2 * 65 * 64, "0.weight")
+
+
+def test_two_storages_around_the_same_memory_are_a_tie():
+    array = torch.randn(10).numpy()
+    first, second = (nn.Parameter(torch.from_numpy(part)) for part in (array[:7], array[4:]))
+    assert summarize(Holder(first=first, second=second)).params == 10
+
+
+Step = collections.namedtuple("Step", "observation reward")
+ENTRIES = {
+    "tensors": lambda t: t,
+    "tuples": lambda t: (t, 1, [t.sum()]),
+    "named tuples": lambda t: Step(t, 0.5),
+    "dicts": lambda t: {"observation": t, "info": {"done": False}},
+    "namespaces": lambda t: types.SimpleNamespace(observation=t),
+    "tensordicts": lambda t: TensorDict({"observation": t}),
+    "results with a graph": lambda t: t.clone().requires_grad_() * 2,
+}
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("keep", [list, collections.deque, lambda x: dict(enumerate(x))])
+def test_kept_data_is_not_searched_entry_by_entry(entry, keep):
+    model = Holder(net=nn.Linear(6, 2), replay=keep(map(ENTRIES[entry], torch.zeros(2500, 6))))
+    assert search_attributes(model, [("replay", model.replay)], set()) == []
+    assert (summarize(model).params, summarize(model).notes) == (14, ())
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda layer: layer,
+        lambda layer: (0, {"deep": [layer]}),
+        lambda layer: types.SimpleNamespace(layer=layer),
+        lambda layer: lambda x: layer(x),
+        lambda layer: list(layer.requires_grad_(False).parameters()),
+        lambda layer: [weight.detach().requires_grad_() for weight in layer.parameters()],
+        lambda layer: TensorDict.from_module(layer),
+    ],
+)
+def test_weights_among_kept_data_are_found(hide):
+    replay = [(row, 0.5) for row in torch.zeros(9000, 6)]
+    replay[4321] = hide(nn.Linear(6, 2))
+    summary = summarize(model := Holder(replay=replay))
+    assert (summary.params, "unregistered" in codes(summary)) == (14, True)
+    (found,) = search_attributes(model, [("replay", replay)], set())
+    assert len(found.parts) <= 2000
+
+
+def test_data_that_refers_to_itself_is_looked_at_once():
+    grid = [[0.5] * 30_000] * 30_000
+    grid[0].append(grid)
+    assert summarize(Holder(net=nn.Linear(6, 2), grid=grid)).params == 14

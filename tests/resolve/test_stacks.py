@@ -21,7 +21,7 @@ def members():
 
 def test_a_loss_reads_by_role():
     summary = summarize(team_sac())
-    text = " ".join(str(summary).split())
+    text = " ".join(summary.table().split())
     for words in ("log_alpha", "actor_network", "2 critics × 3 agents", "(target)", "stale"):
         assert words in text
     assert summary["qvalue_network.1.module.agent_networks.2"].params == mlp_params(24, 8, 1)

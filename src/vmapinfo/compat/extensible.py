@@ -10,7 +10,7 @@ R = TypeVar("R")
 
 
 class Extensible(Generic[P, R]):
-    """Decorates a function. The first registered rule with a true answer replaces its answer."""
+    """Decorates a function. A registered rule answers for it, or passes with None or False."""
 
     def __init__(self, default: Callable[P, R]) -> None:
         self.default = default
@@ -22,6 +22,7 @@ class Extensible(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         for rule in self.rules:
-            if answer := rule(*args, **kwargs):
+            answer = rule(*args, **kwargs)
+            if answer is not None and answer is not False:
                 return answer
         return self.default(*args, **kwargs)

@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Container, Iterator
-from itertools import repeat
 from typing import Any
 
 from torch import Tensor, nn
 
+from vmapinfo.compat.containers import ATOMS
+
 CALL = "_call_impl"
 COMPILED_CALL = "_compiled_call_impl"
 MODULE_TABLES = frozenset(vars(nn.Module()))
-# Attributes that mirror weights kept elsewhere: an RNN's flat list, a loss's memo of its stores.
-MIRRORS = frozenset({"_flat_weights", "_flat_weight_refs", "_cache", "_param_maps"})
+# Attributes that mirror weights kept elsewhere, like an RNN's flat list. Integrations add more.
+MIRRORS = {"_flat_weights", "_flat_weight_refs"}
 
 
-def own_attributes(module: nn.Module) -> dict[str, Any]:
-    """A module's attributes without nn.Module's tables, which are most of them."""
-    state = module.__dict__.copy()
-    deque(map(state.pop, MODULE_TABLES, repeat(None)), 0)  # a loop that runs in C
-    return state
+def loose_attributes(module: nn.Module) -> list[tuple[str, Any]]:
+    """A module's attributes that could hold a tensor or a layer, without nn.Module's tables."""
+    return [
+        (name, value)
+        for name, value in module.__dict__.items()
+        if name not in MODULE_TABLES and type(value) not in ATOMS
+    ]
 
 
 def is_layer(value: object) -> bool:
     """A module other than TensorDictParams, which is a store."""
     return isinstance(value, nn.Module) and "_param_td" not in value.__dict__
+
+
+def is_registered_store(child: nn.Module | None) -> bool:
+    return child is not None and "_param_td" in child.__dict__
 
 
 def wrapped_child(module: nn.Module) -> str | None:

@@ -13,6 +13,8 @@ from pkgutil import iter_modules
 
 from torch import nn
 
+from vmapinfo.errors import UnfitError
+from vmapinfo.isolate.plain import PlainCopy
 from vmapinfo.resolve.models import as_module
 
 # TorchRL's names also serve look-alike models and saved files, where it is not imported.
@@ -23,7 +25,7 @@ _waiting = {found.name: found.name.replace("_", ".") for found in iter_modules(_
 def load_integrations() -> None:
     """Plugs in the integrations of the libraries that have been imported since the last call."""
     for name, library in list(_waiting.items()):
-        if name in sys.modules or library in sys.modules or name in _ALWAYS:
+        if sys.modules.get(name) or sys.modules.get(library) or name in _ALWAYS:
             import_module(f"{__name__}.{name}")
             _waiting.pop(name, None)
 
@@ -43,6 +45,17 @@ def require_model(model: object) -> nn.Module:
     elif isinstance(model, str) or hasattr(model, "__fspath__"):
         hint = " For a saved file, use summarize_checkpoint(file)."
     raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}.{hint}")
+
+
+def require_whole(model: object) -> nn.Module:
+    """Like ``require_model``, for jobs that need the values of all its weights."""
+    module = require_model(model)
+    if PlainCopy(module).is_sharded:
+        raise UnfitError(
+            "the model is sharded, so this rank has only a part of its weights. Load its full "
+            "state dict into an unsharded model, and pass that."
+        )
+    return module
 
 
 def _has_module(entries: dict[object, object]) -> bool:

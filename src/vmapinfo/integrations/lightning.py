@@ -5,7 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from vmapinfo.compat.containers import map_tensors
+from vmapinfo.compat.modules import MIRRORS
 from vmapinfo.resolve.models import example_inputs
+
+MIRRORS.add("_hparams_initial")  # save_hyperparameters keeps a deep copy of the arguments there
 
 
 @example_inputs.register

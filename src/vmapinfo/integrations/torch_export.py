@@ -14,9 +14,9 @@ from vmapinfo.resolve.models import converted, example_inputs
 
 
 @converted.register
-def _unflatten(program: object) -> list[nn.Module]:
+def _unflatten(program: object) -> nn.Module | None:
     if not isinstance(program, torch.export.ExportedProgram):
-        return []
+        return None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model = torch.export.unflatten(program)
@@ -27,7 +27,7 @@ def _unflatten(program: object) -> list[nn.Module]:
     }
     for prefix, module in registered_modules(model):
         vars(module)["_exported_from"] = classes.get(prefix[:-1].partition("@")[0], "Module")
-    return [model]
+    return model
 
 
 @type_name.register

@@ -1,12 +1,13 @@
-"""A plain copy of a model whose weights are elsewhere: on other ranks, or offloaded.
+"""A plain copy of a model whose weights are on other ranks, offloaded or quantized.
 
-Such a model fetches its weights as it runs, which blocks on the other ranks and changes its state.
-The copy has ordinary tensors in their place and none of that machinery, so it reads like any model.
+Such a model fetches or repacks its weights as it runs, which changes its state and may block on
+the other ranks. The copy has none of that machinery, so it reads like any model.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -31,9 +32,9 @@ RULES: list[Rule] = []
 
 
 @Extensible
-def plain_tensor(tensor: Tensor, plain: PlainCopy) -> list[Tensor]:
-    """The one tensor that takes this one's place; empty where it stays."""
-    return []
+def plain_tensor(tensor: Tensor, plain: PlainCopy) -> Tensor:
+    """What stands for a tensor in the copy."""
+    return tensor
 
 
 class PlainCopy:
@@ -43,32 +44,45 @@ class PlainCopy:
         self.model = model
         self.notes: list[Note] = []
         self.stand_ins: dict[int, Tensor] = {}  # by the id of the tensor that each replaces
-        self.whole_bytes = self.local_bytes = 0  # of the sharded weights
+        self.files: dict[str, Any] = {}  # that offloaded weights are mapped from
+        self._whole_bytes = self._local_bytes = 0  # of the sharded weights
         modules = registered_modules(model) if RULES else ()
         self._is_copy = any(rule.applies(module) for _, module in modules for rule in RULES)
         if not self._is_copy:
             return
-        self.model = Copier(self.stand_in).copy(model)
+        self._copier = Copier(self.stand_in)
+        self.model = self._copier.copy(model)
         for _, module in list(registered_modules(self.model)):
             for rule in RULES:
                 if rule.applies(module):
                     rule.undo(module, self)
-        if self.whole_bytes:
+        if self.is_sharded:
             message = (
-                f"this rank holds {self.local_bytes:,} of the {self.whole_bytes:,} bytes of the "
+                f"this rank holds {self._local_bytes:,} of the {self._whole_bytes:,} bytes of the "
                 "sharded weights. The figures are the whole model's; those weights' values are "
                 "not read."
             )
             self.notes.append(Note("sharded", "", message))
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._whole_bytes > 0
+
+    def copy_of(self, module: nn.Module) -> nn.Module:
+        return self._copier.copy(module)
+
+    def add_shard(self, whole_bytes: int, local_bytes: int) -> None:
+        self._whole_bytes += whole_bytes
+        self._local_bytes += local_bytes
 
     def translate(self, value: T) -> T:
         """An optimizer or an input, with the copy's tensors in place of the model's."""
         return Copier(self.stand_in).copy(value) if self._is_copy else value
 
     def stand_in(self, tensor: Tensor) -> Tensor:
-        if id(tensor) not in self.stand_ins and (found := plain_tensor(tensor, self)):
-            self.stand_ins[id(tensor)] = found[0]
-        return self.stand_ins.get(id(tensor), tensor)
+        if id(tensor) not in self.stand_ins:
+            self.stand_ins[id(tensor)] = plain_tensor(tensor, self)
+        return self.stand_ins[id(tensor)]
 
 
 def like(tensor: Tensor, data: Tensor) -> Tensor:
@@ -82,11 +96,42 @@ def without_values(shape: Any, dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def hooks_from(package: str, module: nn.Module) -> list[tuple[dict[int, Any], int]]:
-    """The forward hooks that a package has put on a module, each as its table and key."""
+def hooks_from(packages: tuple[str, ...], module: nn.Module) -> list[tuple[dict[int, Any], int]]:
+    """The forward hooks that these packages have put on a module, each as its table and key."""
     return [
         (table, key)
         for table in (module._forward_pre_hooks, module._forward_hooks)
         for key, hook in table.items()
-        if str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(package)
+        if str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(packages)
     ]
+
+
+def replace_forward(layer: nn.Module, forwards: Mapping[Any, Callable[..., Any]]) -> None:
+    """Gives a layer the forward that is listed for its class, unless it has overridden that."""
+    for kind, forward in forwards.items():
+        if type(layer).forward is kind.forward:
+            # A forward that accelerate has wrapped is called under this name.
+            name = "_old_forward" if "_old_forward" in vars(layer) else "forward"
+            vars(layer)[name] = partial(forward, layer)
+
+
+def quantized_linear(x: Tensor, decode: Callable[[], Tensor], bias: Tensor | None) -> Tensor:
+    """A linear layer with a frozen weight that is decoded for each use, and never kept."""
+    product: Tensor = _DecodedProduct.apply(x, decode)  # type: ignore[no-untyped-call]
+    return product if bias is None else product + bias.to(x.dtype)
+
+
+class _DecodedProduct(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, decode: Callable[[], Tensor]) -> Tensor:
+        return x @ decode().to(x.dtype).T
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.decode = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ ctx.decode().to(gradient.dtype), None

@@ -22,9 +22,6 @@ from vmapinfo.resolve.walk import MAX_MODULES, Walk, too_many_modules
 def resolve(model: nn.Module, verdicts: Verdicts | None = None) -> Resolved:
     """The model's tree, as if each stack were a ModuleList, with every weight counted once."""
     registered = registered_parameters(model)
-    if isinstance(verdicts, list):
-        used = set(map(id, verdicts))
-        verdicts = {g.path: False for g in resolve(model).guesses if used & set(map(id, g.own))}
     verdicts = verdicts or {}
     listed = len(registered)
     walk, nodes = _lay_out(model, verdicts)

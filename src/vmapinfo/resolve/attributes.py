@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from vmapinfo.compat.closures import CLOSURES, captured, used_globals
-from vmapinfo.compat.containers import ATOMS, contents
-from vmapinfo.compat.modules import MIRRORS, is_layer, own_attributes, wrapped_child
+from vmapinfo.compat.containers import ATOMS
+from vmapinfo.compat.modules import MIRRORS, is_layer, wrapped_child
 from vmapinfo.compat.tensordicts import is_tensordict
+from vmapinfo.resolve.bulk import MAX_NESTING, entries_of
 
-_MAX_NESTING = 12
 _LONG = 16
 
 
@@ -39,17 +39,17 @@ class Attribute(NamedTuple):
         return {".".join(part.names[start:]): part.value for part in self.walk() if not part.parts}
 
 
-def plain_attributes(module: nn.Module, searched: set[int]) -> list[Attribute]:
-    """``searched`` remembers long lists of layers, which every layer in them may point back to."""
-    if isinstance(module, torch.jit.ScriptModule) or wrapped_child(module):
+def search_attributes(
+    module: nn.Module, entries: list[tuple[str, Any]], searched: set[int]
+) -> list[Attribute]:
+    """What some of a module's loose attributes hold.
+
+    ``searched`` remembers long lists of layers, which every layer in them may point back to.
+    """
+    if isinstance(module, ScriptModule) or wrapped_child(module):
         return []
-    state = own_attributes(module)
-    entries = [
-        (name, value)
-        for name, value in state.items()
-        if type(value) not in ATOMS and name not in MIRRORS and id(value) not in searched
-    ]
-    found = _search(entries, (), {id(module)}) if entries else []
+    entries = [(n, v) for n, v in entries if n not in MIRRORS and id(v) not in searched]
+    found = _search(entries, (), {id(module)})
     for item in found:
         if len(item.parts) > _LONG and all(is_layer(part.value) for part in item.parts):
             searched.add(id(item.value))
@@ -67,11 +67,11 @@ def _search(
         here = (*names, str(key))
         if isinstance(value, (nn.Module, Tensor)) or is_tensordict(value):
             found.append(Attribute(here, value))
-        elif id(value) not in seen and len(here) < _MAX_NESTING:
+        elif id(value) not in seen and len(here) < MAX_NESTING:
             seen.add(id(value))
             if isinstance(value, CLOSURES):
                 found += _search(_carried(value), names, seen)
-            elif parts := _search(contents(value) or (), here, seen):
+            elif parts := _search(entries_of(value), here, seen):
                 found.append(Attribute(here, value, tuple(parts)))
     return found
 

@@ -58,7 +58,7 @@ def is_tensordict_module(module: nn.Module) -> bool:
 
 
 @Extensible
-def has_varying_keys(module: nn.Module) -> bool:
+def has_varying_keys(module: nn.Module, /) -> bool:
     """Whether its keys depend on its options and on the data, as a loss's do."""
     return False
 

@@ -24,7 +24,7 @@ class Encoding(NamedTuple):
 
 
 @Extensible
-def encoding_of(tensor: Tensor, layer: nn.Module | None) -> Encoding | None:
+def encoding_of(tensor: Tensor, layer: nn.Module | None, /) -> Encoding | None:
     """Asked about tensor subclasses and packed dtypes. ``layer`` is the module that holds one."""
     if tensor.dtype is FLOAT4_PAIRS:
         *rows, pairs = tensor.shape or (1,)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -20,8 +20,8 @@ class Guess(NamedTuple):
 
     path: str
     layer: nn.Module
-    own: list[Tensor]
-    stored: list[Tensor]
+    own: Sequence[Tensor]
+    stored: Sequence[Tensor]
     is_template: bool
 
     def verdict(

@@ -28,6 +28,7 @@ class _Extent(NamedTuple):
 
 
 def count(slots: list[Slot]) -> None:
+    """Fills in what each slot counts for, and what it is tied to."""
     spaces: dict[object, list[_Extent]] = defaultdict(list)
     opaque: dict[int, Slot] = {}
     for order, slot in enumerate(slots):
@@ -43,21 +44,24 @@ def count(slots: list[Slot]) -> None:
             space, address = _memory_of(tensor)
             spaces[space].append(_extent(slot, address, order))
     for extents in spaces.values():
-        extents.sort()
-        cluster: list[_Extent] = []
-        end = -1
-        for extent in extents:
-            if cluster and extent.start >= end:
-                _count_cluster(cluster)
-                cluster = []
-            cluster.append(extent)
-            end = max(end, extent.end)
-        _count_cluster(cluster)
+        for cluster in _overlapping(extents):
+            _count_cluster(cluster)
     for slot in slots:
         if slot.encoding and slot.count:
             counted, whole = slot.count, slot.tensor.numel()
             slot.count = prod(slot.encoding.shape) * counted // whole
             slot.nbytes = slot.encoding.nbytes * counted // whole
+
+
+def _overlapping(extents: list[_Extent]) -> list[list[_Extent]]:
+    clusters: list[list[_Extent]] = []
+    end = 0
+    for extent in sorted(extents):
+        if not clusters or extent.start >= end:
+            clusters.append([])
+        clusters[-1].append(extent)
+        end = max(end, extent.end)
+    return clusters
 
 
 def _memory_of(tensor: Tensor) -> tuple[object, int]:
@@ -73,10 +77,10 @@ def _memory_of(tensor: Tensor) -> tuple[object, int]:
 
 def _stored_copies(slot: Slot, dense: bool) -> tuple[int, ...]:
     strides = iter(slot.tensor.stride() if dense else [1] * len(slot.axes))
-    return tuple(
-        stack.size if present and next(strides) else 1
-        for stack, present in zip(slot.node.stacks, slot.axes, strict=True)
-    )
+    stored = []
+    for stack, present in zip(slot.node.stacks, slot.axes, strict=True):
+        stored.append(stack.size if present and next(strides) else 1)
+    return tuple(stored)
 
 
 def _count_opaque(slot: Slot, seen: dict[int, Slot]) -> None:
@@ -142,8 +146,11 @@ def _precedence(extent: _Extent) -> tuple[object, ...]:
 
 
 def _count_cluster(cluster: list[_Extent]) -> None:
-    if len(cluster) > 1:
-        cluster.sort(key=_precedence)
+    if len(cluster) == 1 and (alone := cluster[0]).solid:
+        alone.slot.nbytes = alone.end - alone.start
+        alone.slot.count = alone.slot.nbytes // alone.slot.tensor.element_size()
+        return
+    cluster.sort(key=_precedence)
     first, *others = cluster
     elements = _distinct(first)
     if elements is None or not all(_covers(first, other) for other in others):

@@ -58,13 +58,13 @@ def _holds_tensordict_modules(module: nn.Module) -> bool:
 
 
 @Extensible
-def converted(model: object) -> list[nn.Module]:
-    """The one module that stands for a library's own form of model; empty for anything else."""
-    return []
+def converted(model: object, /) -> nn.Module | None:
+    """The module that stands for a library's own form of model."""
+    return None
 
 
 @Extensible
-def example_inputs(model: object) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+def example_inputs(model: object, /) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     """The positional and keyword arguments that a model carries as an example for its forward."""
     return None
 
@@ -80,4 +80,4 @@ def as_module(model: object, depth: int = 0) -> nn.Module | None:
                 return None
             modules[key] = module
         return Models(modules, "dict" if is_dict else "list") if modules else None
-    return next(iter(converted(model)), None)
+    return converted(model)

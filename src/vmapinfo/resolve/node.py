@@ -13,6 +13,7 @@ from vmapinfo.compat.tensors import is_dense, is_lazy
 from vmapinfo.layer import Note, Role, Shape, Stack, join_path
 from vmapinfo.resolve.encodings import Encoding, dtype_name
 from vmapinfo.resolve.guesses import Guess, Verdicts
+from vmapinfo.resolve.template import ModuleTensor
 
 
 def is_trained_kind(tensor: Tensor) -> bool:
@@ -37,6 +38,7 @@ class Binding:
     store_name: str = ""
     replaced: list[object] = field(default_factory=list)
     owner_tags: tuple[str, ...] = ()
+    located: dict[str, ModuleTensor] = field(default_factory=dict)  # spares a second search
     guess: bool | None = None  # whether the template is one; None where that is certain
 
 
@@ -96,19 +98,25 @@ class Slot:
     def dtype(self) -> str:
         return self.encoding.dtype if self.encoding else dtype_name(self.tensor.dtype)
 
-    def values(self) -> Tensor | None:
-        """All members' values as a plain tensor, or None where there are none to read."""
+    @property
+    def has_values(self) -> bool:
         tensor = self.tensor
         if is_lazy(tensor) or tensor.is_meta:
-            return None
+            return False
         if self.encoding:
-            return self.encoding.decode() if self.encoding.decode else None
-        if is_dense(tensor):
-            is_freed = tensor.numel() and not tensor.untyped_storage().nbytes()
-            return None if is_freed else tensor.detach()
-        if tensor.is_quantized:
-            return tensor.dequantize()
-        return None if tensor.layout is torch.strided else tensor.detach().to_dense()
+            return self.encoding.decode is not None
+        if is_dense(tensor):  # its storage may have been freed
+            return bool(tensor.untyped_storage().nbytes()) or not tensor.numel()
+        return tensor.is_quantized or tensor.layout is not torch.strided
+
+    def values(self) -> Tensor | None:
+        """All members' values as a plain tensor, or None where there are none to read."""
+        if not self.has_values:
+            return None
+        if self.encoding and self.encoding.decode:
+            return self.encoding.decode().detach()
+        tensor = self.tensor.detach()
+        return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
     @property
     def trainable(self) -> bool:
@@ -175,12 +183,6 @@ class Resolved:
         """The verdicts so far, with those of a run that read these tensors and ran these layers."""
         found = {guess.path: guess.verdict(has_read, has_run) for guess in self.guesses}
         return {**self.verdicts, **{path: v for path, v in found.items() if v is not None}}
-
-    in_use = ()
-
-    @property
-    def presumed_unused(self) -> list[Tensor]:
-        return [t for guess in self.guesses if guess.is_template for t in guess.own]
 
     def is_refuted_by(self, verdicts: Verdicts) -> bool:
         return any(verdicts.get(g.path, g.is_template) != g.is_template for g in self.guesses)

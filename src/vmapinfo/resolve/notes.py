@@ -30,20 +30,29 @@ def counting_notes(
     template_weights: list[tuple[Node, Tensor]],
 ) -> list[Note]:
     """``registered`` is what ``parameters()`` lists, by id."""
+    # Most notes are about these, of which most models have none.
+    unusual = [slot for slot in slots if not _is_ordinary(slot, registered)]
     reasons = [
-        *lazy_notes(slots),
-        *_missed_by_parameters(slots, registered),
+        *lazy_notes(unusual),
+        *_missed_by_parameters(unusual, registered),
         *_templates(template_weights, registered),
         *tie_notes(nodes),
-        *_registered_non_params(slots, registered),
-        *_packed(slots),
+        *_registered_non_params(unusual, registered),
+        *_packed(unusual),
     ]
     ours = sum(slot.count for slot in slots if slot.role == "param")
     theirs = sum(tensor.numel() for tensor in registered.values() if not is_lazy(tensor))
     if ours != theirs and not reasons:
         message = f"parameters() lists {theirs:,} elements; {ours:,} are stored and computed with."
         reasons.append(Note("count-differs", "", message))
-    return [*reasons, *_unknown_classes(slots), *_raw_stores(nodes), *_frozen_scripts(nodes)]
+    return [*reasons, *_unknown_classes(unusual), *_raw_stores(nodes), *_frozen_scripts(nodes)]
+
+
+def _is_ordinary(slot: Slot, registered: dict[int, Tensor]) -> bool:
+    tensor = slot.tensor
+    is_plain = type(tensor) in (nn.Parameter, Tensor) and tensor.layout is torch.strided
+    is_listed = slot.role == "buffer" or (slot.role == "param" and id(tensor) in registered)
+    return is_plain and is_listed and not slot.encoding
 
 
 def _by_node(slots: Iterator[Slot]) -> dict[Node, list[Slot]]:
@@ -139,7 +148,9 @@ def tie_notes(nodes: list[Node]) -> Iterator[Note]:
                 first = node.first.path or "the model itself"
                 yield Note("tied", node.path, f"the same module as {first}, and counted there.")
             continue
-        if not (weights := [slot for slot in node.slots if slot.role != "buffer"]):
+        if not node.slots or not (
+            weights := [slot for slot in node.slots if slot.role != "buffer"]
+        ):
             continue
         if tied := [f"{s.name} with {s.tied_to.path}" for s in weights if s.tied_to]:
             yield Note("tied", node.path, f"shares {' and '.join(tied)}; counted once, there.")
@@ -149,7 +160,10 @@ def tie_notes(nodes: list[Node]) -> Iterator[Note]:
 
 
 def _repeats_elements(slot: Slot) -> bool:
-    if not slot.count or slot.tensor.layout is not torch.strided:
+    tensor = slot.tensor
+    if not slot.count or (slot.count == tensor.numel() and all(slot.axes)):
+        return False
+    if tensor.layout is not torch.strided:
         return False
     copies = prod(stack.size for stack in slot.node.stacks)
     return slot.count < copies * prod(slot.shape or ())

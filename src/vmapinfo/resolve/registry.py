@@ -19,7 +19,7 @@ from vmapinfo.resolve.template import batch_size_of, fit, flatten_weights
 Resolver = Callable[[Any, list[Attribute]], list[Binding]]
 UserResolver = TypeVar("UserResolver", bound=Callable[[Any], Any])
 
-_RESOLVERS: dict[type, Resolver] = {nn.Module: find_bindings}
+_RESOLVERS: dict[type, Resolver] = {}
 
 
 def register_resolver(cls: type[nn.Module]) -> Callable[[UserResolver], UserResolver]:
@@ -42,9 +42,16 @@ def register_resolver(cls: type[nn.Module]) -> Callable[[UserResolver], UserReso
     return register
 
 
+def _resolver_of(kind: type) -> Resolver:
+    for cls in kind.__mro__:
+        if cls in _RESOLVERS:
+            return _RESOLVERS[cls]
+    return find_bindings
+
+
 def has_resolver(module: nn.Module) -> bool:
     """Whether a resolver other than the structural one serves this module."""
-    return len(_RESOLVERS.keys() & type(module).__mro__) > 1
+    return _resolver_of(type(module)) is not find_bindings
 
 
 @Extensible
@@ -53,8 +60,7 @@ def name_members(owner: nn.Module, bindings: list[Binding]) -> None:
 
 
 def bindings_of(module: nn.Module, attributes: list[Attribute]) -> list[Binding]:
-    resolver = next(_RESOLVERS[cls] for cls in type(module).__mro__ if cls in _RESOLVERS)
-    bindings = resolver(module, attributes)
+    bindings = _resolver_of(type(module))(module, attributes)
     if bindings:
         name_members(module, bindings)
     return bindings

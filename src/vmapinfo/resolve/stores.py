@@ -9,7 +9,7 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from vmapinfo.compat.modules import is_layer, registered_modules
+from vmapinfo.compat.modules import is_layer, is_registered_store, registered_modules
 from vmapinfo.compat.tensordicts import is_tensordict
 from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.layer import Shape
@@ -83,7 +83,7 @@ class Store:
             return dict(zip(keys, self.tensors.values(), strict=True)) if same_length else None
         named = {}
         for name, tensor in self.tensors.items():
-            if find_tensor(candidate.module, name):
+            if name in candidate.tensors or find_tensor(candidate.module, name):
                 named[name] = tensor
             elif key := candidate.keys_by_spelling.get(_SEPARATORS.sub("", name)):
                 named[key] = tensor
@@ -99,7 +99,7 @@ def stores_of(module: nn.Module, attributes: list[Attribute]) -> list[Store]:
             tensors = {own.name: own.tensor for own in own_tensors(child)}
             by_name = isinstance(child, nn.ParameterDict)
             found.append(Store(name, child, tensors, "name" if by_name else "order"))
-        elif child is not None and not is_layer(child):
+        elif is_registered_store(child):
             found.append(Store(name, child, flatten_weights(child), "name", batch_size_of(child)))
     for item in (part for top in attributes for part in top.walk()):
         name, value = "_".join(item.names), item.value

@@ -17,7 +17,7 @@ from vmapinfo.resolve.evidence import is_known_to_swap, swaps_weights
 from vmapinfo.resolve.node import Binding
 from vmapinfo.resolve.rules import is_pair, says_target, stack_name, stacks_for
 from vmapinfo.resolve.stores import Candidate, Store, candidates_of, stores_of
-from vmapinfo.resolve.template import ModuleTensor, find_tensor, left_out, stack_dims
+from vmapinfo.resolve.template import ModuleTensor, left_out, locate, stack_dims
 
 
 @dataclass(eq=False)
@@ -37,7 +37,9 @@ def find_bindings(owner: nn.Module, attributes: list[Attribute]) -> list[Binding
     if not stores:
         return []
     candidates = candidates_of(owner, attributes)
-    swaps = functools.cache(lambda: swaps_weights(owner))
+    if not candidates:
+        return []
+    swaps = functools.partial(swaps_weights, owner)
     bindings: list[Binding] = []
     rejected: list[Binding] = []
     unmatched = []
@@ -66,14 +68,12 @@ def _match(store: Store, candidate: Candidate, swaps: Callable[[], bool]) -> _Ma
     weights = store.named_for(candidate)
     if weights is None or not (weights or is_pair(store.name, candidate.name)):
         return None
-    template = candidate.module
+    located = locate(candidate.module, weights, candidate.tensors)
     try:
-        stack_shape = stack_dims(template, weights, store.batch_size)
+        stack_shape = stack_dims(located, weights, store.batch_size)
     except UnfitError:
         return None
-    filled = [
-        (own, tensor) for key, tensor in weights.items() if (own := find_tensor(template, key))
-    ]
+    filled = list(zip(located.values(), weights.values(), strict=True))
     emptied = any(_is_emptied(own, tensor) for own, tensor in filled)
     taken = {id(own.tensor) for own, _ in filled}
     missing = [
@@ -162,12 +162,15 @@ def _bind(matches: list[_Match], earlier: list[Binding]) -> Binding:
         stacks,
         store.name,
         replaced,
+        located=best.candidate.tensors,
         guess=best.guess,
     )
 
 
 def _add_buffers(binding: Binding, unmatched: list[Store]) -> None:
     """stack_module_state returns buffers apart from parameters."""
+    if not unmatched:
+        return
     candidate = Candidate(binding.name, binding.template, False)
     for store in list(unmatched):
         if says_target(store.name) != says_target(binding.store_name):
@@ -175,7 +178,8 @@ def _add_buffers(binding: Binding, unmatched: list[Store]) -> None:
         extra = store.named_for(candidate, "buffer")
         if extra and extra.keys() <= left_out(binding.template, binding.weights).keys():
             try:
-                fits = stack_dims(binding.template, extra, store.batch_size) == binding.stack_shape
+                located = locate(binding.template, extra)
+                fits = stack_dims(located, extra, store.batch_size) == binding.stack_shape
             except UnfitError:
                 continue
             if fits:

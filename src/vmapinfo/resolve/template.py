@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from vmapinfo.compat.modules import is_layer, own_attributes, registered_modules
+from vmapinfo.compat.modules import (
+    is_layer,
+    is_registered_store,
+    loose_attributes,
+    registered_modules,
+)
 from vmapinfo.compat.tensordicts import is_tensordict, tensordict_leaves
 from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.errors import UnfitError
@@ -26,21 +31,22 @@ class ModuleTensor(NamedTuple):
     kind: Kind
 
 
-def own_tensors(module: nn.Module) -> Iterator[ModuleTensor]:
+def own_tensors(module: nn.Module) -> list[ModuleTensor]:
+    found = []
     for name, parameter in module._parameters.items():
         if parameter is not None:
-            yield ModuleTensor(module, name, parameter, "param")
+            found.append(ModuleTensor(module, name, parameter, "param"))
     for name, buffer in module._buffers.items():
         if buffer is not None:
-            yield ModuleTensor(module, name, buffer, "buffer")
+            found.append(ModuleTensor(module, name, buffer, "buffer"))
+    return found
 
 
 def attribute_tensors(module: nn.Module) -> list[ModuleTensor]:
-    attributes = own_attributes(module).items()
     return [
-        ModuleTensor(module, name, t, "attribute")
-        for name, t in attributes
-        if isinstance(t, Tensor)
+        ModuleTensor(module, name, value, "attribute")
+        for name, value in loose_attributes(module)
+        if isinstance(value, Tensor)
     ]
 
 
@@ -52,14 +58,14 @@ def template_tensors(template: nn.Module) -> dict[str, ModuleTensor]:
         if inner_stack is not None and not prefix.startswith(inner_stack):
             inner_stack = None
         # Below a module with a store of its own, emptied layers get their weights from that store.
-        if inner_stack is None and any(map(is_tensordict, module._modules.values())):
+        if inner_stack is None and any(map(is_registered_store, module._modules.values())):
             inner_stack = prefix
-        own = list(own_tensors(module))
+        own = own_tensors(module)
         if inner_stack is None and not (own and own[0].kind == "param"):
             own += [entry for entry in attribute_tensors(module) if entry.tensor.is_meta]
             # Weight norm and pruning compute "weight" from the stored "weight_v" or "weight_orig".
-            computed = {p.name.rpartition("_")[0] for p in own if p.name.endswith(("_v", "_orig"))}
-            own = [entry for entry in own if entry.name not in computed]
+            for source in [entry.name for entry in own if entry.name.endswith(("_v", "_orig"))]:
+                own = [entry for entry in own if entry.name != source.rpartition("_")[0]]
         for entry in own:
             found[prefix + entry.name] = entry
     return found
@@ -113,15 +119,27 @@ def batch_size_of(store: Any) -> Shape:
     return tuple(store.batch_size) if is_tensordict(store) else ()
 
 
-def stack_dims(template: nn.Module, weights: Mapping[str, Tensor], batch_size: Shape) -> Shape:
+def locate(
+    template: nn.Module, keys: Iterable[str], known: Mapping[str, ModuleTensor] | None = None
+) -> dict[str, ModuleTensor]:
+    """The template's own tensor for each key. ``known`` spares looking for those in it."""
+    found = {}
+    for key in keys:
+        if (entry := (known and known.get(key)) or find_tensor(template, key)) is None:
+            names = ", ".join(list(template_tensors(template))[:6]) or "none"
+            raise UnfitError(f"{key!r} is not a weight of the template, whose weights are: {names}")
+        found[key] = entry
+    return found
+
+
+def stack_dims(
+    located: Mapping[str, ModuleTensor], weights: Mapping[str, Tensor], batch_size: Shape
+) -> Shape:
     """The dimensions that all weights have in front of the template's shapes."""
     stack_shape: Shape | None = None
     first = ""
     for key, stacked in weights.items():
-        entry = find_tensor(template, key)
-        if entry is None:
-            known = ", ".join(list(template_tensors(template))[:6]) or "none"
-            raise UnfitError(f"{key!r} is not a weight of the template, whose weights are: {known}")
+        entry = located[key]
         if is_lazy(stacked) or _has_no_shape(entry.tensor):
             continue
         shape, own = tuple(stacked.shape), tuple(entry.tensor.shape)
@@ -153,7 +171,7 @@ def left_out(template: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Mo
 
 def fit(template: nn.Module, weights: Mapping[str, Tensor], batch_size: Shape = ()) -> Shape:
     """The stack dimensions of weights that must fill all of the template's parameters."""
-    stack_shape = stack_dims(template, weights, batch_size)
+    stack_shape = stack_dims(locate(template, weights), weights, batch_size)
     for key, entry in left_out(template, weights).items():
         if entry.kind != "buffer":
             raise UnfitError(f"the template's weight {key!r} is missing")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from vmapinfo.compat.modules import is_layer, packed_weights, registered_modules
+from vmapinfo.compat.modules import is_layer, loose_attributes, packed_weights, registered_modules
 from vmapinfo.compat.tensordicts import is_tensordict, tensordict_leaves
 from vmapinfo.layer import UNREGISTERED
-from vmapinfo.resolve.attributes import Attribute, plain_attributes
+from vmapinfo.resolve.attributes import Attribute, search_attributes
 from vmapinfo.resolve.node import Node, is_trained_kind
 from vmapinfo.resolve.template import ModuleTensor, own_tensors
 from vmapinfo.resolve.walk import Walk
@@ -65,7 +65,7 @@ class _Finder:
                 if id(part) in seen:
                     continue
                 seen.add(id(part))
-                attributes = plain_attributes(part, searched)
+                attributes = search_attributes(part, loose_attributes(part), searched)
                 loose = [item.value for top in attributes for item in top.walk() if not item.parts]
                 if (
                     any(self._is_unseen(own.tensor) for own in own_tensors(part))
@@ -106,7 +106,7 @@ class _Finder:
             return
         for part in item.parts:
             weightless = is_layer(part.value) and not any(
-                next(own_tensors(module), None) for _, module in registered_modules(part.value)
+                own_tensors(module) for _, module in registered_modules(part.value)
             )
             if self.is_new(part) or weightless or id(part.value) in self.walk.visited:
                 self.add(node, part)

@@ -7,15 +7,15 @@ from collections.abc import Collection
 
 from torch import Tensor, nn
 
-from vmapinfo.compat.modules import is_layer, packed_weights
+from vmapinfo.compat.modules import is_layer, loose_attributes, packed_weights
 from vmapinfo.compat.tensordicts import tensordict_leaves
 from vmapinfo.errors import UnfitError
 from vmapinfo.layer import ALL_MEMBERS, RAW_WEIGHTS, Role, Stack, join_path
-from vmapinfo.resolve.attributes import Attribute, plain_attributes
+from vmapinfo.resolve.attributes import Attribute, search_attributes
 from vmapinfo.resolve.guesses import Guess, Verdicts
 from vmapinfo.resolve.node import Binding, Node, Scope, Slot, StoredTensor, is_trained_kind
 from vmapinfo.resolve.registry import bindings_of, has_resolver
-from vmapinfo.resolve.template import ModuleTensor, attribute_tensors, find_tensor, own_tensors
+from vmapinfo.resolve.template import ModuleTensor, locate, own_tensors
 
 MAX_DEPTH = 100
 MAX_MODULES = 200_000
@@ -77,20 +77,18 @@ class Walk:
             return
         for own in own_tensors(module):
             self.add_slot(node, own)
-        if node.scope:
-            for own in attribute_tensors(module):
-                self.add_slot(node, own)
+        loose = loose_attributes(module)
+        if node.scope and loose:
+            loose = [entry for entry in loose if not self._add_emptied(node, module, *entry)]
         if packed := packed_weights(module):
             axes = (False,) * len(node.stacks)
             node.slots += [Slot(node, n, t, "param", axes, packed=True) for n, t in packed.items()]
             return
-        attributes = plain_attributes(module, self.searched)
-        bindings = (
-            bindings_of(module, attributes)
-            if attributes or module._modules or has_resolver(module)
-            else []
-        )
-        bindings = [b for b in bindings if b.guess is None or self._accepts(node, b, b.guess)]
+        attributes = search_attributes(module, loose, self.searched) if loose else []
+        bindings = []
+        if attributes or module._modules or has_resolver(module):
+            found = bindings_of(module, attributes)
+            bindings = [b for b in found if b.guess is None or self._accepts(node, b, b.guess)]
         if bindings:
             self._add_children_and_stacks(node, module, bindings)
         else:
@@ -99,6 +97,13 @@ class Walk:
                     self._add_child(node, name, child)
         if attributes:
             self.unexplored.append((node, attributes))
+
+    def _add_emptied(self, node: Node, module: nn.Module, name: str, value: object) -> bool:
+        """Adds the stored weight that an emptied template's attribute stands for, if it is one."""
+        count = len(node.slots)
+        if isinstance(value, Tensor):
+            self.add_slot(node, ModuleTensor(module, name, value, "attribute"))
+        return len(node.slots) > count
 
     def is_omitted(self, parent: Node, name: str) -> bool:
         return bool(self.omitted) and join_path(parent.path, name) in self.omitted
@@ -123,7 +128,7 @@ class Walk:
         tensor, kind, scope = own.tensor, own.kind, node.scope
         stored = scope and scope.lookup(tensor, (id(own.holder), own.name))
         role: Role
-        if self.is_omitted(node, own.name):
+        if self.omitted and self.is_omitted(node, own.name):
             self.seen_tensors.add(id(tensor))
         elif stored:
             role = "param" if kind == "param" or is_trained_kind(stored.tensor) else "buffer"
@@ -208,13 +213,13 @@ class Walk:
         own_axes = _axes(binding.stacks)
         leftovers = {}
         changes_something = bool(binding.stacks)
-        for key, tensor in binding.weights.items():
-            own = find_tensor(binding.template, key)
-            assert own is not None
-            found = (outer and outer.lookup(tensor)) or StoredTensor(
-                tensor, (False,) * len(top.stacks), key
-            )
-            stored = StoredTensor(found.tensor, found.axes + own_axes, found.key)
+        axes = (False,) * len(top.stacks) + own_axes
+        for key, own in locate(binding.template, binding.weights, binding.located).items():
+            tensor = binding.weights[key]
+            if found := outer and outer.lookup(tensor):
+                stored = StoredTensor(found.tensor, found.axes + own_axes, found.key)
+            else:
+                stored = StoredTensor(tensor, axes, key)
             # A layer that the template uses twice is stored twice, and runs with the first entry.
             taken = scope.by_name.setdefault((id(own.holder), own.name), stored)
             if taken.tensor is not stored.tensor:

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from vmapinfo.compat.modules import MIRRORS
 from vmapinfo.compat.tensordicts import is_instance, tensordict_resets
 from vmapinfo.layer import CENTRALIZED, DECENTRALIZED, Shape
 from vmapinfo.resolve import describe, rules
@@ -20,6 +21,7 @@ from vmapinfo.resolve.node import Binding
 from vmapinfo.resolve.registry import name_members
 
 AGENT_NETWORKS = "agent_networks"
+MIRRORS.update(("_cache", "_param_maps"))  # a loss's memos of its stores
 
 _STORE = re.compile(r"(.*_)?params(_td)?|_empty_net")
 _BUFFER = re.compile(

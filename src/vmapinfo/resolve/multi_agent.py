@@ -1,1 +1,0 @@
-AGENT_NETWORKS = "agent_networks"
