@@ -1,5 +1,6 @@
 """What the compact table promises of any model."""
 
+import functools
 import re
 
 import pytest
@@ -12,6 +13,11 @@ SEEDS = range(50)
 every_seed = pytest.mark.parametrize("seed", SEEDS)
 
 
+@functools.cache
+def summary_of(seed):
+    return RandomModel(seed).summary()
+
+
 def stacks_of(summary):
     layers = summary.layers()
     batched = {weight.batched for layer in layers for weight in layer.weights}
@@ -20,7 +26,7 @@ def stacks_of(summary):
 
 @every_seed
 def test_at_most_60_lines_of_100_columns(seed):
-    lines = str(RandomModel(seed).summary()).split("\n")
+    lines = str(summary_of(seed)).split("\n")
     assert len(lines) <= 60
     assert max(map(cell_len, lines)) <= 100
 
@@ -28,7 +34,7 @@ def test_at_most_60_lines_of_100_columns(seed):
 @every_seed
 @pytest.mark.parametrize("depth", [None, 1])
 def test_children_add_up_to_their_parent_and_keep_its_stacks(seed, depth):
-    summary = RandomModel(seed).summary()
+    summary = summary_of(seed)
     rows = overview(summary, depth, None, 100, "").top.flat()
     assert rows[0].totals == summary.root.totals
     for row in (row for row in rows if row.children):
@@ -41,7 +47,7 @@ def test_children_add_up_to_their_parent_and_keep_its_stacks(seed, depth):
 
 @every_seed
 def test_the_printed_params_add_up_and_each_row_names_its_stacks(seed):
-    summary = RandomModel(seed).summary()
+    summary = summary_of(seed)
     rows = [row for row, _, _ in overview(summary, None, ["params"], 100, "").top.walk()]
     lines = summary.table(columns=["params"], compact=True).split("\n")[2 : 2 + len(rows)]
     printed = [
@@ -60,6 +66,6 @@ def test_the_printed_params_add_up_and_each_row_names_its_stacks(seed):
 
 
 def test_the_seeds_reach_every_way_of_folding():
-    texts = [str(RandomModel(seed).summary()) for seed in SEEDS]
+    texts = [str(summary_of(seed)) for seed in SEEDS]
     clues = ["smaller layers", "deeper layers", " others", "stacks of", "more weights", "[…]"]
     assert [clue for clue in clues if not any(clue in text for text in texts)] == []

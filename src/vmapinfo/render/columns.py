@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vmapinfo.layer import Shape
 from vmapinfo.render.repeats import fold_repeats
@@ -21,7 +21,7 @@ class Column(NamedTuple):
 
     key: str
     header: str
-    figure: Callable[[Row], Hashable]
+    figure: Callable[[Row], Any]
     """What a cell is made from. Rows fold only where this is equal, since cells are rounded."""
     cell: Callable[[Row, Report], str]
     """A cell with several shapes has one line for each."""
@@ -40,9 +40,7 @@ def _shapes(shapes: tuple[Shape, ...]) -> str:
 
 
 def _params_each(row: Row, _: Report) -> str:
-    is_one_of_many = (
-        row.repeats > 1 or row.each != row.totals.params or bool(row.layer and row.layer.all_stacks)
-    )
+    is_one_of_many = row.each != row.totals.params or (row.layer and row.layer.all_stacks)
     return count_text(row.each, row.totals.lazy) if is_one_of_many else ""
 
 
@@ -115,25 +113,24 @@ def check_columns(keys: Sequence[str] | None) -> None:
         raise ValueError(f"there is no column {unknown[0]!r}; choose from {', '.join(COLUMNS)}")
 
 
-def wanted_keys(report: Report) -> list[str]:
+def wanted_keys(report: Report, with_targets: bool = True) -> list[str]:
     """The columns that can say something about this report."""
-    wanted = {
-        "output": report.macs is not None,
-        "dtype": bool(report.notes) and report.from_checkpoint,
-        "params_each": True,
-        "params": True,
-        "trainable": 0 < report.trainable_params < report.params,
-        "targets": report.target_params > 0,
-        "macs": report.macs is not None,
-        "backward_macs": report.backward_macs is not None,
-        "saved_bytes": report.backward_macs is not None,
-    }
-    return [key for key, needed in wanted.items() if needed]
+    totals, is_traced = report.root.totals, report.root.own_macs is not None
+    return [
+        *["output"] * is_traced,
+        *["dtype"] * bool(report.notes and report.from_checkpoint),
+        "params_each",
+        "params",
+        *["trainable"] * (0 < totals.trainable < totals.params),
+        *["targets"] * (with_targets and totals.targets > 0),
+        *["macs"] * is_traced,
+        *["backward_macs", "saved_bytes"] * (report.root.own_backward_macs is not None),
+    ]
 
 
 def choose_columns(rows: list[Row], keys: Sequence[str], by_default: bool) -> list[Column]:
     """Where a row stands for several, headers say whether a figure is of each or of all."""
-    has_copies = any(row.layer and row.layer.copies > 1 for row in rows)
+    has_copies = any(row.stacks and row.layer and row.layer.copies > 1 for row in rows)
     has_each = has_copies or any(row.each and row.each != row.totals.params for row in rows)
     if by_default and not has_each:
         keys = [key for key in keys if key != "params_each"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 
 from vmapinfo.layer import Shape
@@ -34,90 +35,96 @@ def lay_out(
     if parts.health or parts.health_left_out:
         yield []
         yield from _health(parts.health, width) if parts.health else ()
-        yield from [[(clip(parts.health_left_out, width), "config")]] * bool(parts.health_left_out)
+    if parts.health_left_out:
+        yield [(clip(parts.health_left_out, width), "config")]
     if parts.notes:
         yield []
         yield from _hanging([(f"[{code}]", lines) for code, lines in parts.notes], "note")
 
 
+@functools.lru_cache(maxsize=1024)
 def _shapes(shapes: tuple[Shape, ...]) -> str:
-    if len(shapes) <= 1:
-        return shape_text(shapes[0]) if shapes else ""
-    first = shape_text(shapes[0])
-    return f"{len(shapes)} × {first}" if len(set(shapes)) == 1 else f"{first}, …"
+    text = shape_text(shapes[0]) if shapes else ""
+    if len(shapes) > 1:
+        text = f"{len(shapes)} × {text}" if len(set(shapes)) == 1 else f"{text}, …"
+    return clip(text, _LONGEST_TEXT_CELL)
 
 
 def one_line_cells(column: Column, rows: list[Row], report: Report) -> list[str]:
     if column.numeric:
         return [column.cell(row, report) for row in rows]
     if column.key in ("input", "output"):
-        texts = [_shapes(column.figure(row)) for row in rows]  # type: ignore[arg-type]
-    else:
-        texts = [column.cell(row, report) for row in rows]
-    return [clip(text, _LONGEST_TEXT_CELL) for text in texts]
+        return [_shapes(column.figure(row)) for row in rows]
+    return [clip(column.cell(row, report), _LONGEST_TEXT_CELL) for row in rows]
 
 
-def _table(report: Report, parts: Overview, width: int, may_drop: bool) -> Iterator[Line]:
-    rows, prefixes, _ = map(list, zip(*parts.top.walk(), strict=True))
-    labels = [Label(row, parts.top) for row in rows]
+def _table(report: Report, parts: Overview, width: int, may_drop: bool) -> list[Line]:
+    top = parts.top
+    labels = [Label(row, top, prefix) for row, prefix, _ in top.walk()]
+    rows = [label.row for label in labels]
     columns = {column.key: _justified(column, rows, report) for column in parts.columns}
     room = width - sum([len(cells[0]) for cells in columns.values()])
-    if _widest(labels, prefixes) > room and max(map(len, prefixes)) > _SHALLOW:
-        prefixes = [prefix for _, prefix, _ in parts.top.walk(step=2)]
-    if may_drop and (widest := _widest(labels, prefixes)) > room:
-        for key, least in _DISPENSABLE:
-            is_needed = key == "params_each" and any(row.stacks for row in rows)
-            is_tight = room < min(widest, max(map(len, prefixes)) + least)
-            if key in columns and is_tight and not is_needed:
-                room += len(columns.pop(key)[0])
-    room = max(room, _SHORTEST_LABEL)
+    label_width = max([len(label.prefix) + label.width for label in labels])
+    if label_width > room:
+        room = _make_room(labels, columns, room, may_drop)
     header, *figures = map("".join, zip([""] * (len(rows) + 1), *columns.values(), strict=True))
-    # A label may run on into empty cells. At need it takes the place of the output's shape, and
-    # keys that of "Params each" too, which the stack below them repeats.
-    output, each = (len(columns.get(key, [""])[0]) * may_drop for key in ("output", "params_each"))
-
-    lines, label_width = [], len("Layer") + len(_GAP)
-    for label, prefix, text in zip(labels, prefixes, figures, strict=True):
-        blank, own = _blank_start(text), room - len(prefix)
-        pieces, size = label.whole, label.width
-        kept = text
-        if size > own + blank:
-            spare = output + each * (label.row.is_told_by_keys and "dtype" not in columns)
-            pieces, size = label.fitted(own + blank, own + _blank_start(_blanked(text, spare)))
-            if size > own + blank:
-                kept = _blanked(text, output)
-            if size > own + _blank_start(kept):
-                kept = _blanked(text, spare)
-        end = len(prefix) + size
-        label_width = max(label_width, min(end, room))
-        lines.append((prefix, pieces, end, kept))
+    if label_width > room:
+        spare = [len(columns.get(key, [""])[0]) * may_drop for key in ("output", "params_each")]
+        spare[1] *= "dtype" not in columns
+        figures = [_fit(x, text, room, *spare) for x, text in zip(labels, figures, strict=True)]
+        label_width = min(room, max([len(label.prefix) + label.width for label in labels]))
+    label_width = max(label_width, len("Layer") + len(_GAP))
 
     rule = [("─" * (label_width + len(header)), "lines")]
-    yield [("Layer".ljust(label_width) + header, "header")]
-    yield rule
-    for prefix, pieces, end, text in lines:
-        yield [(prefix, "lines"), *pieces, ((" " * label_width + text)[end:], "figures")]
-    yield rule
+    lines = [[("Layer".ljust(label_width) + header, "header")], rule]
+    for label, text in zip(labels, figures, strict=True):
+        rest = (" " * label_width + text)[len(label.prefix) + label.width :]
+        lines.append([(label.prefix, "lines"), *label.pieces, (rest, "figures")])
+    return [*lines, rule]
 
 
 def _justified(column: Column, rows: list[Row], report: Report) -> list[str]:
     """The header and the cells at one width, each after a gap."""
     cells = [column.header, *one_line_cells(column, rows, report)]
     size = max(map(len, cells))
-    justify = str.rjust if column.numeric else str.ljust
-    return [_GAP + justify(cell, size) for cell in cells]
+    if column.numeric:
+        return [cell.rjust(size + len(_GAP)) for cell in cells]
+    return [_GAP + cell.ljust(size) for cell in cells]
 
 
-def _widest(labels: list[Label], prefixes: list[str]) -> int:
-    """The room that labels want. Those with keys or tags can run on, or be shortened."""
-    pairs = zip(labels, prefixes, strict=True)
-    return max(
-        [len(p) + (min(x.width, _RUNS_ON) if x.keys or x.tags else x.width) for x, p in pairs]
-    )
+def _make_room(
+    labels: list[Label], columns: dict[str, list[str]], room: int, may_drop: bool
+) -> int:
+    """Indents less, and then drops columns. Returns the room that the labels have."""
+
+    def wanted() -> int:  # labels with keys or tags can run on, or be shortened
+        sizes = (min(x.width, _RUNS_ON) if x.keys or x.tags else x.width for x in labels)
+        return max(len(label.prefix) + size for label, size in zip(labels, sizes, strict=True))
+
+    if wanted() > room and max(len(label.prefix) for label in labels) > _SHALLOW:
+        for label, (_, prefix, _) in zip(labels, labels[0].row.walk(step=2), strict=True):
+            label.prefix = prefix
+    widest, indent = wanted(), max(len(label.prefix) for label in labels)
+    for key, least in _DISPENSABLE if may_drop else ():
+        is_needed = key == "params_each" and any(label.row.stacks for label in labels)
+        if key in columns and room < min(widest, indent + least) and not is_needed:
+            room += len(columns.pop(key)[0])
+    return max(room, _SHORTEST_LABEL)
 
 
-def _blanked(figures: str, width: int) -> str:
-    return " " * width + figures[width:]
+def _fit(label: Label, figures: str, room: int, output: int, each: int) -> str:
+    """Shortens a label, and returns the figures that are left beside it.
+
+    A label may run on into empty cells. At need it takes the ``output`` cell's columns, and keys
+    take those of ``each`` too, which the stack below them repeats.
+    """
+    room -= len(label.prefix)
+    spare = (0, output, output + each * label.row.is_told_by_keys)
+    choices = [" " * width + figures[width:] for width in spare]
+    rooms = [room + _blank_start(text) for text in choices]
+    if label.width > rooms[0]:
+        label.shorten(rooms[0], rooms[-1])
+    return next((x for x, most in zip(choices, rooms, strict=True) if label.width <= most), figures)
 
 
 def _blank_start(figures: str) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from vmapinfo.render.groups import Group, groups_of
 from vmapinfo.render.memory import memory_lines
 from vmapinfo.render.notes import paths_text
-from vmapinfo.render.stacks import BatchedStacks
+from vmapinfo.render.rows import paths_with_uncounted_weights
 from vmapinfo.render.standouts import listed
 from vmapinfo.render.words import (
     bytes_text,
@@ -27,10 +27,11 @@ _GROUPS_SHOWN, _GROUP_NAME_ROOM = 4, 40
 
 def totals(report: Report, room: int, compact: bool) -> Iterator[tuple[str, str]]:
     """Each line's label and text. A line with no label continues the one before."""
+    whole = report.root.totals
     bound = "≥ " * params_are_partial(report)
     groups = groups_of(report)
-    equation = _equation(groups[0], report.params, bound) if len(groups) == 1 else None
-    yield "Params", f"{bound}{report.params:,}{equation or ''}{_state(report, bound)}"
+    equation = _equation(groups[0], whole.params, bound) if len(groups) == 1 else None
+    yield "Params", f"{bound}{whole.params:,}{equation or ''}{_state(report, bound)}"
     if groups and equation is None:
         yield from _group_lines(groups, room)
     if report.inactive_params:
@@ -40,7 +41,7 @@ def totals(report: Report, room: int, compact: bool) -> Iterator[tuple[str, str]
             f"{bound}{active:,} params for each token ({percent(active, report.params)})",
         )
     if compact:
-        if besides := list(_besides(report)):
+        if (whole.targets or whole.buffers or report.notes) and (besides := list(_besides(report))):
             yield "Also", "; ".join(besides)
     else:
         if report.target_params:
@@ -48,7 +49,7 @@ def totals(report: Report, room: int, compact: bool) -> Iterator[tuple[str, str]
         if report.buffers:
             yield "Buffers", f"{report.buffers:,}"
     if report.macs is not None:
-        yield "MACs", _macs(report, room)
+        yield "MACs", _macs(report, groups, room)
     if report.memory:
         first, *rest = memory_lines(report.memory, report.backward_macs is not None, room)
         yield "Memory", first
@@ -59,7 +60,7 @@ def totals(report: Report, room: int, compact: bool) -> Iterator[tuple[str, str]
 
 
 def params_are_partial(report: Report) -> bool:
-    return report.root.lazy or any(note.code == "uncounted-weights" for note in report.notes)
+    return report.root.totals.lazy or bool(report.notes and paths_with_uncounted_weights(report))
 
 
 def _equation(group: Group, params: int, bound: str) -> str | None:
@@ -74,12 +75,13 @@ def _equation(group: Group, params: int, bound: str) -> str | None:
 
 
 def _state(report: Report, bound: str) -> str:
-    if not report.params:
+    whole = report.root.totals
+    trainable, params = whole.trainable, whole.params
+    if not params:
         return ""
-    size = f", {bound}{bytes_text(report.param_bytes)}"
+    size = f", {bound}{bytes_text(whole.param_bytes)}"
     if report.notes and report.from_checkpoint:
         return size
-    trainable, params = report.trainable_params, report.params
     if trainable in (0, params):
         return f", all {trainability(trainable, params)}{size}"
     return f", {trainable:,} trainable ({percent(trainable, params)}){size}"
@@ -116,15 +118,15 @@ def _besides(report: Report) -> Iterator[str]:
         yield f"tied weights, counted once ({paths_text(ties, 36)})"
 
 
-def _macs(report: Report, room: int) -> str:
+def _macs(report: Report, groups: list[Group], room: int) -> str:
     text = f"{'≥ ' * macs_are_partial(report)}{report.macs:,}"
     if report.backward_macs is not None:
         is_partial = report.root.totals.backward_uncounted or macs_are_partial(report)
         text += f" forward + {'≥ ' * is_partial}{report.backward_macs:,} backward"
     shapes, batch = report.root.input_shapes, report.batch_size
     inputs = listed([shape_text(shape) for shape in shapes], _INPUTS_SHOWN)
-    members = BatchedStacks().of(report.root)  # an ensemble's inputs begin with its members
-    if not batch or (members and batch == (members.size,)):
+    # The inputs of an ensemble without a template begin with its members, not with the batch.
+    if not batch or (groups and groups[0].is_batched and batch == (groups[0].copies,)):
         return f"{text} for input {inputs}" if shapes else text
     text += f" for a batch of {f'{batch[0]:,}' if len(batch) == 1 else shape_text(batch)}"
     with_inputs = f"{text}, input {inputs}"

@@ -23,6 +23,8 @@ class Group(NamedTuple):
     each: int
     params: int
     """Of all members; less than ``each`` for every one where they share a part."""
+    is_batched: bool = False
+    """Whether the members lie along the weights' first dimension, with no template."""
 
     @property
     def copies(self) -> int:
@@ -53,10 +55,12 @@ def _groups(layer: Layer, flow: Flow | None) -> list[Group]:
         if (batched := weight.batched) and batched.noun != EXPERTS and weight.role == "param":
             stacks = (*layer.stacks, batched)
             each = weight.count // (prod(weight.stored) * batched.size or 1)
-            found.append(Group(layer, stacks, each, weight.count))
+            found.append(Group(layer, stacks, each, weight.count, is_batched=True))
     if not found:
-        return _lists_alone(layer, others, flow) if others else []
+        return _lists_alone(layer, others, flow) if others and not layer.stacks else []
     stacks = found[0].stacks
+    if len(found) == 1 and not others:
+        return [Group(layer, *found[0][1:])]
     if not is_one_each or any(group.stacks != stacks for group in found):
         return found
     if len(found) + len(others) > 1 and _keeps_apart(layer):
@@ -66,7 +70,7 @@ def _groups(layer: Layer, flow: Flow | None) -> list[Group]:
         for members in (one for other in others for one in _member_lists(other, flow)):
             if len(members.children) == stacks[0].size:
                 each, params = each + members.children[0].params, params + members.params
-    return [Group(layer, stacks, each, params)]
+    return [Group(layer, stacks, each, params, found[0].is_batched)]
 
 
 def _stack_groups(layer: Layer, flow: Flow | None) -> list[Group]:
@@ -100,7 +104,7 @@ def _key_group(layer: Layer) -> str:
 def _lists_alone(layer: Layer, children: list[Layer], flow: Flow | None) -> list[Group]:
     """A model that has no stack, but keeps its agents in lists of one length."""
     lists = [child for child in children if _holds_members(child, flow)]
-    if layer.stacks or len({len(one.children) for one in lists}) != 1:
+    if len({len(one.children) for one in lists}) != 1:
         return []
     if not (_key_group(layer) or layer.out_keys or any("agent" in one.name for one in lists)):
         return []

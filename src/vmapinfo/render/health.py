@@ -20,12 +20,14 @@ def health_rows(report: Report) -> list[HealthRow]:
 
 def most_telling(report: Report) -> list[tuple[int, HealthRow]]:
     """Each row with its position: first the broken, then those that stand out, then the largest."""
+    if not (rows := list(_rows(report))):
+        return []
 
     def rank(entry: tuple[int, tuple[HealthRow, Weight]]) -> tuple[bool, bool, bool, int]:
         row, weight = entry[1]
         return "non-finite" not in row[-1], not row[-1], weight.role != "param", -weight.count
 
-    return [(at, row) for at, (row, _) in sorted(enumerate(_rows(report)), key=rank)]
+    return [(at, row) for at, (row, _) in sorted(enumerate(rows), key=rank)]
 
 
 def _rows(report: Report) -> Iterator[tuple[HealthRow, Weight]]:

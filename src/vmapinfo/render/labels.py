@@ -13,6 +13,7 @@ from vmapinfo.render.words import (
     Line,
     clip,
     keys_text,
+    plain,
     plural,
     printable,
     short_path,
@@ -38,52 +39,59 @@ def _contents(row: Row) -> list[str]:
 
 
 class Label:
-    """The parts of a row's label."""
+    """The parts of a row's label, and the ``pieces`` and ``width`` that they make."""
 
-    def __init__(self, row: Row, top: Row) -> None:
-        self.row, self.top = row, top
-        self.name = short_path(row.name, _LONGEST_NAME)
+    def __init__(self, row: Row, top: Row, prefix: str) -> None:
+        self.row, self.top, self.prefix = row, top, prefix
+        self.name = row.name and short_path(row.name, _LONGEST_NAME)
         self.keys = row.keys if row.out_keys or row.in_keys else ""
-        self.what = "" if row.is_told_by_keys and row is not top else row.what
+        self.what = "" if self.keys and row.is_told_by_keys and row is not top else row.what
         self.config = row.config and essential(row.type, row.config)
-        self.tags = row.tags and tuple(tag.removesuffix(".weight") for tag in row.tags)
+        self.tags = [tag.removesuffix(".weight") for tag in row.tags] if row.tags else []
         self.inside = f"with {stacks_text(row.stacks_inside)}" if row.stacks_inside else ""
         self.contents = _contents(row) if row.folded and not self.inside else []
-        self.whole = self.pieces()
-        self.width = _width(self.whole)
+        self._compose()
 
-    def pieces(self) -> Line:
+    def _compose(self) -> None:
         row, what = self.row, self.what
-        if self.config and row.type:
-            what, shared, sharers = what.partition(" shared by ") if row.stacks else (what, "", "")
-            body = [(what, "stack" if row.stacks else "type"), (f"({self.config})", "config")]
-            body += [(shared + sharers, "stack")] if shared else []
+        style = "stack" if row.stacks else "type"
+        if not self.config:
+            body = [(what, style)] if what else []
+        elif not row.type:  # a file's weights
+            body = [(what and f"{what} × ", style), (self.config, "config")]
+        elif row.stacks:
+            what, shared, sharers = what.partition(" shared by ")
+            body = [(what, style), (f"({self.config})", "config"), (shared + sharers, style)]
         else:
-            body = [(what, "stack" if row.stacks else "type")] if what else []
-            body += [(f"{' × ' if what else ''}{self.config}", "config")] if self.config else []
+            body = [(what, style), (f"({self.config})", "config")]
         if self.keys:
             gap = "" if not body else " " if not row.in_keys else "  " if self.name else ": "
             body.append((gap + self.keys, "keys"))
         if row.distribution:
             body.append((f" ({row.distribution})", "type"))
-        if self.inside or self.tags or self.contents:
-            remarks = [(self.inside, "stack"), (", ".join(self.tags), "tag")]
-            for text, style in (*remarks, ("".join(self.contents[:1]), "config")):
-                body += [(f", {text}" if body else text, style)] if text else []
-        return [(f"{self.name}: " if body else self.name, "name"), *body] if self.name else body
+        if self.inside:
+            body.append((", " * bool(body) + self.inside, "stack"))
+        if self.tags:
+            body.append((", " * bool(body) + ", ".join(self.tags), "tag"))
+        if self.contents:
+            body.append((", " * bool(body) + self.contents[0], "config"))
+        if self.name:
+            body.insert(0, (f"{self.name}: " if body else self.name, "name"))
+        self.pieces: Line = body
+        self.width = width_of(plain(body))
 
-    def fitted(self, room: int, most_room: int) -> tuple[Line, int]:
-        """The label and its width. It goes past ``room`` only to keep keys, stacks or sizes."""
+    def shorten(self, room: int, most_room: int) -> None:
+        """It stays wider than ``room`` only to keep keys, stacks or sizes."""
         for limit, steps in ((room, self._trim), (most_room, self._cut)):
             for _ in steps(limit):
-                pieces = self.pieces()
-                if (size := _width(pieces)) <= limit:
-                    return pieces, size
-        text = clip("".join(text for text, _ in pieces), most_room)
-        return [(text, "stack" if self.row.stacks else "type")], width_of(text)
+                self._compose()
+                if self.width <= limit:
+                    return
+        text = clip(plain(self.pieces), most_room)
+        self.pieces, self.width = [(text, "stack" if self.row.stacks else "type")], width_of(text)
 
     def _left_for(self, part: str, limit: int) -> int:
-        return limit - _width(self.pieces()) + width_of(part)
+        return limit - self.width + width_of(part)
 
     def _trim(self, limit: int) -> Iterator[None]:
         """Each step gives up a detail."""
@@ -98,7 +106,7 @@ class Label:
                 shorten("", self.config, self._left_for(self.config, limit)) or self.config
             )
             yield
-        self.tags = tuple(self._short_tag(tag, limit) for tag in self.tags)
+        self.tags = [self._short_tag(tag, limit) for tag in self.tags]
         yield
         self.name = self._without_middle(self.name, limit)
         yield
@@ -111,6 +119,7 @@ class Label:
         row = self.row
         yield
         self.contents = []
+        yield
         ins, outs = list(row.in_keys[:limit]), list(row.out_keys[:limit])
         while len(ins) > 1 or len(outs) > 1:
             (ins if len(ins) >= len(outs) else outs).pop()
@@ -128,7 +137,7 @@ class Label:
         self.name = short_path(self.name, max(self._left_for(self.name, limit), _SHORTEST_NAME))
         yield
         while self.tags:
-            self.tags = self.tags[:-1]
+            self.tags.pop()
             yield
         self.keys = clip(self.keys, max(self._left_for(self.keys, limit), _SHORTEST_KEYS))
         yield
@@ -163,7 +172,3 @@ def _family(type_name: str, model_type: str) -> str:
     """The "Llama" of LlamaAttention in a LlamaModel."""
     words = zip(_WORD.findall(type_name)[:-1], _WORD.findall(model_type), strict=False)
     return "".join(word for word, _ in takewhile(lambda pair: pair[0] == pair[1], words))
-
-
-def _width(pieces: Line) -> int:
-    return width_of("".join([text for text, _ in pieces]))

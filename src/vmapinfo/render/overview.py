@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,7 +42,7 @@ def overview(
 ) -> Overview:
     check_depth(depth)
     check_columns(keys)
-    shown = [key for key in wanted_keys(report) if key != "targets"] if keys is None else keys
+    shown = wanted_keys(report, with_targets=False) if keys is None else keys
     room = max(width - _LABEL_ROOM, 20)
     totals = [(label, wrap(text, room, 2)) for label, text in footer.totals(report, room, True)]
     remarks = _notes(notes.warnings_by_code(report), width) if report.notes else []
@@ -54,32 +53,24 @@ def overview(
     ranked = health.most_telling(report)
     most_rows = left - min(len(ranked) + _HEALTH_FRAME, left // 3) if ranked else left
 
-    top, folded = _rows(report, depth, shown, most_rows)
-    rows = top.flat()
+    rows, folded = _rows(report, depth, shown, most_rows)
     if keys is None and "saved_bytes" in shown and not any(row.stacks for row in rows):
         shown = [key for key in shown if key != "params_each"]  # a step has columns enough
-    if folded:
-        what = ", ".join(plural(count, kind) for kind, count in folded.items())
+    if any(folded.values()):
+        what = ", ".join([plural(count, kind) for kind, count in folded.items() if count])
         totals.append(("Folded", wrap(f"{what}; {how_to_open}", room, folded_lines)))
-    kept = ranked[: max(left - len(rows) - _HEALTH_FRAME, 0)]
-    if len(kept) < len(ranked):  # a longer sample of healthy weights would say no more
-        kept = [entry for at, entry in enumerate(kept) if at < _HEALTHY_SAMPLE or entry[1][-1]]
-    return Overview(
-        top,
-        choose_columns(rows, shown, keys is None),
-        totals,
-        [row for _, row in sorted(kept)],
-        _left_out([row for _, row in ranked[len(kept) :]], how_to_open),
-        remarks,
-    )
+    most_weights = max(left - len(rows) - _HEALTH_FRAME, 0)
+    kept, left_out = _health(ranked, most_weights, how_to_open) if ranked else ([], "")
+    columns = choose_columns(rows, shown, keys is None)
+    return Overview(rows[0], columns, totals, kept, left_out, remarks)
 
 
 def _rows(
     report: Report, depth: int | None, keys: Sequence[str], most_rows: int
-) -> tuple[Row, Counter[str]]:
-    """The rows, and how many layers of each kind have none."""
+) -> tuple[list[Row], dict[str, int]]:
+    """The rows, the top one first, and how many layers of each kind have none."""
     for every_weightless in (False, True):
-        folded = Counter({wrappers.WRAPPERS: 0})
+        folded = {wrappers.WRAPPERS: 0, wrappers.WEIGHTLESS: 0}
         top = build_rows(report, None, expand=False, buffers="buffers" in keys)
         say_keys_once(top)
         wrappers.prune(top, folded, every_weightless, buffers="buffers" in keys)
@@ -87,14 +78,15 @@ def _rows(
         wrappers.sort_by_run(top)
         wrappers.merge_wrappers(top, folded)
         tag_calls(top)
-        folded["deeper layers"] = budget.cut_at(
-            top, _DEEPEST if depth is None else min(depth, _DEEPEST)
-        )
-        if len(top.flat()) <= most_rows:
-            break
-    else:
-        folded["smaller layers"] = budget.fit(top, most_rows)
-    return top, +folded
+        rows = top.flat()
+        if depth is not None or len(rows) > _DEEPEST:
+            levels = _DEEPEST if depth is None else min(depth, _DEEPEST)
+            folded["deeper layers"] = budget.cut_at(top, levels)
+            rows = top.flat()
+        if len(rows) <= most_rows:
+            return rows, folded
+    folded["smaller layers"] = budget.fit(top, most_rows)
+    return top.flat(), folded
 
 
 def _lines(entries: list[Entry]) -> int:
@@ -119,9 +111,15 @@ def _notes(by_code: dict[str, list[Note]], width: int) -> list[Entry]:
     return entries
 
 
-def _left_out(rows: list[health.HealthRow], how_to_open: str) -> str:
-    if not rows:
-        return ""
-    striking = sum(bool(row[-1]) for row in rows)
-    verdict = f"{striking:,} stand out" if striking > 1 else f"{striking or 'none'} stands out"
-    return f"and {plural(len(rows), 'more weights')}, of which {verdict}; {how_to_open}"
+def _health(
+    ranked: list[tuple[int, health.HealthRow]], most: int, how_to_open: str
+) -> tuple[list[health.HealthRow], str]:
+    """The rows that there is room for, in the model's order, and a line about the others."""
+    if len(ranked) <= most:
+        return [row for _, row in sorted(ranked)], ""
+    striking = sum(bool(row[-1]) for _, row in ranked)
+    kept = min(most, max(striking, _HEALTHY_SAMPLE))  # more healthy weights would say no more
+    unseen = max(striking - kept, 0)
+    verdict = f"{unseen:,} stand out" if unseen > 1 else f"{unseen or 'none'} stands out"
+    others = f"and {plural(len(ranked) - kept, 'more weights')}, of which {verdict}; {how_to_open}"
+    return [row for _, row in sorted(ranked[:kept])], others

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from vmapinfo.layer import (
     NOT_RUN,
@@ -23,6 +24,7 @@ from vmapinfo.report import Report
 
 SAME_AS, TIED_TO = "same as ", "tied to "
 _WEIGHT_KINDS = {"param": "Parameter", "buffer": "buffer", "target": "target"}
+_BATCHED = attrgetter("batched")
 _TYPE_IN_FILES = "Module"
 
 
@@ -212,15 +214,16 @@ class _Builder:
         if NOT_RUN in layer.tags:
             for row in rows:
                 row.tags = tuple(tag for tag in row.tags if tag != NOT_RUN)
-        if any(own := layer.own_totals((), ())):
-            rows.append(Row("", "(own operations)", own, 0))
+        did_work = layer.own_macs or layer.own_backward_macs or layer.own_saved_bytes
+        if did_work or layer.uncounted_ops or layer.uncounted_backward_ops:
+            rows.append(Row("", "(own operations)", layer.own_totals(), 0))
         return rows
 
 
 def _lists_weights(layer: Layer, batched: Stack | None) -> bool:
     if layer.children or layer.type.startswith("Parameter") or RAW_WEIGHTS in layer.tags:
         return True
-    return batched is None and any(weight.batched for weight in layer.weights)
+    return batched is None and any(map(_BATCHED, layer.weights))
 
 
 def _shapes_of_weights(layer: Layer) -> str:

@@ -11,7 +11,7 @@ from vmapinfo.render import compact, footer, health, notes
 from vmapinfo.render.columns import rows_and_columns
 from vmapinfo.render.configs import shorten
 from vmapinfo.render.rows import Row
-from vmapinfo.render.words import Line, width_of
+from vmapinfo.render.words import Line, plain, width_of
 from vmapinfo.report import Report
 
 WIDTH = 100
@@ -27,7 +27,7 @@ def to_text(
 ) -> str:
     with collection_paused():
         lines = lay_out(report, depth, columns, expand, is_compact, WIDTH)
-        return "\n".join(["".join([text for text, _ in line]).rstrip() for line in lines])
+        return "\n".join([plain(line).rstrip() for line in lines])
 
 
 def lay_out(
@@ -66,7 +66,7 @@ def _full(
     if any(len(prefix) + _MIN_TEXT + 3 > room for _, prefix, _ in rows):  # deep, so indent less
         rows = list(top.walk(step=2))
     labels = [_label(row, prefix, indent, room) for row, prefix, indent in rows]
-    used = [[width_of("".join([text for text, _ in line])) for line in label] for label in labels]
+    used = [[width_of(plain(line)) for line in label] for label in labels]
     label_width = max(len("Layer"), *(size for sizes in used for size in sizes))
     pattern = "".join(
         f"{_GAP}{{:{'>' if c.numeric else '<'}{w}}}" for c, w in zip(columns, widths, strict=True)

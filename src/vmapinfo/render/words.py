@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import unicodedata
 from collections.abc import Sequence
+from operator import itemgetter
 
 from vmapinfo.layer import Shape, Stack
 
 # A line of a table is pieces of text, each with the name of its style.
 Line = list[tuple[str, str]]
 
+_TEXT = itemgetter(0)
 _ARGUMENT_BREAK = re.compile(r", (?![^(\[]*[)\]])")
 _is_narrow = re.compile(r"[\x00-\xff├└│─→…≥]*").fullmatch
+
+
+def plain(line: Line) -> str:
+    return "".join(map(_TEXT, line))
 
 
 def printable(text: str) -> str:
@@ -63,6 +70,8 @@ def short_path(path: str, room: int) -> str:
 
 def wrap(text: str, room: int, most_lines: int) -> list[str]:
     """Breaks at spaces where it can, and clips the last line."""
+    if width_of(text) <= room:
+        return [text]
     lines: list[str] = []
     while len(lines) < most_lines - 1 and width_of(text) > room:
         start = _start(text, room + 1)
@@ -76,6 +85,7 @@ def arguments(config: str) -> list[str]:
     return _ARGUMENT_BREAK.split(config)
 
 
+@functools.lru_cache(maxsize=1024)
 def shape_text(shape: Shape) -> str:
     return str(list(shape))
 

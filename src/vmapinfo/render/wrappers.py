@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from dataclasses import replace
+from operator import attrgetter
 
 from vmapinfo.layer import NOT_RUN, TARGET
 from vmapinfo.render.keys import distribution_of, has_keys
@@ -13,6 +13,7 @@ from vmapinfo.render.stacks import CONTAINERS, stacks_below
 
 WRAPPERS, WEIGHTLESS = "wrappers", "weightless layers"
 _LONGEST_PREFIX, _HELPERS = 12, 2
+_CALLS = attrgetter("calls")
 _EMPTY_TYPES = CONTAINERS | {"ParameterDict", "ParameterList", "Identity", "TensorDictModule"}
 
 
@@ -33,10 +34,10 @@ def _matters(row: Row, buffers: bool) -> bool:
     return bool(in_backward or (buffers and totals.buffers)) or _is_network(row)
 
 
-def prune(row: Row, folded: Counter[str], every_weightless: bool, buffers: bool) -> None:
+def prune(row: Row, folded: dict[str, int], every_weightless: bool, buffers: bool) -> None:
     """Removes weightless layers: those that did nothing, or all that stand beside weights."""
     every_weightless = every_weightless and _is_network(row)
-    a_sibling_ran = any(child.calls for child in row.children)
+    a_sibling_ran = any(map(_CALLS, row.children))
     kept = []
     for child in row.children:
         if child.children:
@@ -63,6 +64,8 @@ def _is_idle(row: Row, a_sibling_ran: bool) -> bool:
 def sort_by_run(row: Row) -> float:
     """Returns when the row first ran. One that did not, or a target, stays after its neighbour."""
     first = math.inf if row.layer is None or row.layer.order is None else row.layer.order
+    if len(row.children) <= 1:
+        return min(first, sort_by_run(row.children[0])) if row.children else first
     ranks, rank = {}, -1.0
     for child in row.children:
         ran = sort_by_run(child)
@@ -72,13 +75,12 @@ def sort_by_run(row: Row) -> float:
         elif ran < math.inf and TARGET not in child.tags:
             rank = ran
         ranks[child] = rank
-    if len(ranks) > 1:
-        row.children.sort(key=ranks.__getitem__)
+    row.children.sort(key=ranks.__getitem__)
     return first
 
 
 def merge_wrappers(
-    row: Row, folded: Counter[str], is_top: bool = True, keyed: bool = False
+    row: Row, folded: dict[str, int], is_top: bool = True, keyed: bool = False
 ) -> None:
     """Makes one row of each chain of wrappers. ``keyed`` is true inside a TensorDict module."""
     calls_one_module = has_keys(row) and [child.name for child in row.children] == ["module"]
@@ -127,7 +129,7 @@ def _is_plain_wrapper(row: Row) -> bool:
     )
 
 
-def _lift_only_network(row: Row, folded: Counter[str]) -> None:
+def _lift_only_network(row: Row, folded: dict[str, int]) -> None:
     """Opens a wrapper that has only weightless siblings, such as a policy's parameter extractor."""
     networks = [child for child in row.children if _is_network(child)]
     if len(networks) == 1 < len(row.children) and _is_plain_wrapper(wrapper := networks[0]):
