@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import weakref
 from itertools import pairwise
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 
@@ -92,3 +94,57 @@ def _parts(value):
     if isinstance(value, (list, tuple)):
         return dict(enumerate(value))
     return value if isinstance(value, dict) else {}
+
+
+class LiveBytes(TorchDispatchMode):
+    """The most bytes alive at once in the storages that real operators make, and their MACs."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.peak, self.macs = {}, 0, 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if op is torch.ops.aten.convolution_backward.default:
+            products = (args[1] if args[7] else args[0]).numel() * args[2][0].numel()
+            self.macs += products * sum(args[10][:2])
+        elif formula := flop_registry.get(op.overloadpacket):
+            self.macs += formula(*args, **(kwargs or {}), out_val=result) // 2
+        given = _storages((args, kwargs))
+        for key, storage in _storages(result).items():
+            if key not in given and key not in self.sizes:
+                self.sizes[key] = storage.nbytes()
+                weakref.finalize(storage, self.sizes.pop, key)
+        self.peak = max(self.peak, sum(self.sizes.values()))
+        return result
+
+
+def _storages(values):
+    tensors = [t for t in tree_leaves(values) if isinstance(t, torch.Tensor)]
+    parts = [p for t in tensors for p in ((t._indices(), t._values()) if t.is_sparse else (t,))]
+    return {part.untyped_storage()._cdata: part.untyped_storage() for part in parts}
+
+
+def stored_bytes(*values):
+    return sum(storage.nbytes() for storage in _storages(values).values())
+
+
+def real_step(model, inputs, objective, make_optimizer=None):
+    """The backward MACs and the peak bytes of the second of two real training steps."""
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = make_optimizer and make_optimizer(trainable)
+    for _ in range(2):
+        for weight in trainable:
+            weight.grad = None
+        given = [x.clone(False) if isinstance(x, TensorDictBase) else x for x in inputs]
+        batch = [x.to_dict() if isinstance(x, TensorDictBase) else x for x in inputs]
+        state = list(optimizer.state.values()) if optimizer else []
+        before = stored_bytes(model.state_dict(), list(model.buffers()), batch, state)
+        with LiveBytes() as meter:
+            loss = objective(model(*given))
+            forward = meter.macs
+            loss.backward()
+            backward = meter.macs - forward
+            if optimizer:
+                optimizer.step()
+    return backward, before + meter.peak

@@ -51,7 +51,8 @@ def test_the_training_example(tmp_path, capsys, monkeypatch):
         pytest.importorskip(package)
     monkeypatch.setattr(sys, "argv", ["mappo_vmas.py", str(tmp_path)])
     runpy.run_path(str(ROOT / "examples" / "mappo_vmas.py"))
-    assert (
-        capsys.readouterr().out.count(": values of") == 3 * 2 + 2
-    )  # each agent's layers, and the critic's
-    assert len(list(tmp_path.iterdir())) == 5
+    out = capsys.readouterr().out
+    assert out.count(": values of") == 3 * 2 + 2  # each agent's layers, and the critic's
+    assert "in the input of agent 1" in out
+    assert "agent 0 and agent 2 have collapsed" in out
+    assert len(list(tmp_path.iterdir())) == 6

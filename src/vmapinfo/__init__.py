@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from vmapinfo.api import largest_batch, summarize
+    from vmapinfo.callbacks.watching import watch
     from vmapinfo.checkpoint import summarize_checkpoint
     from vmapinfo.checkpoint.members import extract
     from vmapinfo.compare import Diff, diff
+    from vmapinfo.compare.members import Members, compare_members
     from vmapinfo.errors import TraceError, VmapinfoError
     from vmapinfo.export import export_onnx, export_torch
     from vmapinfo.layer import Layer, Note
@@ -22,11 +24,13 @@ __version__ = "0.1.0"
 __all__ = [
     "Diff",
     "Layer",
+    "Members",
     "Note",
     "Summary",
     "TraceError",
     "VmapinfoError",
     "assign",
+    "compare_members",
     "diff",
     "export_onnx",
     "export_torch",
@@ -36,17 +40,20 @@ __all__ = [
     "summarize",
     "summarize_checkpoint",
     "unstack",
+    "watch",
 ]
 
 # Names load on first use, so that the command line and saved summaries work without torch.
 _HOMES = {
     "Diff": "compare",
     "Layer": "layer",
+    "Members": "compare.members",
     "Note": "layer",
     "Summary": "summary",
     "TraceError": "errors",
     "VmapinfoError": "errors",
     "assign": "members.transfer",
+    "compare_members": "compare.members",
     "diff": "compare",
     "export_onnx": "export",
     "export_torch": "export",
@@ -56,12 +63,13 @@ _HOMES = {
     "summarize": "api",
     "summarize_checkpoint": "checkpoint",
     "unstack": "members.unstack",
+    "watch": "callbacks.watching",
 }
 
 if not _TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("testing", "torchinfo"):
+        if name in ("callbacks", "testing", "torchinfo"):
             return _import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

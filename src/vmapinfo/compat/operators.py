@@ -80,7 +80,7 @@ def _describe(op: Any) -> Operator:
         name,
         namespace,
         () if rearranges or name == "set_" else writes,
-        op.is_view or name == "_unsafe_view",
+        op.is_view or name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"),
         rearranges,
         torch.Tag.pointwise in op.tags,
         composite=composite_kernel(op),

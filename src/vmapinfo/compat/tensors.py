@@ -70,9 +70,17 @@ def retype(data: Tensor, like: Tensor) -> Tensor:
 
 
 def dataless(
-    cls: type[Tensor], shape: Any, strides: Any, dtype: torch.dtype, device: torch.device
+    cls: type[Tensor],
+    shape: Any,
+    strides: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    nbytes: int | None,
 ) -> Tensor:
-    return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+    """A tensor whose storage has a size, by default just enough, but no memory."""
+    return Tensor._make_wrapper_subclass(
+        cls, shape, strides, dtype=dtype, device=device, storage_size=nbytes
+    )
 
 
 def as_class(tensor: Tensor, cls: type[Tensor]) -> Tensor:

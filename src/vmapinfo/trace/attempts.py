@@ -77,7 +77,13 @@ def _for_real(job: _Job, specs: list[Spec], skipped: _Outcome | None) -> Trace:
         return skipped.trace
     reason = skipped.gave_up or (failure.message if failure else "")
     if skipped.obstacle is None:
-        return replace(_attempt(job, specs, skips=False).trace, fallback_reason=reason)
+        real = replace(_attempt(job, specs, skips=False).trace, fallback_reason=reason)
+        # On meta weights a real run gets no further, and says less.
+        return (
+            skipped.trace
+            if real.failure and any(s.tensor.is_meta for s in job.resolved.slots)
+            else real
+        )
     assert failure is not None
     said = "" if skipped.obstacle in reason else f" It cannot be run for real: {skipped.obstacle}."
     cure = "Use a smaller batch, or compute=True to try it anyway."
@@ -99,19 +105,21 @@ def _attempt(job: _Job, specs: list[Spec], skips: bool) -> _Outcome:
 
 
 def _run(job: _Job, specs: list[Spec], skips: bool, with_grad: bool) -> _Outcome:
-    with generators_restored(guarded=True):
-        return _confined_run(job, specs, skips, with_grad)
+    with generators_restored(guarded=True) as generators:
+        return _confined_run(job, specs, skips, with_grad, generators)
 
 
-def _confined_run(job: _Job, specs: list[Spec], skips: bool, with_grad: bool) -> _Outcome:
+def _confined_run(
+    job: _Job, specs: list[Spec], skips: bool, with_grad: bool, generators: generators_restored
+) -> _Outcome:
     """No placeholder is left when this returns."""
     meter = Meter()
     run = Run(job.resolved, meter, skips)
     skipper, device, is_all_meta = run.skipper, run.isolation.device, run.isolation.is_all_meta
     try:
         with torch.set_grad_enabled(with_grad):
-            run.start(job.model, job.inputs, specs, job.training)
-        if skipper and skipper.gave_up and run.error is None:  # the forward has caught it
+            run.start(job.model, job.inputs, specs, job.training, generators)
+        if skipper and skipper.gave_up:  # also where the forward has caught it
             run.error = VmapinfoError(skipper.gave_up)
         result = findings(run)
         if result.failure and skipper and skipper.has_skipped:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import threading
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -60,6 +61,18 @@ class Call:
     wrote: bool = False
 
 
+class _Call(partial[Any]):
+    """Stands in for a module's ``_call_impl``. Its first argument is the module."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return _plain(CALL, self.args[0], memo)
+
+
+def _plain(method: str, module: nn.Module, memo: dict[int, Any]) -> Any:
+    """A forward may copy its own layers, as MAML does. Those copies are not recorded."""
+    return getattr(type(module), method).__get__(memo.get(id(module), module))
+
+
 class _Forward:
     """Stands in for ``forward``, which some code calls directly or inspects."""
 
@@ -72,6 +85,9 @@ class _Forward:
         # Looked up each time, because a lazy layer changes its class.
         module = self._module
         return self._own or type(module).forward.__get__(module, type(module))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return deepcopy(self._own, memo) if self._own else _plain("forward", self._module, memo)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
@@ -114,9 +130,7 @@ class Recorder:
         """Sends every call of the copy's layers through ``observe``, which ends in our own."""
         for module in self.places.modules:
             state = module.__dict__
-            state[CALL] = partial(
-                observe, module, getattr(type(module), CALL).__get__(module), False
-            )
+            state[CALL] = _Call(observe, module, getattr(type(module), CALL).__get__(module), False)
             if not isinstance(module, torch.jit.ScriptModule):
                 state["forward"] = _Forward(self, observe, module)
 
@@ -234,8 +248,10 @@ class Recorder:
         record, carried = call.record, set()
         if not isinstance(result, Tensor):
             carried = {id(t) for _, t in inputs}
-            if record.calls == 1 and not out_keys and is_tensor_collection(result):
-                record.result_keys = tuple([key for key, t in outputs if id(t) not in carried])
+            first = result[0] if type(result) is tuple and result else result
+            if record.calls == 1 and not out_keys and is_tensor_collection(first):
+                named = outputs if first is result else survey(first)[1]
+                record.result_keys = tuple([key for key, t in named if id(t) not in carried])
         if not record.output_shapes:
             record.output_shapes = call.output_shapes
         if not call.inner:

@@ -62,7 +62,7 @@ def _failure(run: Run) -> Failure | None:
         return explain(run.error, run.tracer.recorder.failure, run.inputs)
     path = run.tracer.recorder.last_path if run.step.stage == "backward pass" else ""
     cause = f"{type(run.error).__name__}: {str(run.error).strip().rstrip('.')}"
-    message = f"the {run.step.stage} failed{f' in {path}' if path else ''}. {cause}."
+    message = f"the {run.step.stage} failed{f' after reaching {path}' if path else ''}. {cause}."
     return Failure(path, message, run.error)
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import random
-import sys
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -15,6 +13,7 @@ from vmapinfo.compat.tensordicts import is_tensor_collection
 from vmapinfo.compat.tensors import is_lazy, physical, storage_id, view_base
 from vmapinfo.errors import UnfitError
 from vmapinfo.isolate.copier import Copier
+from vmapinfo.isolate.generators import generators_restored
 from vmapinfo.layer import Shape
 from vmapinfo.resolve import registered_parameters
 from vmapinfo.resolve.describe import tensordict_keys
@@ -56,10 +55,15 @@ class Run:
         self.batch_size: Shape | None = None
 
     def start(
-        self, model: nn.Module, inputs: Inputs, specs: list[Spec], training: Training | None
+        self,
+        model: nn.Module,
+        inputs: Inputs,
+        specs: list[Spec],
+        training: Training | None,
+        generators: generators_restored,
     ) -> None:
         isolation, self.inputs, self.specs = self.isolation, inputs, specs
-        self.copy = copy = isolation.copy_model(model)
+        self.copy = copy = isolation.copy_model(model, self._counted())
         subject = copy.template if isinstance(copy, LooseStack) else copy
         with torch.no_grad():
             args, kwargs = isolation.arguments(subject, inputs, specs)
@@ -70,7 +74,6 @@ class Run:
         self.step = Step(training, tracer) if training else None
         given = self._expect((args, kwargs), inputs)
         recorder.attach(tracer.observe)
-        generators = _python_generators()
         try:
             with watching(tracer), tracer:
                 # A list, so that the output can be let go of before the backward pass.
@@ -88,8 +91,12 @@ class Run:
             raise bug
         if isinstance(self.error, UnfitError) and self.step and self.step.stage != "forward":
             raise self.error
-        if generators != _python_generators():
+        if generators.has_python_drawn():
             tracer.steering.steered.setdefault("", "Python's or NumPy's random numbers")
+
+    def _counted(self) -> Iterator[nn.Module | Tensor]:
+        yield from (node.module for node in self.resolved.nodes if node.module is not None)
+        yield from (slot.tensor for slot in self.resolved.slots)
 
     def _expect(self, arguments: Any, inputs: Inputs) -> list[Tensor]:
         """Tells the tracer which storages are weights and inputs, and returns the latter."""
@@ -97,6 +104,10 @@ class Run:
         tracer.recorder.flow.inputs(named)
         given = [tensor for _, tensor in named if tracer.is_ordinary(tensor)]
         self.input_bytes, self.batch_size = held_bytes(given), _batch_size(arguments, given)
+        if any(
+            vars(module).get("batch_first") is False for module in tracer.recorder.places.modules
+        ):
+            self.batch_size = _batch_size(arguments, [])  # the first dimension may be time
         keys = set(map(storage_id, given))
         if inputs.made_up:
             own = {storage_id(t) for _, t in survey(arguments[1])[1]} if inputs.kwargs else set()
@@ -164,10 +175,3 @@ def _batch_size(arguments: Any, tensors: list[Tensor]) -> Shape | None:
             return tuple(value.batch_size)
     firsts = {tensor.shape[0] if tensor.dim() > 1 else None for tensor in tensors}
     return (first,) if len(firsts) == 1 and (first := firsts.pop()) is not None else None
-
-
-def _python_generators() -> tuple[Any, ...]:
-    """Enough of their state to tell that they were drawn from."""
-    numpy = sys.modules.get("numpy.random")
-    state = numpy.get_state(legacy=False)["state"] if numpy else {}
-    return random.getstate(), state.get("pos"), state.get("state")

@@ -13,6 +13,7 @@ import torch
 from vmapinfo.compat.operators import Operator
 from vmapinfo.compat.readers import CHECKING_MODULES
 from vmapinfo.trace.skip.checks import selects_by_mask
+from vmapinfo.trace.skip.skippable import ignores_values
 
 _STEERING_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
@@ -23,7 +24,7 @@ def role_of(operator: Operator) -> str:
     name, tags = operator.name, set(getattr(operator.overload, "tags", ()))
     if torch.Tag.nondeterministic_seeded in tags and not ("attention" in name or "rnn" in name):
         return "draws"
-    if name.endswith("_like") or name.startswith("new_") or name == "_is_all_true":
+    if ignores_values(operator) or name == "_is_all_true":
         return "ignores"
     return "reads" if tags & _STEERING_TAGS or name == "_pack_padded_sequence" else ""
 

@@ -147,7 +147,7 @@ class Tracer(Guard):
     def _meet(self, tensor: Tensor, key: int, path: str) -> None:
         """A storage that the run did not make, and that is no counted weight and no input."""
         self.expected.add(key)
-        if self._is_moved(key):
+        if self.recorder.initializing or self._is_moved(key):
             return
         if key not in self.copied and tensor.requires_grad:
             self.has_foreign_leaves = True
@@ -163,11 +163,11 @@ class Tracer(Guard):
     ) -> list[int]:
         """Notes the storages that an operator has made or grown, and returns the new ones."""
         meter, created = self.meter, []
-        has_grown = False
+        has_grown, may_be_older = False, operator.writes or operator.name == "set_"
         for result in [out] if type(out) in (Tensor, Placeholder) else self._results(operator, out):
             if (key := storage_id(result)) in keys:
                 has_grown = meter.follow_resize(result) or has_grown
-            elif key in meter.alive or (operator.writes and self._is_moved(key)):
+            elif key in meter.alive or (may_be_older and self._is_known(key)):
                 continue
             elif self.recorder.initializing:  # a lazy layer's weights
                 self.expected.add(key)
@@ -181,6 +181,9 @@ class Tracer(Guard):
         if created or has_grown:
             meter.moments.append((meter.live_bytes, self.recorder.phase, path))
         return created
+
+    def _is_known(self, key: int) -> bool:
+        return key in self.expected or key in self.isolation.borrowed or self._is_moved(key)
 
     def _is_moved(self, key: int) -> bool:
         return any(storage._cdata == key for storage in self.isolation.moved.values())

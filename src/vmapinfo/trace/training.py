@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from vmapinfo.compat.autograd import saved_tensors
 from vmapinfo.compat.containers import contents, tensors_in
+from vmapinfo.compat.dispatch import below_all_modes
 from vmapinfo.compat.tensordicts import is_tensor_collection
 from vmapinfo.compat.tensors import inner_tensors, physical, storage_id
 from vmapinfo.errors import UnfitError
@@ -113,8 +114,7 @@ class Step:
 
     def loss_of(self, output: Any) -> Tensor:
         self.stage, self.tracer.recorder.is_counting = "objective", False
-        objective = self.tracer.isolation.copier.copy(self.training.objective) or default_objective
-        loss = objective(output)
+        loss = (self._copy(self.training.objective) or default_objective)(output)
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
             what = type(loss).__name__
             if isinstance(loss, Tensor):
@@ -138,6 +138,11 @@ class Step:
             self.cost.gradients = self.tracer.meter.label(self._parts(gradients), "gradients")
             if self.training.optimizers:
                 self._optimize(loss, weights)
+
+    def _copy(self, given: Any) -> Any:
+        """The user's function or optimizer, holding the copy's weights in place of the model's."""
+        with below_all_modes():
+            return self.tracer.isolation.copier.copy(given)
 
     def _parts(self, tensors: list[Tensor]) -> list[Tensor]:
         return [part for tensor in tensors for part in inner_tensors(tensor) or [tensor]]
@@ -187,11 +192,10 @@ class Step:
                 del state, borrowed
 
     def _build(self, given: Any, weights: list[Tensor]) -> list[Optimizer]:
-        copier = self.tracer.isolation.copier
         if isinstance(given, Optimizer):
-            built = [copier.copy(given)]
+            built = [self._copy(given)]
         else:
-            built = list(optimizers_in(copier.copy(given)(list(weights))))
+            built = list(optimizers_in(self._copy(given)(list(weights))))
             if not built or not all(isinstance(made, Optimizer) for made in built):
                 raise UnfitError("the function given as optimizer= must return a torch Optimizer")
         for optimizer in built:

@@ -59,7 +59,7 @@ def bounds_of(source: Source, spec: Spec, depth: int = 0) -> Bounds:
     if recipe.products is not None:
         return bounds_of_values(tensor_from(source, spec))
     if signature is None:
-        return recipe.bounds or ANYTHING
+        return (recipe.made_up and recipe.made_up.bounds) or ANYTHING
     products = [*(signature.inputs[at] for at in signature.written), *signature.created]
     if signature.written or depth > _MAX_DEPTH or products[source.product].dtype != spec.dtype:
         return ANYTHING

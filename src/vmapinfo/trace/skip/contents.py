@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from vmapinfo.compat.tensors import storage_id
-from vmapinfo.trace.skip.placeholder import CannotSkip, placeholder
+from vmapinfo.compat.tensors import dataless, storage_id
+from vmapinfo.trace.skip.placeholder import CannotSkip, Placeholder
 from vmapinfo.trace.skip.recipes import Recipe, Source, ancestry, compute, tensor_from
 from vmapinfo.trace.skip.specs import Spec, spec_of, storage_bytes
 
@@ -46,8 +46,10 @@ class Contents:
         self._forget_missing = functools.partial(_forget, self.missing)
         self._forget_given = functools.partial(_forget, self._given)
 
-    def make(self, spec: Spec, recipe: Recipe, product: int = 0) -> Tensor:
-        tensor = placeholder(spec)
+    def make(
+        self, spec: Spec, recipe: Recipe, product: int = 0, nbytes: int | None = None
+    ) -> Tensor:
+        tensor = dataless(Placeholder, *spec, nbytes)
         storage = tensor.untyped_storage()
         if (nbytes := storage.nbytes()) > self._largest_bytes:
             self.largest, self._largest_bytes = spec, nbytes
@@ -89,10 +91,11 @@ class Contents:
         for recipe in ancestry(recipes):
             if recipe.products is not None:
                 continue
-            if recipe.signature is None and recipe.make is None:
+            signature, made_up = recipe.signature, recipe.made_up
+            if made_up and made_up.make is None:
                 return "weights on the meta device have no values"
-            signature = recipe.signature
-            for spec in (*signature.inputs, *signature.created) if signature else ():
+            given = (made_up.spec,) if made_up else ()
+            for spec in (*signature.inputs, *signature.created) if signature else given:
                 if reason := too_large(spec):
                     return reason
         return None

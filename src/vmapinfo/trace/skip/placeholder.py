@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vmapinfo.compat.containers import map_tensors
 from vmapinfo.compat.dispatch import no_torch_function, without_dispatch
-from vmapinfo.compat.tensors import as_class, dataless
+from vmapinfo.compat.tensors import as_class
 
 
 class CannotSkip(Exception):
@@ -24,10 +24,6 @@ class Placeholder(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise CannotSkip("a skipped result was used outside of the trace")
-
-
-def placeholder(spec: Sequence[Any]) -> Tensor:
-    return dataless(Placeholder, *spec)
 
 
 def view_of_placeholder(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

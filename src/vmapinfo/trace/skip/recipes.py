@@ -28,13 +28,22 @@ class Signature:
     written: tuple[int, ...]  # the positions among them of those that it writes to
     result: Any  # with a Spec for each new tensor, and a position for each written one
     created: tuple[Spec, ...]  # of the new tensors
+    nbytes: int | None  # of the one new storage, where it is larger than its tensor
+
+
+class MadeUp(NamedTuple):
+    """A made-up input, or a meta weight. Without ``make`` it never has values."""
+
+    spec: Spec
+    make: Callable[[], Tensor] | None
+    bounds: tuple[float, float] | None
 
 
 class Recipe:
     """One skipped call, or one given storage. Its products are the storages that the call writes
     to, and then those that it creates."""
 
-    __slots__ = ("bounds", "make", "products", "readers", "serial", "signature", "sources")
+    __slots__ = ("made_up", "products", "readers", "serial", "signature", "sources")
 
     def __init__(
         self,
@@ -47,8 +56,7 @@ class Recipe:
         self.sources = sources
         self.products = products
         self.readers = 0  # the recipes that read a product, and have not been computed
-        self.make: Callable[[], Tensor] | None = None  # for a made-up input
-        self.bounds: tuple[float, float] | None = None  # of a made-up input's values
+        self.made_up: MadeUp | None = None
 
 
 class Source(NamedTuple):
@@ -92,8 +100,8 @@ def _on(storage: UntypedStorage, offset: int, spec: Spec) -> Tensor:
 
 
 def _products(recipe: Recipe) -> list[UntypedStorage]:
-    if recipe.make is not None:
-        return [recipe.make().untyped_storage()]
+    if recipe.made_up and recipe.made_up.make:
+        return [_laid_out(recipe.made_up.make(), recipe.made_up.spec)]
     signature, sources = recipe.signature, list(recipe.sources)
     assert signature is not None
     for source in sources:

@@ -7,6 +7,7 @@ So the common ones get their answer from a rule, or from a real run on a miniatu
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from vmapinfo.compat.dispatch import argument_names
 from vmapinfo.compat.operators import BATCH_NORMS, Operator
 from vmapinfo.compat.tensors import is_dense
 from vmapinfo.trace.macs import formula_for
+from vmapinfo.trace.skip.checks import selects_by_mask
 from vmapinfo.trace.skip.placeholder import Placeholder
 from vmapinfo.trace.skip.recipes import Signature
 from vmapinfo.trace.skip.rules import RULES, Doubt, broadcast, is_channels_last, require
@@ -29,6 +31,8 @@ _HALVES = (torch.float16, torch.bfloat16)
 # Where meta kernels and real ones disagree: on a channels-last layout, and on integer inputs.
 _LOSES_LAYOUT = ("pixel_", "channel_shuffle", "reflection_pad", "replication_pad")
 _FLOATS_ONLY = ("norm", "pool", "upsample", "attention", "rnn", "loss", "glu", "sigmoid")
+# On a CPU, their scalar result keeps the storage of the losses that it was reduced from.
+_REDUCED_IN_PLACE = ("mse_loss", "smooth_l1_loss", "binary_cross_entropy")
 # What kernels raise for arguments that they do not take.
 _REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError, ArithmeticError)
 
@@ -74,10 +78,8 @@ def _key(values: Any) -> tuple[Any, ...]:
 def _signature(
     operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]
 ) -> Signature:
-    positions = {id(tensor): at for at, tensor in enumerate(tensors)}
     targets = operator.written(args, kwargs) if operator.writes else []
-    written = tuple(positions[id(target)] for target in targets)
-    require(len(positions) == len(tensors) or not written)  # the key does not say which are one
+    written = _written_positions(operator, args, kwargs) if targets else ()
     result = _result(operator, args, kwargs, tensors)
     created = _specs_in(result)
     if operator.writes and operator.name not in BATCH_NORMS and created:
@@ -86,7 +88,20 @@ def _signature(
         result, created = written[0] if type(result) is Spec else written, []
     args, kwargs = map_tensors(_meta, (args, kwargs))
     inputs = tuple(map(spec_of, tensors))
-    return Signature(operator, args, kwargs, inputs, written, result, tuple(created))
+    nbytes = None
+    if operator.name in _REDUCED_IN_PLACE and tensors[0].device.type == "cpu" and created:
+        nbytes = prod(broadcast(*(t.shape for t in tensors[:2]))) * created[0].dtype.itemsize
+    return Signature(operator, args, kwargs, inputs, written, result, tuple(created), nbytes)
+
+
+def _written_positions(
+    operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[int, ...]:
+    """Where among all its tensors those stand that an operator writes to."""
+    written = {label for argument in operator.writes for label in argument}
+    labelled = (*enumerate(args), *kwargs.items())
+    labels = [label for label, value in labelled for _ in tensors_in([value])]
+    return tuple(at for at, label in enumerate(labels) if label in written)
 
 
 def _specs_in(result: Any) -> list[Spec]:
@@ -111,8 +126,10 @@ def _result(
         return _enlarged(op, args, kwargs, shape)
     if name in REDUCTIONS and len(tensors) == 1:
         return _reduction(op, args, kwargs)
-    if name in ("cat", "stack") and not kwargs and all(tensor.numel() for tensor in tensors):
+    if name in ("cat", "stack") and tensors and not kwargs and all(t.numel() for t in tensors):
         return _joining(op, name, args)
+    if name in ("index_put", "_index_put_impl"):
+        _check_index_put(*args[:3])
     _check_what_meta_kernels_miss(name, operator, tensors)
     if (rule := RULES.get(operator.name)) and not tensors_in(kwargs.values()):
         return rule(*args)
@@ -120,6 +137,17 @@ def _result(
     if name == "_native_multi_head_attention" and not result[1].shape[0]:
         return result[0], None  # without need_weights, the real kernel returns no second tensor
     return result
+
+
+def _check_index_put(target: Tensor, indices: list[Tensor | None], values: Tensor) -> None:
+    """The meta kernel checks nothing."""
+    require(values.dtype == target.dtype)
+    if selects_by_mask("index_put", (target, indices)):
+        mask = indices[0]
+        require(len(indices) == 1 and mask is not None and mask.shape == target.shape[: mask.dim()])
+    else:
+        chosen = _on_meta(torch.ops.aten.index.Tensor, (target, indices), {}, target.device).shape
+        require(broadcast(chosen, values.shape) == list(chosen))
 
 
 def _check_what_meta_kernels_miss(name: str, operator: Operator, tensors: list[Tensor]) -> None:

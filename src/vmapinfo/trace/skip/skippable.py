@@ -93,6 +93,14 @@ def is_skippable(operator: Operator) -> bool:
     return (is_listed or operator.is_pointwise) and has_static_shapes(operator)
 
 
+@functools.cache
+def ignores_values(operator: Operator) -> bool:
+    """Whether it takes only a shape, a dtype or a device from its tensor."""
+    return not operator.writes and (
+        operator.name.endswith("_like") or operator.name.startswith("new_")
+    )
+
+
 def has_static_shapes(operator: Operator) -> bool:
     """Whether, by torch's own account, it returns only tensors whose shapes ignore values."""
     if operator.is_higher_order or operator.name.startswith(("resize", "set")):

@@ -6,28 +6,30 @@ A skipped result is computed after all, from its recipe, when an operator needs 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from math import prod
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from vmapinfo.compat.containers import map_tensors
+from vmapinfo.compat.containers import map_tensors, tensors_in
 from vmapinfo.compat.dispatch import without_dispatch
 from vmapinfo.compat.operators import Operator
-from vmapinfo.compat.tensors import on_storage, storage_id
+from vmapinfo.compat.tensors import inner_tensors, on_storage, storage_id
 from vmapinfo.trace.macs import formula_for
 from vmapinfo.trace.skip.bounds import Bounds, bounds_of, bounds_of_values, has_finite_origins
 from vmapinfo.trace.skip.checks import CHECKING, INDEX_DTYPES, Demand, demands, selects_by_mask
 from vmapinfo.trace.skip.contents import Contents
 from vmapinfo.trace.skip.placeholder import CannotSkip, Placeholder
-from vmapinfo.trace.skip.recipes import Recipe, Signature
+from vmapinfo.trace.skip.recipes import MadeUp, Recipe, Signature, Source
 from vmapinfo.trace.skip.shapes import predict
 from vmapinfo.trace.skip.skippable import (
     FACTORIES,
     LOOKUPS,
     base_name,
     has_static_shapes,
+    ignores_values,
     is_skippable,
 )
 from vmapinfo.trace.skip.specs import Spec, spec_of
@@ -59,7 +61,7 @@ class Skipper:
     ) -> Tensor:
         """A placeholder that ``make`` can fill. Without ``make``, it never has values."""
         recipe = Recipe()
-        recipe.make, recipe.bounds = make, bounds
+        recipe.made_up = MadeUp(spec, make, bounds)
         return self.contents.make(spec, recipe)
 
     @property
@@ -119,7 +121,7 @@ class Skipper:
                 return False
         if name in CHECKING:
             if selects_by_mask(name, args):
-                return False
+                return name != "index" and args[2].numel() == 1  # x[mask] = 0
             asked = list(demands(name, args, kwargs))
             if name in LOOKUPS and any(d.tensor.dtype not in INDEX_DTYPES for d in asked):
                 return False
@@ -161,7 +163,10 @@ class Skipper:
 
     def _skip(self, signature: Signature, tensors: list[Tensor], keys: list[int]) -> Any:
         contents = self.contents
-        sources = list(map(contents.source, tensors, keys))
+        if ignores_values(signature.operator):
+            sources = [Source(_blank(spec), 0, 0) for spec in signature.inputs]
+        else:
+            sources = list(map(contents.source, tensors, keys))
         for source in sources:
             source.recipe.readers += 1
         recipe = Recipe(signature, sources)
@@ -170,7 +175,7 @@ class Skipper:
             self._has_skipped_a_write = True
         result = signature.result
         if type(result) is Spec:
-            return contents.make(result, recipe, len(signature.written))
+            return contents.make(result, recipe, len(signature.written), signature.nbytes)
         if type(result) is int:
             return tensors[result]
         if result is None:
@@ -197,6 +202,9 @@ class Skipper:
         if operator.rearranges or name in ("set_", "is_same_size", "is_pinned"):  # reads no data
             with without_dispatch():
                 return compute(args, kwargs)
+        if name in FACTORIES:  # a small one, which takes only its dtype and device from a tensor
+            like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+            return compute((like, *args[1:]), kwargs)
         if name == "_is_all_true" and self.meets(Demand(args[0], 1, 1), label):
             return torch.ones((), dtype=torch.bool, device=args[0].device)
         if name == "_local_scalar_dense" and self.guesses_scalars:
@@ -214,8 +222,17 @@ class Skipper:
         real = {id(tensor): self.values(tensor, label) for tensor in tensors}
         renewed = self._writable_values(targets, real, name)
         out = compute(*map_tensors(lambda tensor: real[id(tensor)], (args, kwargs)))
+        if any(real[id(target)].shape != target.shape for target in renewed):
+            self.give_up(f"{label} resizes a skipped result")
         originals = {id(real[id(target)]): target for target in renewed}
-        return map_tensors(lambda result: originals.get(id(result), result), out)
+        out = map_tensors(lambda result: originals.get(id(result), result), out)
+        stand_ins = {storage_id(real[id(t)]) for t in tensors if real[id(t)] is not t}
+        results = [
+            part for result in tensors_in([out]) for part in inner_tensors(result) or [result]
+        ]
+        if not stand_ins.isdisjoint(map(storage_id, results)):
+            self.give_up(f"the result of {label} shares the memory of a skipped one")
+        return out
 
     def _writable_values(
         self, targets: list[Tensor], real: dict[int, Tensor], name: str
@@ -236,6 +253,13 @@ class Skipper:
     def _before_real_writes(self, targets: list[Tensor]) -> None:
         for key in map(storage_id, targets):
             self.contents.before_real_write(key, key in self.borrowed)
+
+
+def _blank(spec: Spec) -> Recipe:
+    recipe = Recipe()
+    make = partial(torch.empty_strided, *spec[:2], dtype=spec.dtype, device=spec.device)
+    recipe.made_up = MadeUp(spec, make, None)
+    return recipe
 
 
 def _overlaps(target: Tensor, tensors: list[Tensor]) -> bool:

@@ -1,0 +1,99 @@
+"""Every operator in torch's own test database, with all that can be skipped skipped, against real.
+
+VMAPINFO_SAMPLES sets how many samples each operator gets.
+"""
+
+import os
+import random
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from vmapinfo import TraceError, summarize
+from vmapinfo.trace.skip.placeholder import Placeholder
+
+pytest.importorskip("expecttest")
+SAMPLES, PARTS = int(os.environ.get("VMAPINFO_SAMPLES", 2)), 4
+ARBITRARY_VALUES = re.compile(
+    "empty|resize|as_strided|unpool|rand|normal|uniform|expon|bern|nomial|dropout|attention|rrelu|fractional"
+)
+
+
+class Seen:
+    results = None
+
+
+class Applied(nn.Module):
+    """Applies a function to copies of its arguments, and writes down what a caller could see."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, args, kwargs):
+        args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+        out = self.function(*args, **kwargs)
+        Seen.was_skipped = any(type(leaf) is Placeholder for leaf in tree_leaves(out))
+        Seen.results = [describe(leaf) for leaf in tree_leaves(out)]
+        return out
+
+
+def describe(value):
+    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        return None if isinstance(value, torch.Tensor) else value
+    strides = [s for s, n in zip(value.stride(), value.shape, strict=True) if n > 1]
+    return value.shape, strides if value.numel() else (), value.dtype, hash(repr(value.tolist()))
+
+
+def outcome(function, sample, **options):
+    Seen.results = Seen.was_skipped = None
+    arguments = (sample.input, *sample.args), sample.kwargs
+    try:
+        summary = summarize(Applied(function), *arguments, **options)
+    except TraceError as error:
+        return type(error.__cause__)
+    except ValueError:  # backward=True on a result that needs no gradient
+        return None
+    return Seen.results, summary.macs, summary.backward_macs, summary.memory.peak
+
+
+def samples_of(info, dtype, requires_grad):
+    if dtype not in info.supported_dtypes("cpu") or (requires_grad and not info.supports_autograd):
+        return []
+    samples = list(info.sample_inputs("cpu", dtype, requires_grad=requires_grad))
+    return random.Random(0).sample(samples, min(SAMPLES, len(samples)))
+
+
+def faults(info):
+    """How skipping differs from a real run for one operator, and whether it was skipped at all."""
+    kinds = (torch.float32, False), (torch.float32, True), (torch.int64, False)
+    cases = [(s, backward) for dtype, backward in kinds for s in samples_of(info, dtype, backward)]
+    if info.error_inputs_func:
+        cases += [(bad.sample_input, False) for bad in info.error_inputs("cpu")][: 4 * SAMPLES]
+    found, was_skipped = [], False
+    for sample, backward in cases:
+        got = outcome(info.op, sample, backward=backward)
+        was_skipped = was_skipped or Seen.was_skipped
+        right = outcome(info.op, sample, backward=backward, compute=True)
+        if ARBITRARY_VALUES.search(info.name) and type(got) is type(right) is tuple:
+            got, right = (([r[:3] for r in side[0]], *side[1:]) for side in (got, right))
+        if got != right:
+            found.append(
+                f"{info.name} {backward=} {sample.summary()}\n  {got!s:.400}\n  {right!s:.400}"
+            )
+    return found, was_skipped
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("part", range(PARTS))
+def test_operators_skipped_against_real(part, monkeypatch):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    for limit in ("LARGE", "_CHEAP_MACS"):
+        monkeypatch.setattr(f"vmapinfo.trace.skip.skipper.{limit}", -1)
+    results = [faults(info) for info in op_db[part::PARTS] if "one_hot" not in info.name]
+    assert [fault for found, _ in results for fault in found] == []
+    assert sum(bool(was_skipped) for _, was_skipped in results) > 60
