@@ -14,13 +14,13 @@ from vmapinfo.export.failures import explaining
 from vmapinfo.export.formats import batch_first
 from vmapinfo.export.program import Flat, Program, Step, require_outputs, state_names
 from vmapinfo.export.pruning import Plan, TeamGraph
-from vmapinfo.export.shares import Rules
-from vmapinfo.integrations.torchrl.policies import NEXT, is_action, is_reset_flag
+from vmapinfo.export.shares import Seat
+from vmapinfo.integrations.torchrl.policies import NEXT, actions_among, is_reset_flag
 from vmapinfo.resolve.node import Resolved
 
 
 class Agent(NamedTuple):
-    """The agent that the user asked for. A group is the first part of its agents' keys."""
+    """The agent that the user asked for. A group is how its agents' keys begin."""
 
     group: str | None
     number: int
@@ -45,67 +45,73 @@ def cut_out(
     batch: int | None,
 ) -> tuple[Program, list[str]]:
     """The agent's program, and what the user must be told about it."""
-    actions = [name for name in team.outputs if name in flat.example.actions or is_action(name)]
-    group = _choose_group(agent, actions or team.outputs)
-    own = [name for name in team.outputs if not group or _group_of(name) == group]
-    main = [name for name in own if name in actions] or own
-    chosen = require_outputs(outputs, team) if outputs else main
-    chosen = list(dict.fromkeys([*chosen, *(name for name in own if name.startswith(NEXT))]))
-    dims = _agent_dims(team.outputs[main[0]].shape, flat, resolved, group)
+    named = require_outputs(outputs, team) if outputs else []
+    groups = actions_among(team.outputs, flat.example.actions) or {
+        name: name.rpartition(".")[0] for name in team.outputs if not name.startswith(NEXT)
+    }
+
+    def group_of(name: str) -> str:
+        key = name.removeprefix(NEXT)
+        return max((g for g in groups.values() if key.startswith(f"{g}.")), key=len, default="")
+
+    group = _choose_group(agent, map(group_of, named or groups), groups.values())
+    main = named or [name for name in groups if group_of(name) == group]
+    chosen = [*main, *(n for n in team.outputs if n.startswith(NEXT) and group_of(n) == group)]
+    shape = team.outputs[main[0]].shape
+    dims = _agent_dims(shape, flat, resolved, group)
     if not dims:
         raise UnfitError(
-            f"agent= needs a team, but {main[0]!r} has shape {list(team.outputs[main[0]].shape)}, "
-            "with no dimension of agents after the batch. Leave agent= out to export the model."
+            f"agent= needs a team, but {main[0]!r} has no dimension of agents after the batch: "
+            f"each row has shape {list(shape[1:])}. Leave agent= out to export the whole model."
         )
     graph = _trace(flat, team, batch)
-    # Of several dimensions that could be the agents', theirs leaves out the most.
-    dim = min(dims, key=lambda dim: _size_of_plan(graph, team, agent, main[0], dim))
-    count = team.outputs[main[0]].shape[dim]
+    if len(dims) > 1:  # of several that could be the agents', theirs leaves out the most
+        dims.sort(key=lambda dim: _size_of_plan(graph, team, agent, main[0], dim))
+    dim, count = dims[0], shape[dims[0]]
     if not -count <= agent.number < count:
         raise OutOfRangeError(
-            f"agent {agent.number} is out of range: {group or 'the team'} has {count} agents, "
-            f"so use 0 to {count - 1}"
+            f"agent {agent.number} is out of range: {repr(group) if group else 'the team'} has "
+            f"{count} agents, so use 0 to {count - 1}"
         )
 
     def agents_dim(name: str) -> int | None:
-        """Where a tensor of the group has its agents, if it does."""
+        """Where a tensor has the group's agents, if it does."""
         shape = {**team.inputs, **team.outputs}[name].shape
-        in_group = not group or _group_of(name) == group
         has_agents = len(shape) > dim + is_reset_flag(name) and shape[dim] == count
-        return dim if in_group and has_agents else None
+        return dim if group_of(name) in (group, "") and has_agents else None
 
-    rules = Rules(agent.number % count, count)
-    if count == 1:  # nothing to leave out, but for the other groups
-        plan = Plan(graph, Rules(0, 0), dict.fromkeys(chosen))
-        plan.rules, plan.outputs = rules, {name: agents_dim(name) for name in chosen}
+    seat = Seat(agent.number % count, count)
+    if count == 1:  # nothing to leave out but other groups, and every size of 1 looks like agents
+        plan = Plan(graph, Seat(0, 0), dict.fromkeys(chosen))
+        plan.seat, plan.outputs = seat, {name: agents_dim(name) for name in chosen}
         inputs = {name: agents_dim(name) for name in plan.inputs}
     else:
-        plan = _closed_plan(graph, rules, {name: agents_dim(name) for name in chosen}, team)
+        plan = _closed_plan(graph, seat, {name: agents_dim(name) for name in chosen}, team)
         inputs = dict(plan.inputs)
     if not inputs:
         raise UnfitError(f"{chosen} do not depend on any input, so there is nothing to export")
-    others = [n for n, own_dim in inputs.items() if own_dim is None and agents_dim(n) is not None]
+    others = [
+        name
+        for name, own_dim in inputs.items()
+        if own_dim is None and (agents_dim(name) or group_of(name) not in (group, ""))
+    ]
     remarks = []
     if others:
         inputs |= dict.fromkeys(inputs.keys() - state_names(team))
         remarks.append(
-            f"agent {agent.number} needs the other agents' {', '.join(map(repr, others))}, so the "
+            f"agent {seat.number} needs the other agents' {', '.join(map(repr, others))}, so the "
             "file takes the whole team's inputs, with their agent dimension."
         )
     # A control loop sends the flag whether or not this policy has a use for it.
     flags = {name: agents_dim(name) for name in team.inputs if is_reset_flag(name)}
-    flags = {name: at for name, at in flags.items() if _group_of(name) in ("", group)}
+    flags = {name: at for name, at in flags.items() if group_of(name) in ("", group)}
     inputs = {name: (flags | inputs)[name] for name in team.inputs if name in flags | inputs}
-    return Program(plan.build(inputs), inputs, plan.outputs, rules.index), remarks
+    return Program(plan.build(inputs), inputs, plan.outputs, seat.number), remarks
 
 
-def _group_of(name: str) -> str:
-    group, dot, _ = name.removeprefix(NEXT).partition(".")
-    return group if dot else ""
-
-
-def _choose_group(agent: Agent, outputs: Iterable[str]) -> str:
-    groups = [group for group in dict.fromkeys(map(_group_of, outputs)) if group]
+def _choose_group(agent: Agent, meant: Iterable[str], known: Iterable[str]) -> str:
+    """``meant`` has the groups of the wanted outputs, and ``known`` those of all."""
+    groups = [group for group in dict.fromkeys(known if agent.group else meant) if group]
     if agent.group is None and len(groups) > 1:
         raise UnfitError(
             f"the policy acts for the groups {groups}; choose one, as in "
@@ -141,15 +147,13 @@ def _trace(flat: Flat, team: Step, batch: int | None) -> TeamGraph:
 
 def _size_of_plan(graph: TeamGraph, team: Step, agent: Agent, output: str, dim: int) -> int:
     count = team.outputs[output].shape[dim]
-    return len(Plan(graph, Rules(agent.number % count, count), {output: dim}).calls)
+    return len(Plan(graph, Seat(agent.number % count, count), {output: dim}).calls)
 
 
-def _closed_plan(
-    graph: TeamGraph, rules: Rules, outputs: dict[str, int | None], team: Step
-) -> Plan:
+def _closed_plan(graph: TeamGraph, seat: Seat, outputs: dict[str, int | None], team: Step) -> Plan:
     """A plan that returns as much of each state as it reads, so that it can be fed back."""
     while True:
-        plan = Plan(graph, rules, outputs)
+        plan = Plan(graph, seat, outputs)
         read = {NEXT + n: plan.inputs[n] for n in state_names(team) if n in plan.inputs}
         if read.items() <= outputs.items():
             return plan

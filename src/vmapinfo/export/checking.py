@@ -101,6 +101,8 @@ def _mismatch(name: str, step: Step, at: int, model: Flat) -> ExportError:
     rows = len(next(iter(step.inputs.values())))
     where = f"{name!r} at batch size {rows}" + (f", in step {at + 1} of an episode" if at else "")
     cause = "Does the forward draw random numbers, keep state, or branch on its inputs?"
-    if layer := unsteady_layer(model, step.inputs):
+    with explaining("the un-stacked model does not run", model):
+        layer = unsteady_layer(model, step.inputs)
+    if layer:
         cause = f"{layer} draws random numbers or keeps state outside of its inputs."
     return ExportError.of(f"the exported graph does not match the model in {where}", cause)

@@ -13,7 +13,7 @@ from vmapinfo.errors import UnfitError, VmapinfoError
 from vmapinfo.integrations.torchrl import policies
 from vmapinfo.resolve.describe import is_tensordict_module, key_text, tensordict_keys
 from vmapinfo.resolve.node import Resolved
-from vmapinfo.trace import trace
+from vmapinfo.trace import Trace, trace
 from vmapinfo.trace.inputs import Inputs, parse_inputs
 
 Tensors = dict[str, Tensor]
@@ -95,11 +95,17 @@ def make_example(
     if not inputs:
         tensors = {name: _varied(name, tensor) for name, tensor in tensors.items()}
     actions = [key_text(key) for key in getattr(env, "action_keys", ())]
-    return Example(tensors, len(args[0]) if env is None else 1, keys, batch_dims, actions)
+    return Example(tensors, min(len(args[0]), _MAX_ROWS), keys, batch_dims, actions)
 
 
 def numbered(word: str, count: int) -> list[str]:
     return [word] if count == 1 else [f"{word}_{at}" for at in range(count)]
+
+
+def require_success(run: Trace) -> Trace:
+    if run.failure:
+        raise VmapinfoError(f"cannot export: {run.failure.message}") from run.failure.error
+    return run
 
 
 def _group(key: Any) -> tuple[str, ...]:
@@ -108,9 +114,7 @@ def _group(key: Any) -> tuple[str, ...]:
 
 def _zeros(model: nn.Module, resolved: Resolved, given: Inputs) -> tuple[Any, ...]:
     """Arguments of the given sizes, in the dtypes that the model turns out to take."""
-    run = trace(model, resolved, given, compute=False)
-    if run.failure:
-        raise VmapinfoError(f"cannot export: {run.failure.message}") from run.failure.error
+    run = require_success(trace(model, resolved, given, compute=False))
     zeros = [torch.zeros(s.shape, dtype=s.dtype, device=s.device) for s in run.specs]
     args, kwargs = given.arrange(model, zeros, (), {})
     return (*args, *kwargs.values())

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import io
 import logging
 import re
+import sys
 import textwrap
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from traceback import walk_tb
 from typing import Any
 
@@ -18,6 +19,7 @@ from vmapinfo.compat.switches import closing_vmap_levels, unvalidated_distributi
 from vmapinfo.errors import VmapinfoError
 from vmapinfo.export.examples import Tensors
 from vmapinfo.export.program import Flat
+from vmapinfo.export.shares import is_static
 from vmapinfo.trace.values import survey
 
 _REASON_WIDTH = 200
@@ -40,13 +42,28 @@ class Unsupported(Exception):
     """Raised by a file format that knows the cause of a failure, in the user's terms."""
 
 
+class _Muted:
+    """A stream that drops what one thread writes. A log handler made meanwhile may keep it."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream, self.thread = stream, threading.get_ident()
+
+    def write(self, text: str) -> Any:
+        return len(text) if threading.get_ident() == self.thread else self.stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
 @contextmanager
 def quiet() -> Iterator[None]:
     """torch's exporters print and log whole graphs when they fail."""
     with ExitStack() as undo:
         undo.enter_context(unvalidated_distributions())
-        undo.enter_context(redirect_stdout(io.StringIO()))
-        undo.enter_context(redirect_stderr(io.StringIO()))
+        for redirect, stream in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
+            muted: Any = _Muted(stream)
+            undo.enter_context(redirect(muted))
+            undo.callback(setattr, muted, "thread", None)
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
         yield
@@ -115,23 +132,48 @@ def _title(path: str, layer: nn.Module) -> str:
     return f"{repr(path) if path else 'the model'} ({type(layer).__name__})"
 
 
-def unsteady_layer(model: Flat, inputs: Tensors) -> str:
-    """The first layer whose output differs between two runs on the same inputs, if any."""
-    runs: list[list[tuple[str, list[torch.Tensor]]]] = []
-
-    def record(title: str) -> Any:
-        return lambda _layer, _args, output: runs[-1].append(
-            (title, [tensor.clone() for _, tensor in survey(output)[1]])
-        )
-
+@contextmanager
+def _after_each_layer(model: Flat, look: Callable[[str, Any], None]) -> Iterator[None]:
+    """Calls ``look`` with each layer's title and output."""
     with ExitStack() as hooks:
         for path, layer in _layers(model).items():
             if not isinstance(layer, torch.jit.ScriptModule):
-                hooks.enter_context(layer.register_forward_hook(record(_title(path, layer))))
+                title = _title(path, layer)
+                hook = layer.register_forward_hook(lambda _, __, out, t=title: look(t, out))
+                hooks.enter_context(hook)
+        yield
+
+
+def unsteady_layer(model: Flat, inputs: Tensors) -> str:
+    """The first layer whose output differs between two runs on the same inputs, if any."""
+    seen: list[tuple[str, list[torch.Tensor]]] = []
+
+    def record(title: str, output: Any) -> None:
+        seen.append((title, [tensor.nan_to_num() for _, tensor in survey(output)[1]]))
+
+    with _after_each_layer(model, record):
         for _ in range(2):
-            runs.append([])
             model.named_outputs([tensor.clone() for tensor in inputs.values()])
-    for (title, first), (_, second) in zip(*runs, strict=False):
-        if not all(map(torch.equal, map(torch.nan_to_num, first), map(torch.nan_to_num, second))):
-            return str(title)
-    return ""
+    runs = zip(seen, seen[len(seen) // 2 :], strict=False)
+    return next((title for (title, a), (_, b) in runs if not all(map(torch.equal, a, b))), "")
+
+
+def batch_fixing_layer(model: Flat) -> str:
+    """The first layer after which a trace has the batch size as a constant, if any."""
+    example = tuple(model.example.traced(None).values())
+    batches: list[Any] = []
+    found: list[str] = []
+
+    def look(title: str, _output: Any) -> None:
+        if any(map(is_static, batches)):
+            found.append(title)
+
+    shapes = (({0: torch.export.Dim.AUTO},) * len(example),)
+    with (
+        model.register_forward_pre_hook(lambda _, args: batches.extend(x.shape[0] for x in args)),
+        _after_each_layer(model, look),
+        suppress(ExportError),
+        explaining("", model),
+    ):
+        torch.export.export(model, example, dynamic_shapes=shapes, strict=False)
+    return found[0] if found else ""

@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from vmapinfo.export.shares import Call, Cut, Rules, Share, aten, shape_of, take
-
-Place = int | None  # in a node's tuple of results, or None for its only result
+from vmapinfo.export.rules import aten, share_call, whole_call
+from vmapinfo.export.shares import Call, Cut, Place, Seat, Share, shape_of, take
 
 
 class TeamGraph:
@@ -26,10 +25,9 @@ class TeamGraph:
             program = program.run_decompositions({})
         self.root, signature = program.graph_module, program.graph_signature
         graph = self.root.graph
-        for node in list(graph.nodes):
-            if node.target is operator.getitem and node.args[0].target is aten.unbind.int:
-                source, dim = (*node.args[0].args, 0)[:2]
-                node.target, node.args = aten.select.int, (source, dim, node.args[1])
+        for node in graph.nodes:
+            if node.target is operator.getitem:
+                _pick_directly(node)
         self.nodes: list[fx.Node] = list(graph.nodes)
         named = {node.name: node for node in self.nodes}
         self.inputs = {k: named[n] for k, n in zip(inputs, signature.user_inputs, strict=True)}
@@ -55,6 +53,19 @@ def _hides_data_flow(node: fx.Node) -> bool:
     return node.op == "get_attr" or (schema is not None and schema.is_mutable)
 
 
+def _pick_directly(item: fx.Node) -> None:
+    """Rewrites one piece of an unbind or a split, so that it does not need the other pieces."""
+    pieces, at = _source(item)
+    source: Any = pieces.args[0] if pieces.args else None
+    if pieces.target is aten.unbind.int:
+        item.target, item.args = aten.select.int, (source, (*pieces.args, 0)[1], at)
+    elif pieces.target in (aten.split.Tensor, aten.chunk.default, aten.split_with_sizes.default):
+        dim: Any = (*pieces.args, 0)[2]
+        sizes = [piece.shape[dim] for piece in pieces.meta["val"]]
+        if all(isinstance(size, int) and size == 1 for size in sizes):
+            item.target, item.args = aten.narrow.default, (source, dim, at, 1)
+
+
 def _source(node: fx.Node) -> tuple[fx.Node, Place]:
     args: Any = node.args
     return (args[0], args[1]) if node.target is operator.getitem else (node, None)
@@ -63,14 +74,14 @@ def _source(node: fx.Node) -> tuple[fx.Node, Place]:
 class Plan:
     """The nodes that some outputs need, and for each whether the agent's share of it is enough."""
 
-    def __init__(self, team: TeamGraph, rules: Rules, outputs: dict[str, int | None]) -> None:
-        self.team, self.rules, self.outputs = team, rules, outputs
+    def __init__(self, team: TeamGraph, seat: Seat, outputs: dict[str, int | None]) -> None:
+        self.team, self.seat, self.outputs = team, seat, outputs
         self.calls: dict[fx.Node, Call | None] = {}
         self.shared_out: set[fx.Node] = set()  # those of which only the agent's share is computed
         self.cuts: dict[fx.Node, Cut] = {}  # of the inputs and weights among them
         self._wanted: dict[fx.Node, set[tuple[Place, Cut | None]]] = defaultdict(set)
         for name in outputs:
-            self._want(self._output(name))
+            self._want(self.output(name))
         for node in reversed(team.nodes):
             if node in self._wanted:
                 self._decide(node)
@@ -78,7 +89,7 @@ class Plan:
             name: self._input_dim(node) for name, node in team.inputs.items() if node in self.calls
         }
 
-    def _output(self, name: str) -> Share:
+    def output(self, name: str) -> Share:
         dim = self.outputs[name]
         return Share(self.team.outputs[name], None if dim is None else Cut(dim))
 
@@ -95,9 +106,9 @@ class Plan:
             if share_is_enough:
                 self.cuts[node] = cuts[None]
         elif self.team.batch_multiple(node) is None:
-            if share_is_enough and (call := self.rules.share(node, cuts)):
+            if share_is_enough and (call := share_call(node, cuts, self.seat)):
                 self.shared_out.add(node)
-            call = call or self.rules.whole(node)
+            call = call or whole_call(node, self.seat)
             for share in call.shares():
                 self._want(share)
         self.calls[node] = call
@@ -108,7 +119,7 @@ class Plan:
             cut
             and cut.dim
             and cut.run == 1
-            and self.rules.is_one_each(shape_of(node)[cut.dim], cut)
+            and self.seat.has_one_turn(shape_of(node)[cut.dim], cut)
         ):
             return cut.dim
         return None
@@ -140,7 +151,7 @@ class _Writer:
                 self.values[node] = self._node(node, given[0])
         results = []
         for name, dim in plan.outputs.items():
-            value = self._value(plan._output(name))
+            value = self._value(plan.output(name))
             if dim is not None:
                 value = graph.call_function(aten.squeeze.dim, (value, dim))
             results.append(value)
@@ -164,7 +175,7 @@ class _Writer:
         path, weight = plan.team.weights[node]
         data: Tensor = weight.detach()
         if cut := plan.cuts.get(node):
-            data = take(data, *cut, plan.rules.index, plan.rules.count, True)
+            data = plan.seat.take(data, cut)
             self.shared_out.add(node)
         data = data.clone(memory_format=torch.contiguous_format)
         is_param = isinstance(weight, nn.Parameter)
@@ -174,13 +185,12 @@ class _Writer:
 
     def _value(self, share: Share) -> fx.Node:
         node, place = _source(share.node)
-        value, rules, cut = self.values[node], self.plan.rules, share.cut
+        value, cut = self.values[node], share.cut
         if place is not None:
             value = self.graph.call_function(operator.getitem, (value, place))
         if cut is None or node in self.shared_out:
             return value
-        repeats = not rules.is_one_each(shape_of(share.node)[cut.dim], cut)
-        return self.graph.call_function(take, (value, *cut, rules.index, rules.count, repeats))
+        return self.graph.call_function(take, (value, *cut, *self.plan.seat))
 
 
 class _Pruned(nn.Module):

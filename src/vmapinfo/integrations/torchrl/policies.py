@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from vmapinfo.compat.tensordicts import is_instance
 from vmapinfo.errors import UnfitError
 
 NEXT = "next."  # how the name of whatever a policy writes for its next step begins
 
 
-def is_action(name: str) -> bool:
-    return not name.startswith(NEXT) and "action" in name.split(".")
+def actions_among(outputs: Collection[str], declared: Collection[str]) -> dict[str, str]:
+    """The outputs that are actions, each with its group. ``declared`` is an environment's word."""
+    steps = {name: name.split(".") for name in outputs if not name.startswith(NEXT)}
+    names = (
+        [name for name in steps if name in declared]
+        or [name for name in steps if steps[name][-1] == "action"]
+        or [name for name in steps if "action" in steps[name][:2] and "params" not in steps[name]]
+    )
+    return {name: ".".join(takewhile("action".__ne__, steps[name][:-1])) for name in names}
 
 
 def is_reset_flag(name: str) -> bool:
@@ -67,8 +77,24 @@ def observation_transforms(env: Any, keys: list[Any]) -> list[Any]:
     return found[::-1]
 
 
+def norms_in_workers(env: Any) -> list[str]:
+    """The normalizations inside a batched environment's workers, which only its repr shows."""
+    base = _innermost(env)
+    if not is_instance(base, "torchrl.envs.batched_envs", "BatchedEnvBase"):
+        return []
+    return list(dict.fromkeys(re.findall(r"\b(ObservationNorm|VecNorm\w*)\(", repr(base))))
+
+
+def _innermost(env: Any) -> Any:
+    return _innermost(env.base_env) if _is_transformed(env) else env
+
+
+def _is_transformed(env: Any) -> bool:
+    return is_instance(env, "torchrl.envs", "TransformedEnv")
+
+
 def _transforms(env: Any) -> list[Any]:
-    if not hasattr(type(env), "append_transform") or not hasattr(type(env), "transform"):
+    if not _is_transformed(env):
         return []
     return [*_transforms(env.base_env), *_flattened(env.transform)]
 
@@ -83,6 +109,7 @@ def _flattened(transform: Any) -> list[Any]:
 
 def frozen(transform: Any) -> Any:
     """A copy that belongs to no environment, and whose statistics no longer change."""
+    _require_no_memory(transform)
     if not hasattr(type(transform), "frozen_copy"):
         return transform.clone()
     try:
@@ -91,6 +118,13 @@ def frozen(transform: Any) -> Any:
         raise UnfitError(
             f"{type(transform).__name__} has no statistics to export: {error}"
         ) from None
+
+
+def traceable(transform: Any) -> Any:
+    """A frozen VecNorm as the subtraction and division that it amounts to."""
+    if not hasattr(type(transform), "to_observation_norm"):
+        return transform
+    return transform.to_observation_norm()
 
 
 def apply_transform(transform: Any, data: Any) -> Any:
@@ -102,12 +136,9 @@ def before_transforms(
 ) -> tuple[Any, list[Any]]:
     """A step's data as the innermost environment gives it, and the keys that these come from."""
     for transform in reversed(transforms):
-        _require_no_memory(transform)
         kept = [key for key in keys if key not in transform.out_keys]
         keys = list(dict.fromkeys([*transform.in_keys, *kept]))
-    while _transforms(env):
-        env = env.base_env
-    raw = env.fake_tensordict()
+    raw = _innermost(env).fake_tensordict()
     changed = [key for transform in transforms for key in transform.in_keys]
     return step.clone().update(raw.select(*changed, strict=False)), keys
 
