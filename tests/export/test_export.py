@@ -1,25 +1,22 @@
 import sys
+import traceback
 
 import pytest
 import torch
+from exported import OnnxFile
 from nets import Functional, Holder, TeamSpec, as_child, ensemble, mlp, observations, policy, team
 from oracles import snapshot
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import nn
 from torch.testing import assert_close
 
-from vmapinfo import VmapinfoError, export_onnx, extract
+from vmapinfo import VmapinfoError, export_onnx, export_torch, extract
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
 
 def run(file, **inputs):
-    session = onnxruntime.InferenceSession(str(file))
-    outputs = session.run(None, {name: x.numpy() for name, x in inputs.items()})
-    return {
-        entry.name: torch.from_numpy(out)
-        for entry, out in zip(session.get_outputs(), outputs, strict=True)
-    }
+    return OnnxFile(file)(inputs)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +83,51 @@ def test_the_examples_own_batch_size_is_checked(tmp_path):
     with pytest.raises(VmapinfoError):
         export_onnx(model, torch.ones(16, 6), to=tmp_path / "a.onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("agent", [None, 1])
+@pytest.mark.parametrize(
+    ("forward", "clue"),
+    [
+        (lambda _, x: x if x.sum() > 0 else -x, "depends on a tensor's values"),
+        (lambda _, x: torch.special.bessel_j0(x), "bessel_j0"),
+        (lambda _, x: x + torch.rand_like(x), "random numbers"),
+    ],
+)
+def test_a_failure_is_short_and_names_the_layer(tmp_path, capfd, forward, clue, agent):
+    model = nn.Sequential(team(), nn.Sequential(Holder(forward)))
+    with pytest.raises(VmapinfoError, match=clue) as caught:
+        export_onnx(model, torch.ones(1, 3, 6), agent=agent, batch=1, to=tmp_path / "a.onnx")
+    assert "'1.0' (Holder)" in str(caught.value)
+    assert len("".join(traceback.format_exception(caught.value)).splitlines()) < 40
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_dtype_that_the_runtime_lacks_is_named(tmp_path):
+    net, x = team().bfloat16(), torch.randn(1, 3, 6).bfloat16()
+    with pytest.raises(VmapinfoError, match=r"lacks bfloat16.*\.float\(\)"):
+        export_onnx(net, x, batch=1, to=tmp_path / "a.onnx")
+    file = export_torch(net, x, to=tmp_path / "a.pt2")
+    assert_close(
+        torch.export.load(file).module()({"input": x})["output"], net(x), atol=0.05, rtol=0
+    )
+
+
+@pytest.mark.parametrize("export", [export_onnx, export_torch])
+def test_a_layer_that_merges_in_eval_mode_merges_only_in_the_file(tmp_path, export):
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            if self.training and not mode:
+                self.weight.data += 1
+                self.bias.detach().numpy()[:] += 1
+            return super().train(mode)
+
+    model, x = nn.Sequential(Merging(6, 2000)), torch.randn(3, 6)
+    before = snapshot(model)
+    file = export(model, x, to=tmp_path / "a.pt2")
+    assert snapshot(model) == before
+    loaded = OnnxFile(file) if export is export_onnx else torch.export.load(file).module()
+    assert_close(loaded({"input": x})["output"], model.eval()(x))
 
 
 def test_a_missing_package_names_the_extra(tmp_path, monkeypatch):

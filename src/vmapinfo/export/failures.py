@@ -81,6 +81,7 @@ def explaining(what: str, model: Flat) -> Iterator[None]:
         chain: list[BaseException] = [error]
         while chain[-1].__cause__ is not None and chain[-1].__cause__ not in chain:
             chain.append(chain[-1].__cause__)
+        chain = [link for link in chain if link.__traceback__]  # tensordict adds notes as causes
         layer = _failing_layer(chain, model)
         # A chained error would print its graph with the traceback.
         raise ExportError.of(f"{what} in {layer}" if layer else what, _reason(chain)) from None

@@ -25,8 +25,12 @@ def whole_call(node: fx.Node, seat: Seat) -> Call:
         share = Share(args[0], Cut(dim))
         drops_dim = node.target is aten.select.int
         return Call(aten.squeeze.dim, (share, dim), {}) if drops_dim else _alias(share)
+    return _plain_call(node)
+
+
+def _plain_call(node: fx.Node) -> Call:
     target = aten.reshape.default if node.target in _VIEWS else node.target  # strides may change
-    shares: Any = map_arg((args, node.kwargs), Share)
+    shares: Any = map_arg((node.args, node.kwargs), Share)
     return Call(target, *shares)
 
 
@@ -42,7 +46,7 @@ def share_call(node: fx.Node, cuts: Cuts, seat: Seat) -> Call | None:
             return call
     if not hasattr(node.target, "_schema"):
         return None
-    return find_by_trial(node, whole_call(node, seat), cuts, seat)
+    return find_by_trial(node, _plain_call(node), cuts, seat)
 
 
 def _picked_dim(node: fx.Node, seat: Seat) -> int | None:

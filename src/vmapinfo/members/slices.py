@@ -13,7 +13,7 @@ from vmapinfo.isolate.sandbox import sandbox
 from vmapinfo.layer import Shape, Stack
 from vmapinfo.members.choosing import Part, Picks, position
 from vmapinfo.members.groups import Group
-from vmapinfo.resolve.node import Node, Resolved, Slot
+from vmapinfo.resolve.node import Node, Resolved
 from vmapinfo.trace import trace
 from vmapinfo.trace.batched import may_be_batched
 from vmapinfo.trace.inputs import Inputs
@@ -35,7 +35,7 @@ def choose_slices(
     stacks = find_batched(resolved, members=members).stacks
     matrices = [slot for slot in slots if may_be_batched(slot, 3)]
     if members is None and matrices and not any(slot.path in stacks for slot in slots):
-        stacks = _seen_in_a_run(model, resolved, matrices[0])
+        stacks = _seen_in_a_run(model, resolved)
     found = {
         slot: stack
         for slot in slots
@@ -63,10 +63,11 @@ def choose_slices(
     return Part("", node, (*picks, at), slices=named)
 
 
-def _seen_in_a_run(model: nn.Module, resolved: Resolved, first: Slot) -> Mapping[str, Stack]:
-    """The stacks that a run shows, if the model takes what its first such weight would take."""
+def _seen_in_a_run(model: nn.Module, resolved: Resolved) -> Mapping[str, Stack]:
+    """The stacks that a run shows, if the model takes what its first matrix would take."""
+    first = next(slot.shape for slot in resolved.slots if slot.shape and len(slot.shape) > 1)
     with sandbox():
-        for size in _likely_inputs(first.shape or ()):
+        for size in _likely_inputs(first):
             try:
                 run = trace(model, resolved, Inputs(sizes=(size,), dtypes=(None,)), compute=False)
             except UnfitError:  # it reads several keys

@@ -1,0 +1,81 @@
+"""The transforms that a policy was trained behind go into its file, or are named."""
+
+import pytest
+import torch
+from exported import OnnxFile, act
+from nets import team
+from oracles import snapshot
+from tensordict.nn import TensorDictModule
+from torch.testing import assert_close
+from torchrl import envs
+
+from vmapinfo import VmapinfoError, export_onnx, export_torch
+
+pytest.importorskip("onnxruntime")
+pytest.importorskip("vmas")
+
+SEEN, ACTION = ("agents", "observation"), ("agents", "action")
+POLICY = TensorDictModule(team(18), [SEEN], [ACTION])
+
+
+def behind(*transforms):
+    """An environment that also keeps the raw observation, and counts what the policy ignores."""
+    env = envs.TransformedEnv(envs.VmasEnv("navigation", num_envs=4, n_agents=3, seed=0))
+    raw = envs.RenameTransform([SEEN], [("agents", "raw")], create_copy=True)
+    for transform in (raw, envs.StepCounter(), *transforms):
+        env.append_transform(transform)
+    env.rollout(5)
+    return env
+
+
+def norm():
+    return envs.ObservationNorm(torch.randn(3, 18), torch.rand(3, 18) + 1, in_keys=[SEEN])
+
+
+@pytest.mark.filterwarnings("ignore:.*VecNorm")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: [norm(), envs.ClipTransform([SEEN], low=-1, high=1)],
+        lambda: [envs.VecNorm([SEEN])],
+        lambda: [envs.VecNormV2([SEEN], reduce_batch_dims=True)],
+    ],
+)
+def test_the_file_takes_raw_observations(tmp_path, build):
+    env = behind(*build())
+    before = snapshot(env.transform)
+    file = export_onnx(POLICY, env=env, agent=1, transforms=True, to=tmp_path / "a.onnx")
+    assert snapshot(env.transform) == before
+    assert not getattr(env.transform[-1], "frozen", False)
+    getattr(env.transform[-1], "freeze", list)()
+    data = env.reset()
+    got = OnnxFile(file)({"agents.observation": data["agents", "raw"][:, 1]})
+    assert_close(got["agents.action"], act(POLICY, data)[ACTION][:, 1], atol=1e-4, rtol=1e-3)
+
+
+def test_transforms_that_are_left_out_are_named(tmp_path, recwarn):
+    env = behind(norm())
+    with pytest.warns(UserWarning, match="inputs with ObservationNorm, which the file leaves out"):
+        export_torch(POLICY, env=env, to=tmp_path / "a.pt2")
+    recwarn.clear()
+    export_torch(POLICY, env=env, transforms=False, to=tmp_path / "a.pt2")
+    assert not recwarn
+
+
+def test_transforms_in_workers_are_named_too(tmp_path):
+    env = envs.SerialEnv(1, lambda: envs.TransformedEnv(envs.PendulumEnv(), in_worker()))
+    policy = TensorDictModule(torch.tanh, ["th"], ["action"])
+    with pytest.warns(UserWarning, match="ObservationNorm"):
+        export_torch(policy, env=env, to=tmp_path / "a.pt2")
+    with pytest.raises(VmapinfoError, match="in its workers"):
+        export_torch(policy, env=env, transforms=True, to=tmp_path / "a.pt2")
+
+
+def in_worker():
+    return envs.ObservationNorm(1.0, 2.0, in_keys=["th"])
+
+
+def test_a_transform_with_a_memory_is_refused(tmp_path):
+    env = behind(envs.CatFrames(1, dim=-1, in_keys=[SEEN]))
+    with pytest.raises(VmapinfoError, match="CatFrames remembers"):
+        export_torch(POLICY, env=env, transforms=True, to=tmp_path / "a.pt2")
