@@ -49,7 +49,7 @@ def test_it_follows_the_policy_through_a_reset(tmp_path, kind, agent):
 
 
 def test_the_error_says_to_fix_the_batch(tmp_path):
-    model = nn.Sequential(team(), Holder(lambda _, x: x * int(len(x))))
+    model = nn.Sequential(team(), Holder(lambda _, x: x * len(x)))
     with pytest.raises(VmapinfoError, match=r"pass batch=, such as batch=1\. '1' \(Holder\)"):
         export_torch(model, torch.ones(4, 3, 6), to=tmp_path / "a.pt2")
 
@@ -57,7 +57,7 @@ def test_the_error_says_to_fix_the_batch(tmp_path):
 class Summing(TensorDictModuleBase):
     """Writes its next state without declaring it."""
 
-    in_keys, out_keys = ["observation", "total"], ["action"]  # noqa: RUF012
+    in_keys, out_keys = ["observation", "total"], ["action"]
 
     def __init__(self, update, read=lambda total: total):
         super().__init__()

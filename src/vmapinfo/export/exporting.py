@@ -13,7 +13,7 @@ from vmapinfo.errors import UnfitError
 from vmapinfo.export.agent import parse_agent
 from vmapinfo.export.formats import Onnx, TorchProgram
 from vmapinfo.export.job import Request, export
-from vmapinfo.integrations import require_model
+from vmapinfo.integrations import require_whole
 from vmapinfo.render.files import writable_path
 from vmapinfo.resolve.describe import key_text
 
@@ -56,7 +56,7 @@ def export_onnx(
         VmapinfoError: The model cannot be exported, or the file would not match it.
         ImportError: The ``onnx`` extra is not installed.
     """
-    path, model = writable_path(to), require_model(model)
+    path, model = writable_path(to), require_whole(model)
     request = Request(Onnx(), parse_agent(agent), _names(outputs), _size(batch), transforms)
     return export(model, inputs, input_size, env, request, path)
 
@@ -78,7 +78,7 @@ def export_torch(
     that the ONNX file would have. The arguments, the check, the returned path and the errors are
     those of :func:`export_onnx`.
     """
-    path, model = writable_path(to), require_model(model)
+    path, model = writable_path(to), require_whole(model)
     request = Request(TorchProgram(), parse_agent(agent), _names(outputs), _size(batch), transforms)
     return export(model, inputs, input_size, env, request, path)
 

@@ -30,7 +30,7 @@ def whole_call(node: fx.Node, seat: Seat) -> Call:
 
 def _plain_call(node: fx.Node) -> Call:
     target = aten.reshape.default if node.target in _VIEWS else node.target  # strides may change
-    shares: Any = map_arg((node.args, node.kwargs), Share)
+    shares: Any = map_arg((node.args, node.kwargs), Share)  # type: ignore[arg-type]
     return Call(target, *shares)
 
 
@@ -71,7 +71,7 @@ def _joined(node: fx.Node, cut: Cut, seat: Seat) -> Call | None:
         return _alias(Share(args[0], cut))
     if node.target not in _JOINS:
         return None
-    parts, dim = [*args, node.kwargs.get("dim", 0)][:2]
+    parts, dim = args[0], args[1] if len(args) > 1 else 0
     if dim % rank != cut.dim or len(parts) != seat.agents:
         return None
     ours = Share(parts[seat.number])

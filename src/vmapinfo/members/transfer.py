@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from vmapinfo.errors import UnfitError
-from vmapinfo.integrations import require_model
+from vmapinfo.integrations import require_whole
 from vmapinfo.members.building import Index, MemberBuilder, fill
 from vmapinfo.members.choosing import Part, choose_parts, numbers_of
 from vmapinfo.members.slices import choose_slices
@@ -89,7 +89,7 @@ def assign(
 
 
 def _choose(model: nn.Module, index: Any, path: str | None, members: int | None) -> list[Part]:
-    resolved = resolve(require_model(model))
+    resolved = resolve(require_whole(model))
     return choose_parts(
         resolved.root, index, path, partial(choose_slices, model, resolved, members)
     )

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from vmapinfo.compat.modules import MODULE_TABLES, is_layer
-from vmapinfo.integrations import require_model
+from vmapinfo.integrations import require_whole
 from vmapinfo.isolate.adapters import CONVENTIONS, Unrunnable, Unstacked, adapted_class
 from vmapinfo.members.building import Index, MemberBuilder, fill, is_editable
 from vmapinfo.resolve import describe, resolve
@@ -21,7 +21,7 @@ def unstack(model: nn.Module) -> nn.Module:
     Module names are the summary's paths. The weights are views: they follow the original's
     optimizer steps, but gradients do not flow back to it. The original is not changed.
     """
-    return Unstacker().build(resolve(require_model(model)).root)
+    return Unstacker().build(resolve(require_whole(model)).root)
 
 
 class Unstacker:
