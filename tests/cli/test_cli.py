@@ -211,3 +211,9 @@ def test_torch_is_not_imported_without_need(argument):
     assert done.returncode == 0
     assert "vmapinfo.cli" in imported
     assert "torch" not in imported
+
+
+def test_an_unforeseen_error_keeps_its_traceback_and_is_no_difference(capsys, monkeypatch):
+    monkeypatch.setattr("vmapinfo.cli.diff", lambda *_, **__: 1 / 0)
+    assert main(["diff", "net.json", "net.json"]) == 2
+    assert "Traceback" in capsys.readouterr().err

@@ -115,3 +115,26 @@ def test_save_never_leaves_half_a_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         summary.save(file)
     assert (list(tmp_path.iterdir()), file.read_text()) == ([file], "earlier")
+
+
+def test_save_leaves_a_read_only_file_alone(tmp_path):
+    file = tmp_path / "a.json"
+    file.write_text("earlier")
+    file.chmod(0o444)
+    with pytest.raises(PermissionError, match=r"read-only.*a\.json"):
+        summarize(team()).save(file)
+    assert file.read_text() == "earlier"
+
+
+def test_an_error_names_the_users_file_and_not_the_draft(tmp_path):
+    link = tmp_path / "a.json"
+    link.symlink_to(tmp_path / "gone" / "b.json")
+    with pytest.raises(FileNotFoundError) as caught:
+        summarize(team()).save(link)
+    assert caught.value.filename == str(link)
+
+
+def test_records_of_a_step():
+    root, _, members = routed_step().to_records()
+    assert (root["backward_macs"], root["own_backward_macs"], root["saved_bytes"]) == (600, 0, 80)
+    assert (members["own_saved_bytes"], members["backward_macs_exact"]) == (80, True)

@@ -1,9 +1,11 @@
 import shutil
 import sys
+from collections import OrderedDict
 from xml.etree import ElementTree
 
 import pytest
 import torch
+from made_up import routed_step
 from nets import Holder, mlp, observations, policy, team
 from torch import nn
 from zoo import ZOO
@@ -109,3 +111,25 @@ def test_without_graphviz_the_error_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     with pytest.raises(VmapinfoError, match=r"\[graph\]"):
         summarize(team()).save(tmp_path / "a.svg")
+
+
+def test_a_very_long_name_still_draws(tmp_path):
+    if not shutil.which("dot"):
+        pytest.importorskip("pygraphviz")
+    model = nn.Sequential(OrderedDict({"name" * 20_000: nn.Linear(2, 2)}))
+    for summary in (summarize(model), summarize(model, input_size=(1, 2))):
+        summary.save(tmp_path / "a.png")
+        assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_repeats_of_a_block_are_one_node():
+    blocks = (nn.Sequential(nn.Linear(2, 2), nn.ReLU()) for _ in range(30))
+    source = summarize(nn.Sequential(*blocks), input_size=(1, 2)).to_dot()
+    assert source.count("Linear") == 1
+    assert "1-29: 29 × Sequential" in source
+    assert source.count("->") == 4
+
+
+def test_experts_are_drawn_as_a_stack():
+    step = routed_step()
+    assert "2 agents × 4 experts × Experts" in step.to_dot()

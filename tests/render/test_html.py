@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from made_up import routed_step
 from nets import Holder, team, team_sac
 from torch import nn
 
@@ -75,3 +76,21 @@ def test_text_follows_the_colour_scheme(page, tmp_path):
     for scheme, colour in (("light", "rgb(0, 0, 0)"), ("dark", "rgb(255, 255, 255)")):
         page.emulate_media(color_scheme=scheme)
         assert page.evaluate("getComputedStyle(document.querySelector('.vi-cell')).color") == colour
+
+
+def test_a_step_has_a_plot_of_its_memory(page):
+    page.set_content(routed_step().to_html())
+    bars = page.locator(".vi-plot rect")
+    heights = [bar.bounding_box()["height"] for bar in bars.all()]
+    assert [height / heights[1] for height in heights] == pytest.approx([0.716, 1, 0.828], abs=0.01)
+    assert page.locator(".vi-peak").text_content() == "1.0 kB in backward, at team.*"
+    assert page.locator("script").count() == 0
+
+
+def test_a_notebook_can_open_the_rows_that_had_no_room(page):
+    model = nn.Sequential(*(nn.Linear(n, n) for n in range(1, 200)))
+    page.set_content(summarize(model)._repr_html_())
+    assert page.locator(".vi-row:visible").count() <= 60
+    assert not page.get_by_text("(9, 9)").is_visible()
+    page.get_by_text("others").click()
+    assert page.get_by_text("(9, 9)").is_visible()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+import traceback
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -15,7 +16,7 @@ import vmapinfo
 from vmapinfo.cli.arguments import parse
 from vmapinfo.cli.sources import built, check_options, kind_of, load
 from vmapinfo.compare import diff
-from vmapinfo.errors import UnfitError
+from vmapinfo.errors import UnfitError, VmapinfoError
 from vmapinfo.render.columns import check_columns
 from vmapinfo.render.files import writable_path, write_whole
 from vmapinfo.render.formats import format_of, render
@@ -34,9 +35,12 @@ def main(argv: list[str] | None = None) -> int:
         return _diff(options) if len(options.sources) == 2 else _summary(options)
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except Exception as error:
+    except (VmapinfoError, OSError, ValueError, TypeError, MemoryError) as error:
         message = printable(" ".join(str(error).split())) or type(error).__name__
         print(encodable(f"vmapinfo: error: {message}", sys.stderr.encoding), file=sys.stderr)
+        return _TROUBLE
+    except Exception:  # unforeseen, so shown whole; Python's own status, 1, would mean "different"
+        traceback.print_exc()
         return _TROUBLE
 
 

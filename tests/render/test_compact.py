@@ -1,0 +1,245 @@
+"""How the compact table reads on real models."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from made_up import routed_step
+from nets import Holder, mlp, observations, policy, team, team_sac, transitions
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import nn
+
+from vmapinfo import summarize, summarize_checkpoint
+from vmapinfo.layer import Note
+
+
+def cells(text, clue):
+    (line,) = (line for line in str(text).splitlines() if clue in line)
+    return re.split(r"\s{2,}", line.strip("│├└─ "))
+
+
+def labels(text):
+    rows = re.split(r"\n─+\n", str(text))[1].splitlines()
+    return [re.split(r"\s{2,}", row.strip("│├└─ "))[0] for row in rows]
+
+
+def with_notes(summary, *notes):
+    return replace(summary, notes=tuple(Note(*note) for note in notes))
+
+
+class Batched(nn.Module):
+    def __init__(self, n_in, n_out):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(7, n_in, n_out))
+        self.bias = nn.Parameter(torch.zeros(7, 1, n_out))
+
+    def forward(self, x):
+        return torch.baddbmm(self.bias, x, self.weight)
+
+
+def test_a_policy_says_its_keys_and_distribution_once():
+    summary = summarize(policy(team(6, 4)), observations(4, 3))
+    assert labels(summary) == [
+        "ProbabilisticActor: observation → action (TanhNormal)",
+        "3 agents × MLP, decentralized",
+        "0: Linear(6, 8)",
+        "1: Tanh",
+        "2: Linear(8, 4)",
+        "NormalParamExtractor",
+    ]
+    assert cells(summary, "× MLP")[1:] == ["[4, 4]", "92", "276", f"{4 * 3 * (48 + 32):,}"]
+    assert "for a batch of 4" in str(summary)
+    assert re.search(r"Folded +\d+ wrappers.*table\(\)", str(summary))
+    assert "Linear(6, 8)" in re.sub("<.*?>", "", summary._repr_html_())
+    assert "ModuleList" not in summary._repr_html_()
+
+
+def test_a_healthy_loss_names_its_groups_and_prints_no_note():
+    summary = summarize(team_sac())
+    text = str(summary)
+    assert "2 critics × 3 agents × MLP, centralized" in text
+    assert f"target_qvalue_network: as qvalue_network, {summary.target_params:,} targets" in text
+    each = summary["qvalue_network.**.agent_networks"].params // 6
+    assert f"qvalue_network: 2 critics × 3 agents × {each:,}" in text
+    assert "unused template (qvalue_network)" in text
+    assert "[unused-template]" not in text
+    assert "[unused-template]" in summary.table()
+
+
+def test_a_loss_names_its_outputs():
+    assert labels(summarize(team_sac(), transitions(4, 3)))[0].startswith(
+        "SACLoss → loss_actor, loss_"
+    )
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+def test_a_stack_below_the_depth_is_named(depth):
+    rows = labels(
+        summarize(Holder(a=Holder(b=policy(team()), c=mlp(2, 2)))).table(depth, compact=True)
+    )
+    assert len(rows) == depth + 1
+    assert rows[-1].endswith("with 3 agents")
+
+
+def test_a_small_stack_gets_its_row_before_large_layers():
+    blocks = [mlp(n, n, n) for n in range(100, 200)]
+    blocks.insert(40, nn.Sequential(nn.Linear(2, 2), team()))
+    summary = summarize(nn.Sequential(*blocks))
+    assert cells(summary, "3 agents × MLP")[1:] == ["74", "222"]
+
+
+def test_rows_go_where_the_params_are():
+    widths = [*range(2, 100), 3000, *range(100, 200)]
+    text = str(summarize(nn.Sequential(*(nn.Linear(n, n) for n in widths))))
+    assert "98: Linear(3000, 3000)" in text
+    assert "Linear(50, 50)" not in text
+
+
+def test_rows_follow_the_run():
+    model = Holder(lambda m, x: m.a(m.b(x)), a=nn.Linear(3, 1), b=nn.Linear(2, 3))
+    summary = summarize(model, input_size=(1, 2))
+    assert labels(summary)[1:] == ["b: Linear(2, 3)", "a: Linear(3, 1)"]
+    assert [label[0] for label in labels(summary.table())[1:]] == ["a", "b"]
+
+
+def test_a_repeated_sequence_folds():
+    summary = summarize(
+        nn.Sequential(*(x for _ in range(40) for x in (nn.Linear(4, 4), nn.ReLU())))
+    )
+    assert labels(summary)[1:] == ["0-79: 40 × (Linear, ReLU)", "0: Linear(4, 4)", "1: ReLU"]
+    assert cells(summary, "0: Linear")[1:] == ["20", "800"]
+
+
+def test_blocks_that_differ_only_in_weightless_layers_fold_when_space_is_short():
+    blocks = (
+        nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Dropout(n / 99)) for n in range(70)
+    )
+    assert cells(summarize(nn.Sequential(*blocks)), "70 × Sequential")[1:] == ["28", "1,960"]
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_blocks_fold_exactly_when_their_printed_rows_are_alike(compact):
+    blocks = [nn.Linear(4, 4) for _ in range(3)]
+    for size, block in enumerate(blocks):
+        block.register_buffer("cache", torch.zeros(size))
+    summary = summarize(nn.Sequential(*blocks), stats=True)
+    assert "0-2: 3 × Linear" in summary.table(compact=compact)
+    assert "3 × Linear" not in summary.table(columns=["params", "buffers"], compact=compact)
+
+
+def test_macs_that_round_alike_do_not_fold():
+    def shrinking(model, x):
+        return [block(x[at:]) for at, block in enumerate(model.blocks)]
+
+    model = Holder(shrinking, blocks=nn.ModuleList(nn.Linear(64, 64) for _ in range(2)))
+    text = summarize(model, input_size=(100_000, 64)).table(columns=["macs"])
+    assert text.count("Linear") == 2
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_defaults_go_before_sizes(compact):
+    name = "a_rather_long_name_for_a_layer"
+    model = Holder(**{name: nn.Conv2d(64, 128, 3, stride=2, padding=1)}, other=team())
+    text = summarize(model).table(
+        columns=["params_each", "params", "bytes", "dtype"], compact=compact
+    )
+    assert "(64, 128, 3×3" in text
+    assert "(…)" not in text
+
+
+def test_an_agent_that_spans_stacks_and_lists():
+    heads = nn.ModuleList(nn.Linear(2, 1) for _ in range(3))
+    model = Holder(encoder=team(6, 6), trunk=team(), critics=heads)
+    assert f"= 3 agents × {56 + 54 + 74 + 3}," in str(summarize(model))
+
+
+def test_a_chain_of_three_layers_is_not_three_agents():
+    def forward(model, x):
+        x = model.net(x)
+        for step in model.steps:
+            x = x + step(x)
+        return x
+
+    model = Holder(forward, net=team(), steps=nn.ModuleList(nn.Linear(2, 2) for _ in range(3)))
+    assert "240 = 3 agents × 74 + 18," in str(summarize(model, input_size=(1, 3, 6)))
+
+
+def test_groups_of_one_size_stay_apart():
+    groups = [
+        TensorDictModule(team(), [(g, "observation")], [(g, "action")]) for g in ("red", "blue")
+    ]
+    for model in (TensorDictSequential(*groups), {"red": team(), "blue": team()}):
+        assert "red: 3 agents × 74; blue: 3 agents × 74" in str(summarize(model))
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_an_ensemble_without_a_template(compact):
+    model = nn.Sequential(Batched(5, 16), nn.ReLU(), Batched(16, 2))
+    text = summarize(model, input_size=(7, 4, 5)).table(compact=compact)
+    assert cells(text, "7 members × Sequential")[2:4] == ["130", "910"]
+    assert cells(text, "0: Batched")[2:4] == ["96", "672"]
+    assert "910 = 7 members × 130" in text
+    assert "batch of 7" not in text
+
+
+def test_experts_and_a_training_step():
+    text = str(routed_step())
+    assert cells(text, "2 agents × 4 experts × Experts")[1:] == ["6", "48", "300", "600", "80 B"]
+    assert "24 params for each token (50.0%)" in text
+    assert "300 forward + 600 backward for a batch of 5" in text
+    assert "1.0 kB at peak, in backward (cpu kernels; excludes workspace, allocator cache)" in text
+    assert "= 384 B optimizer + 192 B weights + 192 B gradients + 92 B temporary" in text
+
+
+def test_lower_bounds_of_a_step_are_marked():
+    step = routed_step()
+    root = replace(step.root, uncounted_backward_ops=("mystery",))
+    text = str(replace(step, root=root, memory=replace(step.memory, exact=False)))
+    assert "300 forward + ≥ 600 backward" in text
+    assert "≥ 1.0 kB at peak" in text
+
+
+def test_uncounted_weights_make_params_a_lower_bound():
+    model = Holder(a=Holder(b=nn.Linear(2, 2), c=nn.Linear(2, 1)), d=nn.Linear(1, 1))
+    summary = with_notes(summarize(model), ("uncounted-weights", "a.b", "some are missing."))
+    exact = {record["path"]: record["params_exact"] for record in summary.to_records()}
+    assert exact == {"": False, "a": False, "a.b": False, "a.c": True, "d": True}
+    assert (cells(summary, "b: Linear")[1], cells(summary, "d: Linear")[1]) == ("≥ 6", "2")
+    assert "Params  ≥ 11" in str(summary)
+
+
+def test_notes_of_one_kind_are_printed_as_one():
+    idle = [("not-run", f"blocks.{n}", "it did not run.") for n in range(180)]
+    broken = [("non-finite", f"net.{n}", f"agent {n} has NaNs.") for n in (1, 2)]
+    text = str(with_notes(summarize(team()), *idle, *broken))
+    assert text.count("[not-run]") == text.count("[non-finite]") == 1
+    assert "blocks.3 and 176 more: it did not run." in text
+    assert "net.1: agent 1 has NaNs. net.2: agent 2 has NaNs." in text
+
+
+def test_a_tie_is_a_fact_but_members_that_are_one_copy_are_a_note():
+    model = Holder(a=nn.Linear(2, 2), b=nn.Linear(2, 2))
+    model.b.weight = model.a.weight
+    assert "tied to a" in str(summarize(model))
+    assert "[tied]" not in str(summarize(model))
+    expanded = TensorDict.from_module(model.a).expand(3)
+    assert "[tied]" in str(summarize(model.a, params=expanded))
+
+
+def test_a_broken_weight_is_listed_among_hundreds():
+    model = nn.Sequential(*(nn.Linear(n, n) for n in range(1, 150)))
+    model[3].bias.data[0] = torch.nan
+    text = str(summarize(model, stats=True))
+    assert cells(text, "3.bias")[-1] == "non-finite"
+    assert "more weights, of which none stands out" in text
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_checkpoint_shows_weights_not_ladders(tmp_path, compact):
+    torch.save(policy(team(6, 4)).half().state_dict(), tmp_path / "a.pt")
+    text = summarize_checkpoint(tmp_path / "a.pt", agents=3).table(compact=compact)
+    assert cells(text, "0: weight") == ["0: weight [8, 6], bias [8]", "float16", "56", "168"]
+    assert "Module" not in text
+    assert len(labels(text)) <= 5
