@@ -120,3 +120,13 @@ def test_rank_zero_looks_alone_and_training_goes_on_bit_for_bit(tmp_path):
             rank.kill()
     assert printed[0] == [f"{form}: same, {[(PARAMS, 5 * MACS)] * 6}" for form in FORMS]
     assert printed[1] == [f"{form}: same, []" for form in FORMS]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_training_step_is_that_of_the_unsharded_model(mesh, form):
+    def step(net):
+        optimizer = torch.optim.Adam(net.parameters(), foreach=False)
+        summary = summarize(net, input_size=(5, 6), backward=True, optimizer=optimizer)
+        return summary.backward_macs, summary.memory.gradients, summary.memory.optimizer
+
+    assert step(FORMS[form](model(), mesh)) == step(model())

@@ -177,5 +177,23 @@ def test_an_unknown_tensor_subclass_gets_a_note(wrap):
     net.weight = wrap(net.weight.detach())
     summary = summarize(net, input_size=(3, 6), stats=True)
     assert (summary.params, summary.macs) == (14, 36)
-    (note,) = (note for note in summary.notes if note.code == "unknown-tensor")
+    (note,) = (note for note in summary.notes if note.code == "tensor-subclass")
     assert f"12 weights are of the tensor subclass {type(net.weight).__name__}" in note.message
+
+
+def test_an_embedding_and_a_layer_that_ends_within_a_block():
+    layers = pytest.importorskip("bitsandbytes").nn
+    net = nn.Sequential(
+        layers.Embedding4bit(9, 64), layers.Linear4bit(64, 7), layers.Linear4bit(7, 3)
+    )
+    summary = summarize(net.to("cpu"), input_size=(2, 5))
+    assert (summary.params, summary.macs) == (9 * 64 + mlp_params(64, 7, 3), 10 * (448 + 21))
+    assert codes(summary) == ["quantized"]
+    torch.testing.assert_close(resolve(net[2]).slots[0].values(), dequantized(net[2]))
+
+
+def test_a_backward_pass_keeps_no_dequantized_weight():
+    net = nn.Sequential(nn.Linear(256, 256), *MODELS["nf4"][0]())
+    summary = summarize(net, input_size=(3, 256), backward=True)
+    assert summary.backward_macs == 3 * (256 * 256 + WEIGHTS)
+    assert summary.memory.saved == 3 * 128 * 4  # the ReLU's result

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from bitsandbytes.nn.modules import Int8Params, Linear4bit, Linear8bitLt, Params4bit
+from bitsandbytes.nn.modules import Embedding4bit, Int8Params, Linear4bit, Linear8bitLt, Params4bit
 from torch import Tensor, nn
 
 from vmapinfo.isolate.plain import RULES, PlainCopy, Rule, quantized_linear, replace_forward
@@ -41,42 +42,54 @@ def _row_scales(weight: Any, layer: Any) -> Tensor | None:
     return next((scales for scales in found if scales is not None), None)
 
 
-def _decode(weight: Any, layer: Any) -> Tensor:
+def _decode(weight: Any, layer: Any, dtype: torch.dtype = torch.float32) -> Tensor:
     """As the library dequantizes, but with torch's own operators, which a trace can skip."""
     data: Tensor = weight.as_subclass(Tensor)
     if (scales := _row_scales(weight, layer)) is not None:
-        return data * (scales[:, None] / 127)
+        return data * (scales[:, None] / 127).to(dtype)
     if (state := _state(weight, layer)) is None:
-        return data
+        return data.to(dtype)
     packed, scales = data.view(torch.uint8).reshape(-1), state.absmax
     if state.nested:
-        scales = _scaled(
-            state.state2.code[scales.int()], state.state2.absmax, state.state2.blocksize
-        )
-        scales = scales + state.offset
+        inner = state.state2
+        scales = _scale(inner.code[scales.int()], inner.absmax, inner.blocksize) + state.offset
+    code = state.code.to(dtype)
+    values = nn.functional.embedding(packed.int(), torch.cartesian_prod(code, code))  # high, low
     if getattr(state, "packing_format_for_cpu", False):
-        packed, scales = packed.view(-1, _CPU_BLOCK), scales.T.reshape(-1)
-        pairs = torch.cat([packed & 15, packed >> 4], 1)
-        levels = pairs.view(-1, state.shape[1] // 2, _CPU_BLOCK, 2).transpose(1, 2)
-    else:
-        levels = torch.stack([packed >> 4, packed & 15], 1)
-    values = state.code[levels.reshape(-1)[: state.shape.numel()].int()]
-    return _scaled(values, scales, state.blocksize).view(state.shape)
+        pairs = values.view(-1, _CPU_BLOCK, 2).flip(2).transpose(1, 2)
+        values = pairs.reshape(-1, state.shape[1] // 2, _CPU_BLOCK, 2).transpose(1, 2)
+        scales = scales.T.reshape(-1)
+    values = values.reshape(-1)[: state.shape.numel()]
+    return _scale(values, scales.to(dtype), state.blocksize).view(state.shape)
 
 
-def _scaled(values: Tensor, scales: Tensor, block: int) -> Tensor:
-    return values * scales[:, None].expand(-1, block).reshape(-1)[: len(values)]
+def _scale(values: Tensor, scales: Tensor, block: int) -> Tensor:
+    """Multiplies each block of values by its scale, in place if they fill their last block."""
+    count = len(values)
+    if count % block:
+        values = nn.functional.pad(values, (0, -count % block))
+    return values.view(-1, block).mul_(scales[:, None]).view(-1)[:count]
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:
-    decode = partial(_decode, layer.weight, layer)
     if layer.weight.requires_grad:  # not quantized
-        return nn.functional.linear(x, decode(), layer.bias)
-    return quantized_linear(x, decode, layer.bias)
+        return nn.functional.linear(x, layer.weight.as_subclass(Tensor), layer.bias)
+    return quantized_linear(x, partial(_decode, layer.weight, layer), layer.bias)
+
+
+def _embedding(layer: Any, input: Tensor) -> Tensor:
+    return nn.functional.embedding(input, _decode(layer.weight, layer, layer.dtype))
+
+
+_FORWARDS: dict[type, Callable[..., Tensor]] = {
+    Linear4bit: _linear,
+    Linear8bitLt: _linear,
+    Embedding4bit: _embedding,
+}
 
 
 def _use_plain_operators(layer: nn.Module, plain: PlainCopy) -> None:
-    replace_forward(layer, {Linear4bit: _linear, Linear8bitLt: _linear})
+    replace_forward(layer, _FORWARDS)
 
 
-RULES.append(Rule(lambda m: isinstance(m, (Linear4bit, Linear8bitLt)), _use_plain_operators))
+RULES.append(Rule(lambda module: isinstance(module, tuple(_FORWARDS)), _use_plain_operators))

@@ -47,7 +47,7 @@ def _decode(weight: Any) -> Any:
 def _linear(layer: Any, input: Tensor) -> Tensor:
     if layer.weight.requires_grad:
         return nn.functional.linear(input, _decode(layer.weight), layer.bias)
-    return quantized_linear(input, partial(_decode, layer.weight), layer.bias)
+    return quantized_linear(input, lambda dtype: _decode(layer.weight).to(dtype), layer.bias)
 
 
 def _convolution(layer: Any, input: Tensor) -> Any:

@@ -42,29 +42,21 @@ def _unwrap(wrapper: Any, plain: PlainCopy) -> None:
 
 
 def _unflatten(flat: Any, plain: PlainCopy) -> None:
-    """Gives each layer its weights back, as views of a flat tensor without values."""
-    sizes = [shape.numel() for shape in flat._shapes]
-    whole = plain.stand_ins[id(flat)] = nn.Parameter(
-        without_values(sum(sizes), flat.dtype), flat.requires_grad
-    )
+    """Gives each layer its weights back, without values."""
     width = flat.element_size()
-    plain.add_shard(sum(sizes) * width, flat._sharded_size.numel() * width)
-    originals = flat._params or [None] * len(sizes)  # kept with use_orig_params
-    parts = zip(flat._param_infos, whole.split(sizes), flat._shapes, originals, strict=True)
-    for info, part, shape, original in parts:
-        is_trainable = (flat if original is None else original).requires_grad
-        weight = part.view(shape)
-        if original is not None or not is_trainable:  # else an optimizer holds the view's base
-            weight = nn.Parameter(weight, is_trainable)
+    whole = sum(shape.numel() for shape in flat._shapes)
+    plain.add_shard(whole * width, flat._sharded_size.numel() * width)
+    originals = flat._params or [flat] * len(flat._shapes)  # what an optimizer holds
+    for info, shape, original in zip(flat._param_infos, flat._shapes, originals, strict=True):
+        weight = nn.Parameter(without_values(shape, flat.dtype), original.requires_grad)
         _register(plain.copy_of(info.module), info.param_name, weight)
-        if original is not None:
-            plain.stand_ins[id(original)] = weight
+        plain.parts[id(original)].append(weight)
     for tie in flat._shared_param_infos:
         weight = getattr(plain.copy_of(tie.prim_module), tie.prim_param_name)
         _register(plain.copy_of(tie.module), tie.param_name, weight)
 
 
-def _register(layer: nn.Module, name: str, weight: Any) -> None:
+def _register(layer: nn.Module, name: str, weight: nn.Parameter) -> None:
     vars(layer).pop(name, None)
     layer._parameters[name] = weight
 

@@ -6,6 +6,7 @@ the other ranks. The copy has none of that machinery, so it reads like any model
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -13,12 +14,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from vmapinfo.compat.containers import contents
 from vmapinfo.compat.extensible import Extensible
 from vmapinfo.compat.modules import registered_modules
 from vmapinfo.isolate.copier import Copier
 from vmapinfo.layer import Note
 
 T = TypeVar("T")
+Decode = Callable[[torch.dtype], Tensor]
 
 
 class Rule(NamedTuple):
@@ -44,6 +47,7 @@ class PlainCopy:
         self.model = model
         self.notes: list[Note] = []
         self.stand_ins: dict[int, Tensor] = {}  # by the id of the tensor that each replaces
+        self.parts: dict[int, list[Tensor]] = defaultdict(list)  # the same, for flattened weights
         self.files: dict[str, Any] = {}  # that offloaded weights are mapped from
         self._whole_bytes = self._local_bytes = 0  # of the sharded weights
         modules = registered_modules(model) if RULES else ()
@@ -77,7 +81,19 @@ class PlainCopy:
 
     def translate(self, value: T) -> T:
         """An optimizer or an input, with the copy's tensors in place of the model's."""
-        return Copier(self.stand_in).copy(value) if self._is_copy else value
+        if not self._is_copy:
+            return value
+        duplicate = Copier(self.stand_in).copy(value)
+        self._unflatten(duplicate)
+        return duplicate
+
+    def _unflatten(self, value: Any) -> None:
+        if isinstance(value, torch.optim.Optimizer):
+            for group in value.param_groups:
+                group["params"] = [p for t in group["params"] for p in self.parts.get(id(t), [t])]
+        elif self.parts:
+            for _, part in contents(value) or ():
+                self._unflatten(part)
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self.stand_ins:
@@ -115,7 +131,7 @@ def replace_forward(layer: nn.Module, forwards: Mapping[Any, Callable[..., Any]]
             vars(layer)[name] = partial(forward, layer)
 
 
-def quantized_linear(x: Tensor, decode: Callable[[], Tensor], bias: Tensor | None) -> Tensor:
+def quantized_linear(x: Tensor, decode: Decode, bias: Tensor | None) -> Tensor:
     """A linear layer with a frozen weight that is decoded for each use, and never kept."""
     product: Tensor = _DecodedProduct.apply(x, decode)  # type: ignore[no-untyped-call]
     return product if bias is None else product + bias.to(x.dtype)
@@ -125,8 +141,8 @@ class _DecodedProduct(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, decode: Callable[[], Tensor]) -> Tensor:
-        return x @ decode().to(x.dtype).T
+    def forward(x: Tensor, decode: Decode) -> Tensor:
+        return x @ decode(x.dtype).T
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -134,4 +150,4 @@ class _DecodedProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ ctx.decode().to(gradient.dtype), None
+        return gradient @ ctx.decode(gradient.dtype), None

@@ -201,7 +201,7 @@ def _unknown_classes(slots: list[Slot]) -> Iterator[Note]:
             by_class[kind].append(slot)
     for kind, found in by_class.items():
         yield Note(
-            "unknown-tensor",
+            "tensor-subclass",
             found[0].node.path,
             f"{sum(slot.count for slot in found):,} weights are of the tensor subclass "
             f"{kind.__name__}, which vmapinfo does not know. Their count, dtype and bytes are "
