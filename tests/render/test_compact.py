@@ -63,7 +63,7 @@ def test_a_healthy_loss_names_its_groups_and_prints_no_note():
     assert f"target_qvalue_network: as qvalue_network, {summary.target_params:,} targets" in text
     each = summary["qvalue_network.**.agent_networks"].params // 6
     assert f"qvalue_network: 2 critics × 3 agents × {each:,}" in text
-    assert "unused template (qvalue_network)" in text
+    assert "unused template in qvalue_network" in text
     assert "[unused-template]" not in text
     assert "[unused-template]" in summary.table()
 
@@ -102,6 +102,12 @@ def test_rows_follow_the_run():
     summary = summarize(model, input_size=(1, 2))
     assert labels(summary)[1:] == ["b: Linear(2, 3)", "a: Linear(3, 1)"]
     assert [label[0] for label in labels(summary.table())[1:]] == ["a", "b"]
+
+
+def test_layers_that_do_not_run_in_a_row_do_not_fold():
+    layer = nn.TransformerEncoderLayer(8, 2, 16)
+    names = [label.partition(":")[0] for label in labels(summarize(layer, input_size=(5, 2, 8)))]
+    assert names.index("norm1") < names.index("linear1") < names.index("norm2")
 
 
 def test_a_repeated_sequence_folds():
@@ -217,6 +223,13 @@ def test_notes_of_one_kind_are_printed_as_one():
     assert text.count("[not-run]") == text.count("[non-finite]") == 1
     assert "blocks.3 and 176 more: it did not run." in text
     assert "net.1: agent 1 has NaNs. net.2: agent 2 has NaNs." in text
+
+
+def test_notes_without_room_are_counted_and_placed():
+    notes = [("unregistered", f"part{n}", f"{n} params {'are unseen ' * 12}.") for n in range(9)]
+    text = " ".join(str(with_notes(summarize(team()), *notes)).split())
+    assert "part0: 0 params" in text
+    assert "See summary.notes for 8 more, in part1, part2" in text
 
 
 def test_a_tie_is_a_fact_but_members_that_are_one_copy_are_a_note():

@@ -113,9 +113,9 @@ def _besides(report: Report) -> Iterator[str]:
     if report.buffers:
         yield plural(report.buffers, "buffer values")
     if templates := [note.path for note in report.notes if note.code == "unused-template"]:
-        yield f"an unused template ({paths_text(templates, 36)})"
+        yield f"an unused template in {paths_text(templates, 36)}"
     if ties := [note.path for note in report.notes if note.code == "tied"]:
-        yield f"tied weights, counted once ({paths_text(ties, 36)})"
+        yield f"tied weights in {paths_text(ties, 36)}, counted once"
 
 
 def _macs(report: Report, groups: list[Group], room: int) -> str:

@@ -16,7 +16,7 @@ _NAMES_OF_CHAINS = ("layer", "block", "stage", "module", "expert", "head")
 
 
 class Group(NamedTuple):
-    """Members of one kind, and the outermost layer that holds no others."""
+    """Members of one kind, and the layer that holds them."""
 
     layer: Layer
     stacks: tuple[Stack, ...]
@@ -59,7 +59,7 @@ def _groups(layer: Layer, flow: Flow | None) -> list[Group]:
     if not found:
         return _lists_alone(layer, others, flow) if others and not layer.stacks else []
     stacks = found[0].stacks
-    if len(found) == 1 and not others:
+    if len(found) == 1 and found[0].params == layer.totals.params:
         return [Group(layer, *found[0][1:])]
     if not is_one_each or any(group.stacks != stacks for group in found):
         return found
@@ -70,6 +70,8 @@ def _groups(layer: Layer, flow: Flow | None) -> list[Group]:
         for members in (one for other in others for one in _member_lists(other, flow)):
             if len(members.children) == stacks[0].size:
                 each, params = each + members.children[0].params, params + members.params
+    if params == found[0].params:
+        return found[:1]
     return [Group(layer, stacks, each, params, found[0].is_batched)]
 
 

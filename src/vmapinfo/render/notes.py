@@ -10,7 +10,7 @@ from vmapinfo.render.words import printable, short_path, width_of
 from vmapinfo.report import Report
 
 _NOTES_PER_CODE = 5
-_PATHS_LISTED, _PATHS_ROOM = 4, 60
+_PATHS_LISTED, _PATHS_ROOM, _MORE_ROOM = 4, 60, 70
 # Healthy models have these, and only because `params` may differ from `parameters()`.
 _BOOKKEEPING = ("tied", "unused-template", "target")
 
@@ -49,18 +49,18 @@ def as_one(notes: Sequence[Note], room: int) -> str:
     for note in notes:
         paths[note.message].append(note.path)
     parts: list[str] = []
-    left = len(notes)
     for message, places in paths.items():
         part = printable(f"{paths_text(places)}: {message}" if any(places) else message)
-        if parts and width_of(" ".join([*parts, part, _more(left)])) > room:
+        if (
+            parts
+            and width_of(" ".join([*parts, part])) + _MORE_ROOM * (len(paths) > len(parts) + 1)
+            > room
+        ):
             break
         parts.append(part)
-        left -= len(places)
-    return " ".join([*parts, _more(left)] if left else parts)
-
-
-def _more(count: int) -> str:
-    return f"And {count:,} more in summary.notes."
+    if rest := [path for places in list(paths.values())[len(parts) :] for path in places]:
+        parts.append(f"See summary.notes for {len(rest):,} more, in {paths_text(rest, 30)}.")
+    return " ".join(parts)
 
 
 def paths_text(paths: Sequence[str], room: int = _PATHS_ROOM) -> str:

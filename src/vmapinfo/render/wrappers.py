@@ -151,6 +151,8 @@ def _merge_only_child(row: Row, is_top: bool, keyed: bool) -> bool:
     is_anonymous = child.name in ("", "module") or (keyed and child.name.isdecimal())
     if _is_plain_wrapper(child) and (is_top or is_anonymous or not row.is_wrapper):
         row.children = _called(child)
+        if row.stacks and row.is_wrapper and child.type == "Sequential":
+            row.type = child.type
         row.output_shapes = row.output_shapes or (() if row.out_keys else child.output_shapes)
         for below in () if is_anonymous or len(child.name) > _LONGEST_PREFIX else row.children:
             below.name = f"{child.name}.{below.name}".rstrip(".")
