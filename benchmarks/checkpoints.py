@@ -1,10 +1,11 @@
 """Time and memory for reading a large checkpoint: python benchmarks/checkpoints.py [GIGABYTES]
 
-Each reading runs in a new process, whose peak resident memory includes any mapped pages. The file
-has just been written, so it comes from the page cache, as does the plain read beside it.
+Each reading runs in a new process, whose peak resident memory includes any mapped pages. Where the
+system allows it, the file is dropped from the page cache first, so that it comes from the disk.
 """
 
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -42,6 +43,10 @@ def read(file):
                 pass
 
     def seconds(job):
+        if hasattr(os, "posix_fadvise"):
+            with open(file, "rb") as stream:
+                os.fsync(stream.fileno())
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         start = time.perf_counter()
         job()
         return time.perf_counter() - start

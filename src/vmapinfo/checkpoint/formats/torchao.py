@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -21,6 +22,7 @@ from vmapinfo.compat.containers import tensors_in
 from vmapinfo.layer import Note
 from vmapinfo.resolve.encodings import dtype_name
 
+_NARROW = re.compile(r"NF4|NVFP4|Int4")  # only the class says that these pack their values
 _AFFINE = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor")
 
 
@@ -33,10 +35,10 @@ def read_subclass(name: str, outline: Tensor, attributes: dict[str, Any]) -> Ten
         "_vmapinfo_wrappers", WeakValueDictionary()
     )
     key = (data.storage_offset(), data.stride(), outline.shape)
-    return made.setdefault(key, _weight(attributes, outline, name.endswith(_AFFINE)))
+    return made.setdefault(key, _weight(attributes, outline, name.endswith(_AFFINE), name))
 
 
-def _weight(parts: dict[str, Any], outline: Tensor, is_affine: bool) -> Tensor:
+def _weight(parts: dict[str, Any], outline: Tensor, is_affine: bool, kind: str = "") -> Tensor:
     sizes = [
         packing_of(part) or Packing(dtype_name(part.dtype), part.nbytes)
         for part in tensors_in(parts.values())
@@ -46,7 +48,8 @@ def _weight(parts: dict[str, Any], outline: Tensor, is_affine: bool) -> Tensor:
     weight = without_values(outline.shape, torch.float32)
     if is_affine and data is not None and scale is not None and data.shape == outline.shape:
         weight = scaled(data, scale, zero)
-    return packed(weight, Packing(largest.dtype, sum(size.nbytes for size in sizes)))
+    dtype = narrow[0].lower() if (narrow := _NARROW.search(kind)) else largest.dtype
+    return packed(weight, Packing(dtype, sum(size.nbytes for size in sizes)))
 
 
 def join_flattened(state: dict[str, Any], notes: list[Note]) -> None:
