@@ -1,8 +1,6 @@
 """Files are written here by the installed torchrl, so each environment tests its own format."""
 
 import argparse
-import os
-import pickle
 from itertools import chain
 
 import numpy as np
@@ -223,45 +221,3 @@ def test_a_truncated_file(saved):
     victim.write_bytes(victim.read_bytes()[:-40])
     with pytest.raises(ValueError, match="truncated"):
         summarize_checkpoint(file)
-
-
-class Trap:
-    def __init__(self, folder):
-        self.folder = folder
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.folder),)
-
-
-@pytest.mark.parametrize(
-    ("write", "clue"),
-    [
-        (lambda file: torch.save(mlp(2, 2), file), "pickled model.*state_dict"),
-        (lambda file: torch.save({"a": Trap(file.parent / "ran")}, file), "pickled"),
-        (
-            lambda file: torch.save(
-                Trap(file.parent / "ran"), file, _use_new_zipfile_serialization=False
-            ),
-            "pickled|pre-1.6",
-        ),
-        (lambda file: file.write_bytes(pickle.dumps(Trap(file.parent / "ran"))), "plain pickle"),
-        pytest.param(
-            lambda file: torch.jit.script(mlp(2, 2)).save(str(file)),
-            "TorchScript",
-            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript"),
-        ),
-        (lambda file: torch.save({"epoch": 3}, file), "no named weights"),
-        (lambda file: file.write_text("a,b\n1,2\n"), "not a checkpoint"),
-        (lambda file: torch.save({"model": mlp(2, 2), "loss": torch.ones(())}, file), "pickled"),
-        (lambda file: torch.save({".".join("a" * 200): torch.ones(1)}, file), "nested deeper"),
-        (lambda file: file.mkdir() or (file / "meta.json").write_text("{}"), "not a checkpoint"),
-        (lambda file: file.touch(), "empty"),
-        (lambda file: file.mkdir(), "meta.json"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
-def test_other_files_get_the_cause_and_run_nothing(tmp_path, write, clue):
-    write(tmp_path / "a.pt")
-    with pytest.raises(ValueError, match=clue):
-        summarize_checkpoint(tmp_path / "a.pt")
-    assert not (tmp_path / "ran").exists()

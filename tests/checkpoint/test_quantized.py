@@ -64,12 +64,23 @@ def test_a_quantized_layer(tmp_path, monkeypatch, build, kind):
     torch.save(model.state_dict(), tmp_path / "a.pt")
     summary, live = summarize_checkpoint(tmp_path / "a.pt"), summarize(model)
     assert (summary.params, summary.param_bytes) == (PARAMS, live.param_bytes)
-    assert not diff(live, summary)
+    assert not diff(model, tmp_path / "a.pt", stats=True)
     (slot,) = (slot for slot in open_saved(tmp_path / "a.pt").slots if slot.name == "weight")
     for most in (101, 1000, 10**6):
         monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", most)
         found = torch.cat(list(blocks.member_columns(slot)), 1)
         torch.testing.assert_close(found.view(30, 256), values.detach().float())
+
+
+def test_rounding_is_told_from_a_change_of_quantized_values(tmp_path):
+    ao = pytest.importorskip("torchao.quantization")
+    model, other = (nn.Sequential(nn.Linear(64, 8, bias=False)).bfloat16() for _ in range(2))
+    for each in (model, other):
+        ao.quantize_(each, ao.Int8WeightOnlyConfig())
+    torch.save(model.state_dict(), tmp_path / "a")
+    same = diff(model, tmp_path / "a", stats=True)
+    assert (bool(same), "0.weight agree within 1%" in str(same)) == (False, True)
+    assert diff(other, tmp_path / "a", stats=True)
 
 
 def test_tied_torchao_weights_count_once(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 import sys
 import types
@@ -92,3 +93,37 @@ def test_random_damage_gives_a_summary_or_our_own_error(tmp_path, form):
         except VmapinfoError:
             refused += 1
     assert refused > 10
+
+
+@pytest.mark.parametrize(
+    ("write", "clue"),
+    [
+        (lambda file: torch.save(mlp(2, 2), file), "pickled model.*state_dict"),
+        (lambda file: torch.save({"a": Trap(file.parent / "ran")}, file), "pickled"),
+        (
+            lambda file: torch.save(
+                Trap(file.parent / "ran"), file, _use_new_zipfile_serialization=False
+            ),
+            "pickled|pre-1.6",
+        ),
+        (lambda file: file.write_bytes(pickle.dumps(Trap(file.parent / "ran"))), "plain pickle"),
+        pytest.param(
+            lambda file: torch.jit.script(mlp(2, 2)).save(str(file)),
+            "TorchScript",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript"),
+        ),
+        (lambda file: torch.save({"epoch": 3}, file), "no named weights"),
+        (lambda file: file.write_text("a,b\n1,2\n"), "not a checkpoint"),
+        (lambda file: torch.save({"model": mlp(2, 2), "loss": torch.ones(())}, file), "pickled"),
+        (lambda file: torch.save({".".join("a" * 200): torch.ones(1)}, file), "nested deeper"),
+        (lambda file: file.mkdir() or (file / "meta.json").write_text("{}"), "not a checkpoint"),
+        (lambda file: file.touch(), "empty"),
+        (lambda file: file.mkdir(), "meta.json"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_other_files_get_the_cause_and_run_nothing(tmp_path, write, clue):
+    write(tmp_path / "a.pt")
+    with pytest.raises(ValueError, match=clue):
+        summarize_checkpoint(tmp_path / "a.pt")
+    assert not (tmp_path / "ran").exists()

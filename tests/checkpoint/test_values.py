@@ -31,19 +31,20 @@ def broken(file, **options):
 
 
 @pytest.mark.parametrize("layout", ["numbered", "groups", "named", "distributed"])
-def test_a_nan_in_a_moment_is_traced_to_its_agent(tmp_path, layout):
+@pytest.mark.parametrize("layer", "02")
+def test_a_nan_in_a_moment_is_traced_to_its_agent(tmp_path, layout, layer):
     net = team(8, 8, cells=(8, 8))  # three layers of one shape
     groups = [{"params": [p for p in net.parameters() if p.dim() == rank]} for rank in (2, 3)]
     named = list(net.named_parameters())[::-1]  # an order that shapes alone would misread
     optimizer = stepped(net, {"groups": groups, "numbered": None}.get(layout, named))
-    optimizer.state[net.params["4", "weight"]]["exp_avg_sq"][1, 0, :2] = torch.nan
+    optimizer.state[net.params[layer, "weight"]]["exp_avg_sq"][1, 0, :2] = torch.nan
     content = {"model": net.state_dict(), "opt": optimizer.state_dict()}
     if layout == "distributed":
         dcp.save(content, checkpoint_id=tmp_path / "a", no_dist=True)
     else:
         torch.save(content, tmp_path / "a")
     summary, (note,) = broken(tmp_path / "a")
-    assert (summary.params, note.path) == (3 * 3 * 72, "agent_networks.1.4")
+    assert (summary.params, note.path) == (3 * 3 * 72, f"agent_networks.1.{layer}")
     assert "2 in exp_avg_sq of weight" in note.message
     assert ("in the file's order" in note.message) == (layout in ("numbered", "groups"))
     assert "non-finite" not in codes(summarize_checkpoint(tmp_path / "a"))

@@ -52,9 +52,7 @@ def is_readable(tensor: Tensor) -> bool:
 def has_values(slot: Slot) -> bool:
     if slot.tensor.is_meta:
         return is_readable(slot.tensor)
-    if slot.encoding:
-        return slot.encoding.decode is not None
-    return is_readable(slot.tensor) and slot.values() is not None
+    return slot.has_values and (slot.encoding is not None or is_readable(slot.tensor))
 
 
 def fetch(tensor: Tensor) -> Tensor:

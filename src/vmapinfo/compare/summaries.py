@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _TOTALS = ("params", "trainable_params", "target_params", "buffers", "param_bytes", "macs")
 _NO_VALUES = "Values were not compared: that takes stats=True on both sides."
+_ROUNDED = "Values of {} agree within 1%: a model and a file round quantized weights differently."
 _ONLY_WEIGHTS = "Only weights were compared, not layers: one side is a checkpoint."
 
 
@@ -58,8 +59,13 @@ def diff(a: Subject, b: Subject, *, stats: bool = False, agents: int | None = No
         from vmapinfo.compare.exact import measure_pairs  # only these need torch
 
         measure = partial(measure_pairs, old_slots, new_slots)
+    heading = list(_not_compared(pairs))
+    if old.from_checkpoint != new.from_checkpoint:
+        rounded = dict.fromkeys(pair.new.path for pair in pairs if pair.may_be_rounding)
+        pairs = [pair for pair in pairs if pair.new.path not in rounded]
+        heading += [_ROUNDED.format(listed(list(rounded), 3))] if rounded else []
     changes += value_changes(pairs, measure)
-    return Diff(tuple(changes), tuple(footer), tuple(_not_compared(pairs)))
+    return Diff(tuple(changes), tuple(footer), tuple(heading))
 
 
 def as_summary(subject: nn.Module | Summary) -> Summary:
@@ -82,9 +88,11 @@ def _side(subject: Subject, stats: bool, agents: int | None) -> tuple[Summary, l
         return summarize_saved(saved, stats), saved.slots
     from vmapinfo.api import summarize
     from vmapinfo.integrations import require_model
+    from vmapinfo.isolate.plain import PlainCopy
     from vmapinfo.resolve import resolve
 
-    return summarize(subject, stats=stats), resolve(require_model(subject)).slots if stats else []
+    slots = resolve(PlainCopy(require_model(subject)).model).slots if stats else []
+    return summarize(subject, stats=stats), slots
 
 
 def _not_compared(pairs: list[Pair]) -> Iterator[str]:

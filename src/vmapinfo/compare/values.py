@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import struct
 from base64 import b64decode
 from collections import defaultdict
@@ -14,6 +15,7 @@ from vmapinfo.layer import Layer, Stats, Weight, join_path
 from vmapinfo.paths import member_path
 from vmapinfo.render.standouts import sizes_of
 
+_UNQUANTIZED = re.compile(r"b?float(16|32|64)|complex")
 _MARKS = ("", "≈ ", "≥ ")
 _EXACT, _ESTIMATE, _AT_LEAST = range(3)
 
@@ -45,6 +47,17 @@ class Pair(NamedTuple):
     @property
     def has_moved(self) -> bool:
         return (both := self.stats()) is not None and both[0].checksum != both[1].checksum
+
+    @property
+    def may_be_rounding(self) -> bool:
+        """Whether it is quantized, and moved no more than decoding it to bfloat16 would."""
+        weight, both = self.new.weight, self.stats()
+        if weight.role == "buffer" or _UNQUANTIZED.match(weight.dtype) or not both:
+            return False
+        size = math.prod(weight.shape or ())
+        return self.has_moved and all(
+            _estimate(*both, at, size)[0] < 0.01 * norm for at, norm in enumerate(both[0].norm)
+        )
 
 
 Distances = dict[str, Sequence[float]]

@@ -58,8 +58,9 @@ def read_folder(folder: Folder, notes: list[Note]) -> Any:
         described |= table["state_dict_metadata"]
         paths |= table["planner_data"] if isinstance(table.get("planner_data"), dict) else {}
         for index, place in table["storage_data"].items():
-            key = (index.state["fqn"], _shape(index.state.get("offset")))
-            sources[key] = _source(folder, place.state)
+            sources[index.state["fqn"], _shape(index.state.get("offset"))] = _source(
+                folder, place.state
+            )
         for key, entry in table["state_dict_metadata"].items():
             for chunk in (entry.state or {}).get("chunks", ()):
                 boxes[key][_shape(chunk.state["offsets"])] = _shape(chunk.state["sizes"])
