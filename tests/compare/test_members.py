@@ -26,7 +26,8 @@ from oracles import codes, snapshot
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl.modules import MultiAgentConvNet
+from torchrl.data import Unbounded
+from torchrl.modules import AdditiveGaussianModule, MultiAgentConvNet
 
 from vmapinfo import TraceError, assign, compare_members, extract, summarize, unstack
 from vmapinfo.analysis import behaviour
@@ -193,6 +194,38 @@ def test_a_list_of_modules():
     assert listed.figures.dormant == stacked.figures.dormant
 
 
+def test_modules_whose_outputs_are_only_averaged():
+    nets, x = [mlp(6, 8, 2) for _ in range(4)], torch.randn(4, 6)
+    right = pairwise(torch.stack([net(x) for net in nets]))
+    model = Holder(lambda self, x: sum(net(x) for net in self.nets) / 4, nets=nn.ModuleList(nets))
+    close(compare_members(model, x, path="nets").output_distance, right)
+    close(compare_members(nets, x).output_distance, right)
+
+
+def test_batched_layers_whose_outputs_are_only_averaged():
+    layers, x = {"a": BatchedLinear(5, 8), "b": BatchedLinear(8, 2)}, torch.randn(7, 4, 5)
+    model = Holder(lambda self, x: self.b(self.a(x).relu()).mean(0), **layers)
+    every = model.b(model.a(x.flatten(0, 1).expand(7, -1, -1)).relu())
+    close(compare_members(model, x).output_distance, pairwise(every))
+
+
+def test_keys_tell_an_agents_parts_from_its_critic():
+    model = TensorDictSequential(
+        TensorDictModule(team(6, 5), ["observation"], ["hidden"]),
+        TensorDictModule(nn.ReLU(), ["hidden"], ["features"]),
+        TensorDictModule(team(5, 2), ["features"], [("agents", "action")]),
+        TensorDictModule(team(2, 1), [("agents", "action")], [("agents", "worth")]),
+    )
+    assert [len(each.layers) for each in compare_members(model).teams] == [4, 2]
+
+
+def test_exploration_is_no_behaviour():
+    actor, data = TensorDictModule(team(), ["observation"], ["action"]), observations(8, 3)
+    noise = AdditiveGaussianModule(Unbounded((3, 2)), sigma_init=5.0, sigma_end=1.0)
+    noisy = compare_members(TensorDictSequential(actor, noise), data)
+    assert noisy.teams[0].spread == compare_members(actor, data).teams[0].spread
+
+
 def test_a_shared_net_says_so():
     members = compare_members(team(share=True), torch.randn(8, 3, 6))
     assert "one net, shared by 3 agents" in members.table()
@@ -201,8 +234,11 @@ def test_a_shared_net_says_so():
 
 def test_agents_that_talk_cannot_be_run_by_themselves():
     talk = Holder(lambda _, x: x + x.mean(-2, keepdim=True))
-    for model in (nn.Sequential(team(6, 5), talk, team(5, 2)), nn.Sequential(team(), talk)):
-        members = compare_members(model, torch.randn(8, 3, 6))
+    parts, keys = (team(6, 5), talk, team(5, 2)), [["observation"], ["a"], ["b"], ["logits"]]
+    keyed = TensorDictSequential(*map(TensorDictModule, parts, keys, keys[1:]))
+    for model in (nn.Sequential(*parts), nn.Sequential(team(), talk), keyed):
+        data = observations(8, 3)
+        members = compare_members(model, data if model is keyed else data["observation"])
         assert (members.output_distance, codes(members)) == (None, ["incomplete"])
         assert "cannot be run by themselves" in members.notes[0].message
         assert members.weight_distance and members.teams[0].figures.dormant
@@ -334,6 +370,8 @@ def test_what_cannot_be_compared():
         compare_members(mlp(2, 3, 2))
     with pytest.raises(ValueError, match="lazy"):
         compare_members(team(None))
+    with pytest.raises(ValueError, match="picks one member"):
+        compare_members(team_sac(), path="qvalue_network.1")
     with pytest.raises(KeyError):
         compare_members(team(), path="critic")
     with pytest.raises(TraceError):

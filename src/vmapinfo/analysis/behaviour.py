@@ -7,56 +7,26 @@ with one member's weights disturbed tell which outputs are its own, and that the
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from math import prod
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from vmapinfo.analysis.distances import Measure
 from vmapinfo.analysis.lineups import Lineup
-from vmapinfo.analysis.rehearsal import Arguments, EnoughSeen, Rehearsal
+from vmapinfo.analysis.outputs import Heard, Output, choose, features, hear, says_behaviour
+from vmapinfo.analysis.rehearsal import Arguments, Rehearsal
 from vmapinfo.compat.tensordicts import is_tensor_collection
-from vmapinfo.compat.tensors import physical
-from vmapinfo.resolve.describe import has_varying_keys, tensordict_keys
-from vmapinfo.resolve.node import Node
-from vmapinfo.trace.values import survey
 
-_CALLS_HEARD = 4  # a loss calls one net several times, with its own weights or with the target's
 # Beyond these many values kept or differences taken, the observations are sampled.
 _MAX_VALUES, _MAX_DIFFERENCES = 2**23, 2**30
 _LEAST_OBSERVATIONS, _LEAST_ROWS = 32, 4
-_PREFERRED: dict[tuple[str, ...], Measure] = {
-    ("loc", "scale"): "2-Wasserstein",
-    ("logits",): "total variation",
-    ("probs",): "total variation",
-    ("action_value",): "Euclidean",
-    ("action",): "Euclidean",
-    ("loc",): "Euclidean",
-}
 
 
 class CannotCompare(Exception):
     """The members' outputs cannot be had one by one. The text says why."""
-
-
-class _Output(NamedTuple):
-    """One tensor that one call of a layer returned."""
-
-    node: Node
-    of_next_step: bool
-    call: int
-    position: int
-    name: str
-
-
-Heard = dict[_Output, Tensor]
-Change = Callable[[Rehearsal], None]
 
 
 @dataclass
@@ -74,14 +44,15 @@ class Observer:
     """Runs one team of one model."""
 
     def __init__(self, model: nn.Module, lineup: Lineup, arguments: Arguments) -> None:
-        self._model, self._lineup, self._arguments = model, lineup, arguments
+        self._lineup, self._arguments = lineup, arguments
         self._generator = torch.Generator().manual_seed(0)
-        self.member_dims: dict[_Output, list[int]] = {}
+        self._hear = partial(hear, model, lineup)
+        self.member_dims: dict[Output, list[int]] = {}
 
     def behaviour(self) -> Behaviour:
-        usual = self._hear(list(self._layers()), self._arguments)
+        usual = self._hear(self._arguments)
         self.member_dims = self._own_outputs(usual)
-        chosen, measure = _choose(list(self.member_dims))
+        chosen, measure = choose(list(self.member_dims))
         own = self._features(usual, chosen)
         members, rows, width = own.shape
         most = min(_MAX_VALUES // members, _MAX_DIFFERENCES // members**2) // width
@@ -97,66 +68,26 @@ class Observer:
         spread = _spread(
             self._features(usual, chosen[:1] if measure == "2-Wasserstein" else chosen)
         )
-        names = tuple(output.name for output in chosen)
+        names = tuple(output.name or _unnamed(self._lineup, output) for output in chosen)
         observations = members * rows if members * rows > most else len(outputs)
         return Behaviour(outputs, spread, measure, names, observations)
 
-    def _layers(self) -> Iterator[Node]:
-        """Those that hold whole members, innermost first. A loss's own outputs are no behaviour."""
-        top = self._lineup.top
-        if top.stack:
-            yield top.children[0]
-        for node in (top, *top.ancestors()):
-            if node.module is not None and has_varying_keys(node.module):
-                return
-            yield node
+    def _features(self, heard: Heard, chosen: list[Output]) -> Tensor:
+        """[members, rows, features] on the CPU."""
+        parts = [features(self._lineup, o, heard[o], self.member_dims[o]) for o in chosen]
+        return torch.cat([part for part in parts if part.shape[1] == parts[0].shape[1]], 2)
 
-    def _hear(
-        self,
-        layers: list[Node],
-        arguments: Arguments,
-        change: Change | None = None,
-        last_call: int | None = None,
-    ) -> Heard:
-        """What these layers return. A forward that fails later on has still said that much."""
-        heard: Heard = {}
-        calls = Counter[Node]()
-
-        def listen(node: Node, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            of_next_step = rehearsal.is_next_step((args, kwargs))
-            result, call = forward(*args, **kwargs), calls[node]
-            calls[node] += 1
-            named = _named_outputs(node, result) if call < _CALLS_HEARD else []
-            for position, (name, tensor) in enumerate(named):
-                if tensor.is_floating_point() and (values := physical(tensor)).dim():
-                    heard[_Output(node, of_next_step, call, position, name)] = (
-                        values.detach().clone()
-                    )
-            if call == last_call:
-                raise EnoughSeen
-            return result
-
-        rehearsal = Rehearsal(self._model)
-        for node in layers:
-            rehearsal.listen(node, partial(listen, node))
-        if change:
-            change(rehearsal)
-        rehearsal.run(arguments)
-        return heard
-
-    def _own_outputs(self, usual: Heard) -> dict[_Output, list[int]]:
+    def _own_outputs(self, usual: Heard) -> dict[Output, list[int]]:
         """The outermost call's outputs that list the members, and the dimensions that do."""
-        dims: dict[_Output, list[int]] = {output: [] for output in usual}
-        changed: set[_Output] = set()
+        dims: dict[Output, list[int]] = {output: [] for output in usual}
+        changed: set[Output] = set()
         for level, stack in enumerate(self._lineup.stacks):
             if stack.size == 1 and self._lineup.size > 1:
                 continue
-            fitting: dict[_Output, list[int]] = {}
-            for index in {0, stack.size - 1}:
+            fitting: dict[Output, list[int]] = {}
+            for index in {0, stack.size // 2, stack.size - 1}:  # some may see only NaN
                 disturb = partial(self._disturb, level, index)
-                for output, other in self._hear(
-                    list(self._layers()), self._arguments, disturb
-                ).items():
+                for output, other in self._hear(self._arguments, disturb).items():
                     differs = _differs(usual[output], other) if output in usual else None
                     if differs is not None and differs.any():
                         changed.add(output)
@@ -169,17 +100,22 @@ class Observer:
         dims = {output: known for output, known in dims.items() if output in changed}
         if not dims:
             raise CannotCompare(
-                "no output belongs to one of them alone" if changed else "they did not run"
+                "no output belongs to one of them alone"
+                if changed
+                else "no output changes with their weights"
             )
         node = min((output.node for output in dims), key=lambda other: len(other.path))
         _, call = min((o.of_next_step, o.call) for o in dims if o.node is node)
         own = {o: known for o, known in dims.items() if (o.node, o.call) == (node, call)}
-        first, leading = next(iter(own.items()))
-        shape = usual[first].shape[: max(leading, default=0) + 1]
-        for output in changed if leading else ():
-            is_outside = len(output.node.path) < len(node.path)
-            if is_outside and usual[output].shape[:-1] == shape:
-                raise CannotCompare("each one's output also depends on the others' weights")
+        chosen = choose(list(own))[0]
+        leading, shape = own[chosen[0]], usual[chosen[0]].shape
+        for output in changed - dims.keys() if leading else ():
+            # An action is the member's own, even if a critic goes on to mix it with the others'.
+            is_later = output.name == chosen[0].name or not says_behaviour(chosen[0])
+            is_alike = usual[output].shape[:-1] == shape[:-1] and max(leading) == len(shape) - 2
+            if is_later and is_alike and len(output.node.path) <= len(node.path):
+                if output.node is not node or output.call == call:
+                    raise CannotCompare("each one's output also depends on the others' weights")
         return own
 
     def _weights(
@@ -216,27 +152,23 @@ class Observer:
                 )
 
     def _on_every_observation(
-        self, chosen: list[_Output], arguments: Arguments, most: int
+        self, chosen: list[Output], arguments: Arguments, most: int
     ) -> Tensor:
-        columns: list[Tensor | None] = []
-        sample = None
-        for index in self._lineup.indices():
-            stand_in = partial(self._stand_in, index)
-            heard = self._hear([chosen[0].node], arguments, stand_in, chosen[0].call)
-            if not all(output in heard for output in chosen):  # it failed, as on NaN weights
-                columns.append(None)
-                continue
-            outputs = self._features(heard, chosen).flatten(0, 1)
-            if sample is None:
-                sample = torch.randperm(len(outputs), generator=self._generator, device="cpu")[
-                    :most
-                ]
-            columns.append(outputs[sample])
-        like = next((column for column in columns if column is not None), None)
-        if like is None:
+        outputs = sample = None
+        for member, index in enumerate(self._lineup.indices()):
+            heard = self._hear(arguments, partial(self._stand_in, index), chosen[0])
+            if all(output in heard for output in chosen):  # or it failed, as NaN weights may
+                own = self._features(heard, chosen).flatten(0, 1)
+                if outputs is None:
+                    order = torch.randperm(len(own), generator=self._generator, device="cpu")
+                    sample = order[:most]
+                    outputs = own.new_full(
+                        (len(sample), self._lineup.size, own.shape[1]), torch.nan
+                    )
+                outputs[:, member] = own[sample]
+        if outputs is None:
             raise CannotCompare("the forward fails when all of them have the same weights")
-        missing = torch.full_like(like, torch.nan)
-        return torch.stack([missing if column is None else column for column in columns], 1)
+        return outputs
 
     def _fewer_rows(self, rows: int, share: float) -> Arguments:
         """A random part of the batch, if all inputs have its rows first."""
@@ -253,31 +185,6 @@ class Observer:
             k: fewer.get(id(v), v) for k, v in kwargs.items()
         }
 
-    def _features(self, heard: Heard, chosen: list[_Output]) -> Tensor:
-        """[members, rows, features] on the CPU."""
-        parts = []
-        for output in chosen:
-            values, dims = heard[output].cpu(), self.member_dims[output]
-            values = values if values.dtype is torch.float64 else values.float()
-            values = values.softmax(-1) if _last_name(output) == "logits" else values
-            after = values.shape[max(dims, default=-1) + 1 :]
-            are_agents = bool(dims) and self._lineup.stacks[-1].noun == "agents"
-            has_rows_first = values.dim() - len(after) > len(dims)
-            width = prod(after if are_agents and has_rows_first else after[-1:])
-            values = values.movedim(dims, list(range(len(dims))))
-            parts.append(values.reshape(self._lineup.size, -1, width))
-        return torch.cat([part for part in parts if part.shape[1] == parts[0].shape[1]], 2)
-
-
-def _named_outputs(node: Node, result: Any) -> list[tuple[str, Tensor]]:
-    if isinstance(result, Distribution):
-        while isinstance(inner := vars(result).get("base_dist"), Distribution):
-            result = inner
-        names = [name for name in ("loc", "scale", "probs") if hasattr(result, name)]
-        if names:
-            return [(name, getattr(result, name)) for name in names]
-    return survey(result, tensordict_keys(node.module)[1] if node.module is not None else ())[1]
-
 
 def _differs(usual: Tensor, other: Tensor) -> Tensor | None:
     if usual.shape != other.shape:
@@ -293,17 +200,9 @@ def _confining_dims(differs: Tensor, size: int, index: int) -> list[int]:
     return [dim for dim in dims if differs.select(dim, index).sum() == differs.sum()]
 
 
-def _last_name(output: _Output) -> str:
-    return output.name.rpartition(".")[2]
-
-
-def _choose(outputs: list[_Output]) -> tuple[list[_Output], Measure]:
-    by_name = {_last_name(output): output for output in outputs}
-    for names, measure in _PREFERRED.items():
-        if all(name in by_name for name in names):
-            return [by_name[name] for name in names], measure
-    results = [o for o in outputs if not o.name.startswith("next.") and "log_prob" not in o.name]
-    return results or outputs, "Euclidean"
+def _unnamed(lineup: Lineup, output: Output) -> str:
+    is_whole = output.node.parent is lineup.top and lineup.kind != "batched"
+    return "the outputs" if is_whole or not output.node.path else f"{output.node.path}'s outputs"
 
 
 def _spread(own: Tensor) -> Tensor | None:

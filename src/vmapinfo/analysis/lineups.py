@@ -12,9 +12,12 @@ from typing import Literal
 from torch import nn
 
 from vmapinfo.analysis.batched import as_stacked
+from vmapinfo.analysis.routing import whole_numbers
+from vmapinfo.integrations.torchrl.policies import is_action
 from vmapinfo.layer import ALL_MEMBERS, TARGET, Stack, join_path
 from vmapinfo.render.scalars import member_key
-from vmapinfo.resolve.describe import has_varying_keys, tensordict_keys
+from vmapinfo.resolve.describe import has_varying_keys, key_text, tensordict_keys
+from vmapinfo.resolve.models import Models
 from vmapinfo.resolve.node import Node, Slot
 from vmapinfo.trace.batched import is_list
 
@@ -26,6 +29,8 @@ _LIST_NOUNS = {
     "members": "members|ensemble",
 }
 _JOBS = re.compile(r"actor|policy|critic|value|target|reward|dynamics|^qf?\d?$")
+_TRUNKS = re.compile(r"gru|lstm|rnn|cnn|conv|enc|trunk|torso|backbone")
+_HEADS = re.compile(r"mlp|head|dec|gru|lstm|rnn")
 
 
 @dataclass(eq=False)
@@ -100,10 +105,14 @@ def _single_lineups(top: Node, batched: Mapping[str, Stack], any_list: bool) -> 
 
 def _list_lineup(node: Node, batched: Mapping[str, Stack], is_asked_for: bool) -> Lineup | None:
     """Ordinary modules of one shape, in a list whose name says that they are members."""
-    if not is_list(node) or node.stacks:
+    is_given_list = isinstance(node.module, Models) and len(node.children) > 1
+    if not (is_list(node) or is_given_list) or node.stacks:
         return None
-    nouns = (noun for noun, words in _LIST_NOUNS.items() if re.search(words, node.name.lower()))
-    noun = next(nouns, "members" if is_asked_for else None)
+    nouns = [noun for noun, words in _LIST_NOUNS.items() if re.search(words, node.name.lower())]
+    owner = node.parent and node.parent.module
+    if getattr(owner, "__dict__", {}).get("share_params") is False:  # as in BenchMARL's GNN
+        nouns += ["agents"] * (len(node.children) in whole_numbers(owner, ["n_agents"]))
+    noun = next(iter(nouns), "members" if is_asked_for else None)
     if noun is None or any(part.stack for part in node.walk()):
         return None
     members = [list(child.all_slots()) for child in node.children]
@@ -137,15 +146,30 @@ def _one_team(earlier: Lineup, later: Lineup) -> bool:
         return max(len(left), len(right)) <= 1 and not is_list(above)
     if not (left and right):
         return later.kind == "batched"
-    jobs = [_JOBS.findall(way[0].name.lower()) for way in (left, right)]
+    names = left[0].name.lower(), right[0].name.lower()
     is_loss = above.module is not None and has_varying_keys(above.module)
-    if jobs[0] != jobs[1] or is_loss or isinstance(above.module, nn.ModuleDict):
+    if is_loss or isinstance(above.module, (nn.ModuleDict, Models)):
         return False
-    (_, written), (read, _) = _keys(left), _keys(right)
-    if written and read:
-        return not written.isdisjoint(read) and _groups(written) == _groups(_keys(right)[1])
+    if _JOBS.findall(names[0]) != _JOBS.findall(names[1]):
+        return False
+    if _keys(left)[1] and _keys(right)[0]:
+        return _feeds(above, left, right)
     is_one_model = isinstance(above.module, nn.Sequential) or any(_keys([above]))
+    is_one_model = is_one_model or bool(_TRUNKS.search(names[0]) and _HEADS.search(names[1]))
     return is_one_model or later.kind == "batched"
+
+
+def _feeds(above: Node, left: list[Node], right: list[Node]) -> bool:
+    """Whether a module reads what an earlier one of its group wrote, short of an action."""
+    written, (read, result) = _keys(left)[1], _keys(right)
+    groups = _groups(written), _groups(result)
+    start, end = above.children.index(left[0]), above.children.index(right[0])
+    for between in above.children[start + 1 : end]:
+        between_reads, between_writes = _keys([between])
+        written |= between_writes if written & between_reads else set()
+    passed = [key_text(key) for key in written & read]
+    is_one_group = groups[0] == groups[1] or not all(groups)
+    return bool(passed) and is_one_group and not any(map(is_action, passed))
 
 
 def _keys(way: list[Node]) -> tuple[set[object], set[object]]:

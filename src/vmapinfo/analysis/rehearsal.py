@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import gc
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from vmapinfo.compat.tensors import physical, storage_id
+from vmapinfo.integrations.torchrl.policies import deterministic
 from vmapinfo.isolate.guard import Guard
 from vmapinfo.isolate.isolation import Isolation
 from vmapinfo.isolate.sandbox import sandbox
@@ -28,6 +32,7 @@ class Rehearsal:
     """The generators are put back after each run, so every one draws the same random numbers."""
 
     def __init__(self, model: nn.Module) -> None:
+        gc.collect(0)  # frees the last copy: the sandbox pauses the collector, and runs are many
         self._isolation = Isolation()
         self._model = self._isolation.copy_model(model)
         self._next_step: set[int] = set()  # storages that only the inputs' "next" entries have
@@ -57,16 +62,17 @@ class Rehearsal:
         args, kwargs = self._isolation.copier.copy(arguments)
         named = [(name.startswith("next."), storage_id(t)) for name, t in survey(args)[1]]
         self._next_step = {key for is_next, key in named if is_next and (False, key) not in named}
+        # Noise for exploration is no part of a member's behaviour.
+        quiet = deterministic() if "tensordict.nn" in sys.modules else nullcontext()
         try:
-            with sandbox(), Guard(self._isolation):
+            with sandbox(), quiet, Guard(self._isolation):
                 self._model(*args, **kwargs)
         except EnoughSeen:
             pass
         except Exception as error:
             return error
         finally:
-            # The collector is paused, and a large team takes a run for each member.
-            for module in self._isolation.copier.modules:
+            for module in self._isolation.copier.modules:  # the listeners hold what they heard
                 vars(module).pop("forward", None)
             self._isolation.release()
         return None

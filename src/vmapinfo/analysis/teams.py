@@ -138,7 +138,7 @@ def _with_distances(team: Team, lineup: Lineup, behaviour: Behaviour | None) -> 
         in_outputs = distances.output_distances(outputs, measure)
         ranges = distances.output_ranges(outputs, measure)
         sampled = seen < behaviour.observations and lineup.size > 1
-        names = " and ".join(dict.fromkeys(name or "outputs" for name in behaviour.names))
+        names = " and ".join(dict.fromkeys(behaviour.names))
         count = f"a sample of {seen:,} of " * sampled + plural(
             behaviour.observations, "observations"
         )

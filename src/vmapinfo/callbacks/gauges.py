@@ -124,7 +124,7 @@ def find_gauges(model: nn.Module, members: int | None) -> list[Gauge] | None:
         for lineup in find_lineups(resolved.root, batched)
     ]
     covered = {slot.path for gauge in gauges for slot in gauge.slots}
-    gauges += _outside_stacks([slot for slot in resolved.slots if slot.path not in covered])
+    gauges += _outside_stacks(resolved.slots, covered)
     for gauge in gauges:
         gauge.weights = [parts for parts in gauge.weights if _has_norm(parts[0].tensor)]
     return [gauge for gauge in gauges if gauge.weights]
@@ -134,10 +134,12 @@ def _has_norm(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _outside_stacks(slots: list[Slot]) -> Iterator[Gauge]:
-    """One gauge for each child of the model."""
+def _outside_stacks(slots: list[Slot], covered: set[str]) -> Iterator[Gauge]:
+    """One gauge for what each child of the model has besides its teams."""
     by_child: dict[str, list[Parts]] = defaultdict(list)
     for slot in slots:
-        if slot.role == "param" and slot.count and not slot.node.stacks:
+        if slot.role == "param" and slot.count and not (slot.node.stacks or slot.path in covered):
             by_child[slot.path.partition(".")[0]].append((slot,))
-    return (Gauge(name, (), (name,), weights) for name, weights in by_child.items())
+    with_stacks = {path.partition(".")[0] for path in covered}
+    for name, weights in by_child.items():
+        yield Gauge(name, (), (f"{name}/unstacked" if name in with_stacks else name,), weights)

@@ -11,6 +11,7 @@ from typing import Any
 from vmapinfo.callbacks.logs import as_function
 from vmapinfo.callbacks.overview import print_overview
 from vmapinfo.callbacks.watching import Watch, check_every, watch
+from vmapinfo.summary import Summary
 
 
 def _bases() -> tuple[type, ...]:
@@ -29,7 +30,7 @@ class LightningCallback(*_bases()):  # type: ignore[misc]
     Args:
         every: how many of an optimizer's steps lie between two measurements.
         log: as for ``watch``. By default the trainer's own loggers, under ``members/``.
-        members: how many members weights such as [E, in, out] have.
+        members: how many members weights such as [E, in, out] have, if no example input shows it.
     """
 
     def __init__(self, every: int = 100, log: Any = None, members: int | None = None) -> None:
@@ -42,10 +43,10 @@ class LightningCallback(*_bases()):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.is_global_zero:
-            print_overview(pl_module, members=self.members)
+            summary = print_overview(pl_module, members=self.members)
             log = partial(_log_to_trainer, trainer) if self._log is None else self._log
             if optimizers := trainer.optimizers:
-                every, members = self.every, self.members
+                every, members = self.every, self.members or _members_seen(summary)
                 self._watch = watch(pl_module, optimizers, log=log, every=every, members=members)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -55,6 +56,13 @@ class LightningCallback(*_bases()):  # type: ignore[misc]
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)
+
+
+def _members_seen(summary: Summary) -> int | None:
+    """The size of the batched ensemble that the example input has shown, if there is just one."""
+    stacks = {weight.batched for layer in summary.layers() for weight in layer.weights}
+    sizes = {stack.size for stack in stacks if stack and stack.noun == "members"}
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def _log_to_trainer(trainer: Any, scalars: dict[str, float], step: int) -> None:

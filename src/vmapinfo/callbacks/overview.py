@@ -8,12 +8,14 @@ from typing import Any
 from vmapinfo.api import summarize
 from vmapinfo.errors import TraceError
 from vmapinfo.render.words import encodable
+from vmapinfo.summary import Summary
 
 
-def print_overview(model: Any, *inputs: Any, **options: Any) -> None:
+def print_overview(model: Any, *inputs: Any, **options: Any) -> Summary:
     """If the forward fails on made-up inputs, prints what was known by then, with its note."""
     try:
         summary = summarize(model, *inputs, **options)
     except TraceError as error:
         summary = error.summary
     print(encodable(str(summary), getattr(sys.stdout, "encoding", None)), end="\n\n")
+    return summary

@@ -21,7 +21,7 @@ from vmapinfo.errors import UnfitError, UnknownPathError, VmapinfoError
 from vmapinfo.integrations import require_model
 from vmapinfo.isolate.plain import PlainCopy
 from vmapinfo.isolate.sandbox import sandbox
-from vmapinfo.layer import Note, Stack
+from vmapinfo.layer import ALL_MEMBERS, Note, Stack
 from vmapinfo.paths import follow
 from vmapinfo.render import members as render
 from vmapinfo.resolve import resolve
@@ -124,7 +124,6 @@ def compare_members(
         path: looks only at the teams at or below this layer, which may be any list of modules.
         input_kwargs: the forward's keyword arguments.
         members: how many members weights such as [E, in, out] have, where no run shows it.
-            For a checkpoint, also how many agents its nets are for.
 
     Raises:
         ValueError: the model has no members, or their weights have no values.
@@ -173,7 +172,11 @@ def _from_file(file: str | os.PathLike[str], path: str | None, members: int | No
 
     with sandbox():
         saved = open_saved(file, members)
-        return _compare(_lineups(saved.root, {}, path), None, None)
+        lineups = _lineups(saved.root, {}, path)
+        for lineup in lineups:  # the reader calls a stack of the given size agents
+            if lineup.stacks[-1] == Stack(members or 0, "agents"):
+                lineup.stacks = (*lineup.stacks[:-1], Stack(members or 0))
+        return _compare(lineups, None, None)
 
 
 def _drawn_steps(env: Any, step: Any) -> Any:
@@ -187,7 +190,9 @@ def _drawn_steps(env: Any, step: Any) -> Any:
 
 
 def _lineups(root: Node, batched: Mapping[str, Stack], path: str | None) -> list[Lineup]:
-    top = root if path is None else follow(root, path, lambda node: node.first or node)[0]
+    top, steps = follow(root, "" if path is None else path, lambda node: node.first or node)
+    if any(node.stack and name != ALL_MEMBERS for node, name in steps):
+        raise UnfitError(f"{path!r} picks one member; use {top.path!r} to compare them all")
     lineups = find_lineups(top, batched, any_list=path is not None or top is root)
     if not lineups:
         others = ", ".join(repr(lineup.top.path) for lineup in find_lineups(root, batched))

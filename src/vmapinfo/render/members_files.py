@@ -15,7 +15,7 @@ from vmapinfo.errors import UnfitError
 from vmapinfo.layer import Note
 from vmapinfo.render import members
 from vmapinfo.render.files import writable_path, write_whole
-from vmapinfo.render.records import _inert
+from vmapinfo.render.records import inert
 from vmapinfo.team import Team
 
 
@@ -48,7 +48,7 @@ def _to_csv(teams: Sequence[Team]) -> str:
     for team in teams:
         rows = zip(members.member_scalars(team), team.nearest, strict=True)
         for at, (figures, pair) in enumerate(rows):
-            who = {"team": _inert(team.path), "member": members.name_of(team, at)}
+            who = {"team": inert(team.path), "member": members.name_of(team, at)}
             writer.writerow({**who, **figures, "nearest": pair and members.name_of(team, pair[0])})
     return text.getvalue()
 

@@ -21,14 +21,15 @@ from vmapinfo.team import Matrix, Team
 
 _MAX_CELLS_ACROSS = 12  # beyond this, a map is a picture without numbers
 _MAX_PIXELS_ACROSS = 400
+_MOST = 0.95
 # Translucent, so that the page's own text colour stays legible on any theme. A cell's shade is its
 # position here; the last two mark a cell that a note is about, and a value that is not finite.
 _STEPS = 32
 _WARNING, _BROKEN = _STEPS + 1, _STEPS + 2
 _PALETTE = [
     *((66, 133, 244, 12 + 160 * step // _STEPS) for step in range(_STEPS + 1)),
-    (245, 158, 11, 190),
-    (239, 68, 68, 190),
+    (245, 158, 11, 160),
+    (239, 68, 68, 170),
 ]
 
 
@@ -86,25 +87,30 @@ def _png(rows: list[bytes]) -> bytes:
     )
 
 
-def _largest(rows: Matrix) -> float:
-    return max((max(filter(math.isfinite, row), default=0.0) for row in rows), default=0.0)
+def _full_scale(rows: Matrix) -> float:
+    """The largest value, or in a picture nearly so, lest one outlier pale all the rest."""
+    values = sorted(value for row in rows for value in row if math.isfinite(value)) or [0.0]
+    is_picture = len(rows[0]) > _MAX_CELLS_ACROSS
+    return (is_picture and values[int(_MOST * len(values))]) or values[-1]
 
 
 def _shades(values: Sequence[float], full: float) -> bytearray:
     scale = _STEPS / full if full else 0
-    return bytearray(round(v * scale) if math.isfinite(v) else _BROKEN for v in values)
+    return bytearray(round(min(v, full) * scale) if math.isfinite(v) else _BROKEN for v in values)
 
 
 def _distance_maps(team: Team, labels: list[str]) -> Iterator[HeatMap]:
     for what, matrix in (("behaviour", team.output_distance), ("weights", team.weight_distance)):
         if matrix and team.size > 1:
-            full = _largest(matrix)
+            full = _full_scale(matrix)
             shades = [_shades(row, full) for row in matrix]
             for group in team.collapsed:
                 for row in group:
                     for column in group:
                         shades[row][column] = _WARNING if row != column else 0
-            scale = f"0 to {members.figure_text('', full)}"
+            scale = f"0 to {members.figure_text('', full)}" + " or more" * (
+                team.size > _MAX_CELLS_ACROSS
+            )
             yield HeatMap(
                 f"Distance in {what}", scale, "", labels, matrix, [*map(bytes, shades)], True
             )
@@ -115,13 +121,17 @@ def _layer_maps(team: Team) -> Iterator[HeatMap]:
         layers = {path: column for path, f in team.layers if (column := getattr(f, name))}
         shades = []
         for column in layers.values():
-            full = 1.0 if name in members.SHARES else _largest((column,))
+            full = 1.0 if name in members.SHARES else _full_scale((column,))
             row = _shades(column, full)
             if name == "grad_norm" and full:
                 row = bytearray(s if v else _WARNING for s, v in zip(row, column, strict=True))
             shades.append(bytes(row))
-        labels = [printable(path.removeprefix(team.path).lstrip(".*")) or "all" for path in layers]
-        scale = "0 to 100%" if name in members.SHARES else "0 to each layer's largest"
+        labels = [printable(path.removeprefix(team.path).lstrip(".*")) for path in layers]
+        labels = [
+            f"layer {label}".strip() if label.isdecimal() or not label else label
+            for label in labels
+        ]
+        scale = "0 to 100%" if name in members.SHARES else "from 0, by each layer's own scale"
         title = f"{members.HEADERS[name]} by layer"
         yield HeatMap(title, scale, name, labels, tuple(layers.values()), shades, False)
 
