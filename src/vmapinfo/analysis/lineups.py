@@ -13,7 +13,6 @@ from torch import nn
 
 from vmapinfo.analysis.batched import as_stacked
 from vmapinfo.analysis.routing import whole_numbers
-from vmapinfo.integrations.torchrl.policies import is_action
 from vmapinfo.layer import ALL_MEMBERS, TARGET, Stack, join_path
 from vmapinfo.render.scalars import member_key
 from vmapinfo.resolve.describe import has_varying_keys, key_text, tensordict_keys
@@ -167,9 +166,9 @@ def _feeds(above: Node, left: list[Node], right: list[Node]) -> bool:
     for between in above.children[start + 1 : end]:
         between_reads, between_writes = _keys([between])
         written |= between_writes if written & between_reads else set()
-    passed = [key_text(key) for key in written & read]
+    passed = [key_text(key).rpartition(".")[2] for key in written & read]
     is_one_group = groups[0] == groups[1] or not all(groups)
-    return bool(passed) and is_one_group and not any(map(is_action, passed))
+    return bool(passed) and is_one_group and "action" not in passed
 
 
 def _keys(way: list[Node]) -> tuple[set[object], set[object]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -42,12 +43,15 @@ class LightningCallback(*_bases()):  # type: ignore[misc]
             as_function(log)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.is_global_zero:
-            summary = print_overview(pl_module, members=self.members)
+        if not trainer.is_global_zero:
+            return
+        summary = print_overview(pl_module, members=self.members)
+        if any(note.code == "sharded" for note in summary.notes):
+            warnings.warn("the weights are sharded, so the members are not watched", stacklevel=2)
+        elif optimizers := trainer.optimizers:
             log = partial(_log_to_trainer, trainer) if self._log is None else self._log
-            if optimizers := trainer.optimizers:
-                every, members = self.every, self.members or _members_seen(summary)
-                self._watch = watch(pl_module, optimizers, log=log, every=every, members=members)
+            every, members = self.every, self.members or _members_seen(summary)
+            self._watch = watch(pl_module, optimizers, log=log, every=every, members=members)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._watch:

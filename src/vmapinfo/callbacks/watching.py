@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from vmapinfo.callbacks.gauges import Gauge, Sentry, find_gauges, gradient_of, non_finite
 from vmapinfo.callbacks.logs import Log, as_function
 from vmapinfo.errors import UnfitError
-from vmapinfo.integrations import require_model
+from vmapinfo.integrations import require_whole
 
 Optimizers = Optimizer | Iterable[Optimizer] | Mapping[Any, Optimizer]
 
@@ -43,7 +43,8 @@ def watch(
         members: how many members weights such as [E, in, out] have.
 
     Raises:
-        ValueError: no optimizer holds a weight of the model, or ``every`` is below 1.
+        ValueError: no optimizer holds a weight of the model, the model is sharded, or ``every``
+            is below 1.
     """
     check_every(every)
     given: Any = optimizer.values() if isinstance(optimizer, Mapping) else optimizer
@@ -53,7 +54,7 @@ def watch(
             "optimizer must be a torch.optim.Optimizer, or a list or dict of them, "
             f"not {type(optimizer).__name__}"
         )
-    return Watch(require_model(model), optimizers, as_function(log), int(every), members)
+    return Watch(require_whole(model), optimizers, as_function(log), int(every), members)
 
 
 def check_every(every: int) -> None:

@@ -18,7 +18,7 @@ from vmapinfo.analysis.teams import ForwardFailed, compare_team
 from vmapinfo.api import settle, summarize
 from vmapinfo.compat.tensordicts import is_tensordict
 from vmapinfo.errors import UnfitError, UnknownPathError, VmapinfoError
-from vmapinfo.integrations import require_model
+from vmapinfo.integrations import require_whole
 from vmapinfo.isolate.plain import PlainCopy
 from vmapinfo.isolate.sandbox import sandbox
 from vmapinfo.layer import ALL_MEMBERS, Note, Stack
@@ -137,7 +137,7 @@ def compare_members(
             )
         return _from_file(model, path, members)
     with sandbox():
-        plain = PlainCopy(require_model(model))
+        plain = PlainCopy(require_whole(model))
         model, inputs = plain.model, plain.translate(inputs)
         given = parse_inputs(inputs, None, None, input_kwargs, env, model)
         arguments = (given.args, given.kwargs) if given else None
