@@ -8,6 +8,7 @@ from oracles import codes
 from tensordict import TensorDict
 from torch import nn
 from torch._higher_order_ops import scan, while_loop
+from torch.nn.attention import flex_attention as flex
 from torchrl import modules
 
 from vmapinfo import summarize
@@ -87,6 +88,7 @@ def test_scan_counts_every_step():
     assert sorted(summary.root.output_shapes[1]) == [1, 2, 5]
 
 
+@pytest.mark.filterwarnings("ignore")  # TorchRL tries scan out as it builds the module
 def test_torchrls_scan_backend():
     if "recurrent_backend" not in modules.LSTMModule.__doc__:
         pytest.skip("this torchrl has no scan backend")
@@ -96,3 +98,20 @@ def test_torchrls_scan_backend():
     for kind, gates in [(modules.LSTMModule, 4), (modules.GRUModule, 3)]:
         summary = summarize(kind(6, 8, in_key="x", out_key="y", **options), data)
         assert (summary.macs, codes(summary)) == (10 * gates * 8 * 14, [])
+
+
+@pytest.mark.parametrize("length", [8, 1100])
+def test_flex_attention_with_a_block_mask(length):
+    def run(m, x):
+        mask = flex.create_block_mask(lambda b, h, q, k: q >= k, None, None, length, length, "cpu")
+        heads = m.fc(x)[None, None]
+        return flex.flex_attention(heads, heads, heads, block_mask=mask)
+
+    summary = summarize(Holder(run, fc=nn.Linear(16, 16)), torch.randn(length, 16))
+    assert (summary.macs, codes(summary)) == (length * 256 + length * length * 32, [])
+
+
+def test_the_backward_of_control_flow_is_a_lower_bound():
+    model = Holder(either, a=nn.Linear(6, 6), b=nn.Linear(6, 6))
+    summary = summarize(model, -torch.ones(2, 6), backward=True)
+    assert (summary.backward_macs, codes(summary)) == (3 * 72, ["uncounted-op"])

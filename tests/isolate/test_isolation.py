@@ -132,3 +132,9 @@ def test_a_wrapper_tensor_is_borrowed_until_it_is_written(target):
     assert summarize(Holder(run, fc=nn.Linear(6, 2), pair=pair), X).macs == 12
     assert pair.a.all()
     assert pair.b.all()
+
+
+def test_a_lazy_model_with_bulky_data(copied):
+    model = Holder(lambda m, x: m.fc(x), fc=nn.LazyLinear(2), replay=dict(enumerate(replay())))
+    assert summarize(model, X).params == 14
+    assert len(copied) < 10

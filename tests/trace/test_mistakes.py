@@ -5,7 +5,7 @@ import torch
 from nets import Holder, mlp, policy, team, team_sac, transitions
 from tensordict import TensorDict
 from torch import nn
-from torchrl.modules import MultiAgentConvNet
+from torchrl.modules import GRUModule, MultiAgentConvNet
 
 from vmapinfo import TraceError, summarize
 
@@ -35,6 +35,9 @@ def test_a_wrong_size_or_dtype(build, rows):
         (MultiAgentConvNet(3, False, False, in_features=2), torch.ones(4, 3, 5, 40, 40), "2 chan"),
         (nn.GRU(5, 2), X, "takes 5 features"),
         (nn.LayerNorm(5), X, "takes 5 features"),
+        (nn.BatchNorm1d(5), X, "takes 5 channels in dimension 1, but got 3"),
+        (nn.Embedding(5, 2), torch.tensor([5]), "ids from 0 to 4"),
+        (policy(team(6, 4)), {"observation": X}, "takes a TensorDict, not a dict"),
         (nn.Embedding(5, 2), X, "integer ids, but got float32"),
     ],
 )
@@ -94,3 +97,11 @@ def test_a_call_from_inside_compile():
         torch.compile(lambda x: x * summarize(net, x).macs, backend="eager")(X)
     outside = torch.compiler.disable(summarize)
     assert torch.compile(lambda x: x * outside(net, x).macs, backend="eager")(X).eq(144).all()
+
+
+def test_an_optional_key_is_not_blamed_for_another_error():
+    data = TensorDict(
+        x=torch.ones(2, 7), is_init=torch.zeros(2, 1, dtype=torch.bool), batch_size=[2]
+    )
+    text = message(GRUModule(6, 8, in_key="x", out_key="y", python_based=True), data)
+    assert "reads" not in text

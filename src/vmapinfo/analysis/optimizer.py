@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,24 +16,12 @@ from vmapinfo.report import OptimizerState
 from vmapinfo.resolve.node import Node, Resolved, Slot
 
 
-def optimizers_in(given: Any) -> list[Optimizer]:
-    """An optimizer, or those in lists and dicts at any depth, each once."""
-    if isinstance(given, Optimizer):
-        return [given]
-    if not isinstance(given, (Mapping, list, tuple)) or not given:
-        what = "an empty" if isinstance(given, (Mapping, list, tuple)) else "a"
-        raise TypeError(
-            "optimizer must be a torch Optimizer, or a list or dict of them; "
-            f"got {what} {type(given).__name__}"
-        )
-    parts = given.values() if isinstance(given, Mapping) else given
-    return list({id(found): found for part in parts for found in optimizers_in(part)}.values())
-
-
-def inspect_optimizer(given: Any, resolved: Resolved) -> tuple[OptimizerState | None, list[Note]]:
-    if given is None:
+def inspect_optimizer(
+    given: Sequence[Optimizer] | None, resolved: Resolved
+) -> tuple[OptimizerState | None, list[Note]]:
+    if not given:
         return None, []
-    optimizers = optimizers_in(given)
+    optimizers = list({id(optimizer): optimizer for optimizer in given}.values())
     held: dict[int, list[Tensor]] = defaultdict(list)  # by storage
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         for tensor in group["params"]:

@@ -33,6 +33,7 @@ from vmapinfo.isolate.kinds import (
     COLLECTIONS,
     empty_like,
     is_plain_object,
+    may_change,
     own_copy_for,
     reaches_module,
     slots_of,
@@ -52,8 +53,8 @@ class Copier:
         self.copy_tensor = copy_tensor
         self.modules: list[nn.Module] = []
         self.original_modules: list[nn.Module] = []
-        # While this is a list, a module's bulky attribute goes here uncopied: (copy, name, value).
-        self.left_out: list[tuple[nn.Module, str, Any]] | None = None
+        # While this is a list, bulky attributes are not copied, but listed by module and name.
+        self.left_out: list[tuple[nn.Module, str]] | None = None
         self._copies: dict[int, Any] = {}
         self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
         self._unfilled: list[tuple[Callable[[Any, Any], None], Any, Any]] = []
@@ -76,7 +77,7 @@ class Copier:
 
     def _start(self, value: Any) -> Any:
         """The copy of a value, which may still be waiting to be filled."""
-        kind = type(value)
+        kind: Any = type(value)
         if kind in ATOMS:
             return value
         duplicate = self._copies.get(key := id(value))
@@ -159,7 +160,7 @@ class Copier:
         if (plain := uncompiled(function)) is not None:
             return self._start(plain)
         names = [] if self.lasting else stateful_globals(function)
-        matters = reaches_module if self.lasting else lambda value: type(value) not in ATOMS
+        matters = reaches_module if self.lasting else may_change
         copied = {name for name, value in captured(function) if matters(value)}
         if not self.lasting:  # the function may rebind any of these
             copied.update(function.__code__.co_freevars)
@@ -228,7 +229,7 @@ class Copier:
             if name in tables:
                 state[name] = start(value) if value else kind()
             elif left_out is not None and id(value) not in self._copies and is_bulky(value):
-                left_out.append((duplicate, name, value))
+                left_out.append((duplicate, name))
             else:
                 state[name] = start(value)
         self._fill_slots(module, duplicate)

@@ -58,7 +58,7 @@ class DeferredName(str):
     value. So the forward gets a real list, and the module keeps its class.
     """
 
-    _fill: Callable[[], None] | None = None
+    _pending: tuple[dict[str, Any], Any, Callable[[Any], Any]] | None = None
 
     def __eq__(self, other: object) -> bool:
         if is_equal := str.__eq__(self, other) is True:
@@ -72,11 +72,13 @@ class DeferredName(str):
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str.__str__(self),)
 
-    def fill(self) -> None:
+    def fill(self, with_copy: bool = True) -> None:
+        """Gives the attribute its value, unless it has one: the copy, or else the original."""
         with _LOCK:
-            fill, self._fill = self._fill, None
-            if fill is not None:
-                fill()
+            pending, self._pending = self._pending, None
+            if pending is not None:
+                state, original, copy = pending
+                state[self] = copy(original) if with_copy else original
 
 
 class StandIn:
@@ -110,10 +112,10 @@ class StandIn:
         return self._value().__reduce_ex__(protocol)
 
 
-def defer(module: nn.Module, name: str, copy: Callable[[], Any]) -> DeferredName:
-    """Makes ``copy()`` the module's attribute, once something asks for it."""
+def defer(module: nn.Module, name: str, copy: Callable[[Any], Any]) -> DeferredName:
+    """Replaces a module's attribute with ``copy`` of it, once something asks for it."""
     state, key = module.__dict__, DeferredName(name)
-    state.pop(name, None)
-    state[key] = StandIn(copy)
-    key._fill = lambda: state.__setitem__(key, copy())
+    original = state.pop(name)
+    state[key] = StandIn(functools.partial(copy, original))
+    key._pending = (state, original, copy)
     return key

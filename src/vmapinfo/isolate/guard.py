@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from vmapinfo.compat.containers import map_tensors, tensors_in
 from vmapinfo.compat.dispatch import OperatorMode
@@ -16,7 +17,7 @@ from vmapinfo.isolate.isolation import Isolation
 
 
 class Guard(OperatorMode):
-    """Runs operators so that none of them writes to the user's tensors."""
+    """A dispatch mode that moves borrowed memory to a copy before an operator writes to it."""
 
     def __init__(self, isolation: Isolation) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -29,6 +30,8 @@ class Guard(OperatorMode):
         operator = describe(op)
         if operator.is_view:  # most operators are views, and these take one tensor
             tensors = [args[0]]
+        elif operator.is_higher_order:  # its tuples may mix sizes with tensors
+            tensors = tensors_in(tree_leaves((args, kwargs)))
         else:
             tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
         # Tensors made in inference mode bypass the stage that takes such operators apart.

@@ -26,7 +26,7 @@ from vmapinfo.compat.tensors import (
     without_vmap,
 )
 from vmapinfo.isolate.copier import Copier
-from vmapinfo.isolate.deferred import defer
+from vmapinfo.isolate.deferred import DeferredName, defer
 
 # Small buffers are copied outright, which also protects them from writes through .numpy().
 _SMALL_BYTES = 4096
@@ -40,6 +40,7 @@ class Isolation:
         self.borrowed: dict[int, list[Tensor]] = defaultdict(list)  # storage → our views of it
         self.moved: dict[int, torch.UntypedStorage] = {}  # storage → the copy that replaces it
         self._small_copies: dict[int, torch.UntypedStorage] = {}
+        self._deferred: list[DeferredName] = []
 
     def copy_model(
         self, model: nn.Module, needed: Iterable[nn.Module | Tensor] | None = None
@@ -50,12 +51,10 @@ class Isolation:
         duplicate: nn.Module = _copy_plainly(self.copier, model)
         self.copier.left_out = None
         if left_out and needed is not None:
-            names = [
-                defer(module, name, partial(_copy_during_run, self.copier, value))
-                for module, name, value in left_out
-            ]
+            copy = partial(_copy_during_run, self.copier)
+            self._deferred += [defer(module, name, copy) for module, name in left_out]
             if not all(map(self._has_copy, needed)):
-                for name in names:
+                for name in self._deferred:
                     name.fill()
         return duplicate
 
@@ -66,6 +65,8 @@ class Isolation:
     def release(self) -> None:
         """Breaks the cycle through the copier, so that the copy is freed at once."""
         del self.copier
+        for name in self._deferred:  # from here on the copy is only read
+            name.fill(with_copy=False)
 
     def copy_tensor(self, tensor: Tensor) -> Tensor:
         tensor = without_vmap(tensor)

@@ -18,11 +18,13 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo.compat.closures import CLOSURES, captured, used_globals
-from vmapinfo.compat.containers import contents
+from vmapinfo.compat.containers import ATOMS, contents
 from vmapinfo.compat.tensordicts import is_tensordict
 
 _MAPPINGS = (OrderedDict, defaultdict, Counter, dict)
 COLLECTIONS = (*_MAPPINGS, list, set, deque)
+# The symbolic sizes in an exported graph, which are compared by identity and never change.
+_SYMBOLIC = ("sympy", "torch.utils._sympy", "torch.fx.experimental")
 _PLAIN_STDLIB = (SimpleNamespace, argparse.Namespace, UserDict, UserList)
 _SELF_CONTAINED = (random.Random, bytearray, itertools.count)
 _LIBRARIES = frozenset({"torch", "tensordict", "torchrl", *sys.stdlib_module_names})
@@ -53,7 +55,7 @@ def is_plain_object(kind: type) -> bool:
         return False
     module = str(kind.__module__)
     is_stdlib = module.partition(".")[0] in sys.stdlib_module_names
-    return not (is_stdlib or module.startswith(("torch._", "numpy")))
+    return not (is_stdlib or module.startswith(("torch._", "numpy", *_SYMBOLIC)))
 
 
 def own_copy_for(kind: type) -> Callable[[Any], Any] | None:
@@ -65,6 +67,10 @@ def own_copy_for(kind: type) -> Callable[[Any], Any] | None:
     if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
         return lambda value: value.copy(order="K")
     return copy.deepcopy if str(kind.__module__).startswith("numpy.random") else None
+
+
+def may_change(value: Any) -> bool:
+    return type(value) not in ATOMS
 
 
 def reaches_module(value: Any, depth: int = 6) -> bool:

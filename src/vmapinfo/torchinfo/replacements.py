@@ -18,12 +18,12 @@ from vmapinfo.compat.modules import registered_modules
 from vmapinfo.compat.tensordicts import is_tensor_collection, is_tensordict
 from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.errors import UnfitError
+from vmapinfo.isolate.adapters import CannotRunError, Unrunnable
 from vmapinfo.isolate.copier import Copier
 from vmapinfo.isolate.generators import generators_restored
 from vmapinfo.isolate.guard import Guard
 from vmapinfo.isolate.isolation import Isolation
 from vmapinfo.isolate.sandbox import require_plain_call, sandbox
-from vmapinfo.members.conventions import CannotRunError, Unrunnable
 from vmapinfo.members.unstack import Unstacker
 from vmapinfo.resolve import resolve
 from vmapinfo.resolve.describe import is_tensordict_module, tensordict_keys

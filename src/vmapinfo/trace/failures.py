@@ -46,7 +46,7 @@ def explain(
         place = f"{path or place} ({type(call.module).__name__}), given {shapes}"
         misfit = None if is_ours else misfit_input(where[0], call.module, call.node)
     text = str(cause).strip()
-    hints = [] if is_ours else [missing_keys(error, inputs), wrong_kind_of_input(inputs)]
+    hints = [] if is_ours else [wrong_kind_of_input(error, inputs), missing_keys(error, inputs)]
     hint = next(filter(None, [*hints, *(h for clue, h in _HINTS.items() if clue in text)]), "")
     # Under vmap, torch's message for a misfit has what was wanted and given the wrong way round.
     why = misfit or f"{type(cause).__name__}: {text.rstrip('.')}. {hint}".rstrip()

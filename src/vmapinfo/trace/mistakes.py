@@ -23,13 +23,19 @@ _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _SET_DTYPE = "with input_size, set dtypes=."
 
 
-def _forwards(error: BaseException | None) -> Iterator[tuple[nn.Module, Any]]:
-    """Each forward that the error came through, innermost first: its module and first argument."""
+def _chain(error: BaseException | None) -> list[BaseException]:
     chain: list[BaseException] = []
     while error is not None and error not in chain:
         chain.append(error)
         error = error.__cause__
-    for frame, _ in reversed([step for link in chain for step in walk_tb(link.__traceback__)]):
+    return chain
+
+
+def _forwards(error: BaseException) -> Iterator[tuple[nn.Module, Any]]:
+    """Each forward that the error came through, innermost first: its module and first argument."""
+    for frame, _ in reversed(
+        [step for link in _chain(error) for step in walk_tb(link.__traceback__)]
+    ):
         code = frame.f_code
         if code.co_name == "forward" and code.co_argcount > 1:
             module, first = (frame.f_locals.get(name) for name in code.co_varnames[:2])
@@ -43,20 +49,28 @@ def misfit_input(error: BaseException, layer: nn.Module, node: Node) -> str | No
     is_stock = type(layer).forward.__module__.startswith("torch.nn.")
     if not is_stock or not isinstance(given, Tensor) or given.is_nested:
         return None
-    if (wanted := _wanted_size(layer)) and given.dim() >= -wanted[1]:
+    if (wanted := _wanted_size(layer)) and -given.dim() <= wanted[1] < given.dim():
         size, dim, what = wanted
         if size and given.shape[dim] != size:
             return (
                 f"It takes {size} {what}, but got {given.shape[dim]}. "
                 "Check the input's shape, and the size that the layer was built with."
             )
+    if isinstance(layer, _EMBEDDINGS) and isinstance(error, IndexError):
+        return f"It takes ids from 0 to {layer.num_embeddings - 1}, but got one outside of these."
     if isinstance(layer, _EMBEDDINGS) and given.dtype not in (torch.int32, torch.int64):
         return f"It takes integer ids, but got {_name(given.dtype)}. Use .long(); {_SET_DTYPE}"
     dtype = next((s.tensor.dtype for s in node.slots if s.role != "buffer"), given.dtype)
     is_cast = torch.amp.is_autocast_available(given.device.type) and torch.is_autocast_enabled(
         given.device.type
     )
-    if wanted and dtype != given.dtype and not (is_cast and given.is_floating_point()):
+    mixes_dtypes = isinstance(layer, (nn.LayerNorm, nn.modules.batchnorm._BatchNorm))
+    if (
+        wanted
+        and not mixes_dtypes
+        and dtype != given.dtype
+        and not (is_cast and given.is_floating_point())
+    ):
         return (
             f"Its weights are {_name(dtype)}, but it got {_name(given.dtype)}. "
             f"Convert the input with .to({dtype}); {_SET_DTYPE}"
@@ -69,6 +83,8 @@ def _wanted_size(layer: nn.Module) -> tuple[int, int, str] | None:
     if isinstance(layer, _CONVOLUTIONS):
         dim = -len(layer.kernel_size) - 1
         return layer.in_channels, dim, f"channels in dimension {dim}"
+    if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+        return layer.num_features, 1, "channels in dimension 1"
     if isinstance(layer, nn.Linear):
         size = layer.in_features
     elif isinstance(layer, _RECURRENT):
@@ -96,6 +112,10 @@ def missing_keys(error: BaseException, inputs: Inputs | None) -> str | None:
     names = sorted(key_text(key) for key in wanted or () if data.get(key, None) is None)
     if not (missing := [name for name in names if name not in ("_", "priority_weight")]):
         return None
+    # Some keys are optional, so the error must be one that an absent entry would cause.
+    is_lookup = (isinstance(link, (KeyError, TypeError, AttributeError)) for link in _chain(error))
+    if not any(is_lookup) and not any(name.split(".")[-1] in str(error) for name in missing):
+        return None
     given = ", ".join(name for name, _ in tensordict_leaves(data)) or "no keys"
     reads = f"{type(reader[0]).__name__} reads {', '.join(missing)}"
     if inputs and inputs.from_env:
@@ -106,11 +126,14 @@ def missing_keys(error: BaseException, inputs: Inputs | None) -> str | None:
     return f"{reads}, but was given only {given}. Add what is missing, or rename the keys."
 
 
-def wrong_kind_of_input(inputs: Inputs | None) -> str | None:
+def wrong_kind_of_input(error: BaseException, inputs: Inputs | None) -> str | None:
     args = inputs.args if inputs else ()
     if args and (_is_shape(args) or all(map(_is_shape, args)) or _is_shapes(args[0])):
         shape = args[0] if len(args) == 1 else args if _is_shape(args) else list(args)
         return f"If that is a shape, pass it as input_size={shape!r}."
+    forwards = list(_forwards(error))
+    if args and type(args[0]) is dict and forwards and is_tensordict_module(forwards[-1][0]):
+        return "The model takes a TensorDict, not a dict: pass TensorDict(data, batch_size)."
     if any(type(arg).__module__ == "numpy" for arg in args):
         return "If the model takes tensors, convert the array with torch.as_tensor."
     return None

@@ -37,7 +37,7 @@ def stored(sparse: Tensor) -> int:
 
 
 def _stored_along(matrix: Tensor, dim: int) -> Tensor:
-    indices = matrix.detach().to_sparse_coo().coalesce().indices()
+    indices: Tensor = matrix.detach().to_sparse_coo().coalesce().indices()
     return indices[dim].bincount(minlength=matrix.shape[dim])
 
 
