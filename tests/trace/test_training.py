@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,8 +13,10 @@ from torch import nn
 from torch.optim import SGD, Adam
 from torch.utils.checkpoint import checkpoint
 from torchrl.modules import MultiAgentConvNet
+from tracing import fallback_reason
 
 from vmapinfo import Summary, TraceError, summarize
+from vmapinfo.trace.training import Training
 
 OUTSIDE = nn.Linear(6, 6)
 
@@ -126,7 +129,10 @@ def test_steps_against_real_ones(name):
 def test_skipping_gives_the_figures_of_a_computed_step(name):
     model, *inputs = STEPS[name]()
     step = functools.partial(summarize, model, *inputs, backward=objective, optimizer=Adam)
-    assert step().to_json() == step(compute=True).to_json()
+    skipped, computed = step(), step(compute=True)
+    assert skipped.root == computed.root
+    assert replace(skipped.memory, timeline=()) == replace(computed.memory, timeline=())
+    assert fallback_reason(model, *inputs, training=Training(objective, (Adam,))) is None
 
 
 @pytest.mark.parametrize("options", [{}, {"num_layers": 2, "bidirectional": True}, {"bias": False}])

@@ -143,7 +143,8 @@ class Recorder:
 
     def release(self) -> None:
         """The calls go into the trace, which must not keep the copy alive."""
-        self.failure = None
+        self.failure = self.batched = None
+        del self.places
         for call in self._calls:
             del call.module
 

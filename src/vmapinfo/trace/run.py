@@ -84,7 +84,8 @@ class Run:
         except Exception as error:
             self.error = error
         finally:
-            tracer.is_open = False
+            with tracer.lock:
+                tracer.is_open = False
             self.flow = recorder.flow.finish()
             recorder.detach()
         if bug := tracer.bug or recorder.bug:  # also where the forward has caught it
@@ -161,6 +162,7 @@ class Run:
     def release(self) -> None:
         """Breaks the cycles, so that the copy and its placeholders are freed at once."""
         self.isolation.release()
+        self.isolation.borrowed.clear()
         if self.skipper and self.skipper.has_skipped:
             torch.clear_autocast_cache()  # it keeps the casts of the copy's weights
         if hasattr(self, "tracer"):

@@ -61,9 +61,9 @@ class Tracer(Guard):
         kwargs: dict[str, Any],
         tensors: list[Tensor],
     ) -> Any:
-        if not self.is_open:  # a thread that has outlived the run
-            return op(*args, **kwargs)
         with self.lock:
+            if not self.is_open:  # a thread that has outlived the run
+                return op(*args, **kwargs)
             try:
                 if operator.is_view:
                     return self._view(operator, args, kwargs, tensors)

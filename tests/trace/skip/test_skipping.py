@@ -1,17 +1,25 @@
 """A run that skips arithmetic must be indistinguishable from a real one."""
 
+import contextlib
+import copy
 import functools
+import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nets import Holder, mlp, team_specs
+from nets import Holder, mlp, observations, team, team_specs
+from tensordict.nn import InteractionType, TensorDictModule
 from torch import nn
-from torchrl.modules import MultiAgentConvNet
+from torch.distributions import Categorical
+from torchrl.modules import MultiAgentConvNet, OneHotCategorical, ProbabilisticActor
+from tracing import fallback_reason
 
 from vmapinfo import TraceError, summarize
+from vmapinfo.trace.skip.placeholder import Placeholder
+from vmapinfo.trace.skip.rules import RULES
 
 
 def outcome(model, *inputs, **options):
@@ -80,7 +88,9 @@ layers = st.one_of(
 @given(st.lists(layers, min_size=1, max_size=5), st.booleans(), st.integers(20, 23))
 def test_random_networks_right_and_wrong(chosen, channels_last, side):
     x = torch.randn(24, side, 21, 4).permute(0, 3, 1, 2)
-    assert_same(nn.Sequential(*chosen), x if channels_last else x.contiguous())
+    net, x = nn.Sequential(*chosen), x if channels_last else x.contiguous()
+    if isinstance(assert_same(net, x), str):
+        assert fallback_reason(net, x) is None
 
 
 @given(team_specs)
@@ -117,6 +127,10 @@ WRONG = {
         ),
         BIG,
     ),
+    "overlapping write": (Holder(lambda _, x: (y := x + 1)[1:].add_(y[:-1])), BIG),
+    "computed class": (Holder(lambda _, x: F.one_hot((x * 0 + 9).long(), 9)), BIG),
+    "label out of range": (Holder(lambda _, x: F.cross_entropy(x, torch.full((400,), 100))), BIG),
+    "division by zero": (Holder(lambda _, x: x.long() // (x * 0).long()), BIG),
     "recurrent dtype": (nn.LSTM(100, 4), BIG.double()),
 }
 
@@ -197,12 +211,120 @@ def test_such_a_batch_is_not_run_for_real_when_the_input_is_wrong():
 def test_without_the_private_interfaces_the_run_is_real(monkeypatch):
     class Spy(nn.Linear):
         def forward(self, x):
-            kinds.append(type(x) is torch.Tensor)
-            return super().forward(x)
+            kinds.append(type(super().forward(x)))
 
     kinds = []
-    summarize(Spy(100, 4), BIG)
-    summarize(Spy(100, 4), BIG, compute=True)
+    summarize(Spy(100, 50), BIG)
+    summarize(Spy(100, 50), BIG, compute=True)
     monkeypatch.setattr("vmapinfo.trace.attempts.CAN_SKIP", False)
-    assert summarize(Spy(100, 4), BIG).macs == 160_000
-    assert kinds == [False, True, True]
+    assert summarize(Spy(100, 50), BIG).macs == 2_000_000
+    assert kinds == [Placeholder, torch.Tensor, torch.Tensor]
+
+
+@pytest.mark.parametrize("rule", ["max_pool2d_with_indices", "native_batch_norm", "convolution"])
+def test_a_bug_in_a_rule_is_raised_as_it_is(rule, monkeypatch):
+    def swallowing(m, x):
+        with contextlib.suppress(Exception):
+            return m.net(x)
+
+    net = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.MaxPool2d(2))
+    x = torch.randn(16, 3, 32, 32)
+    assert fallback_reason(net, x) is None
+    monkeypatch.setattr("vmapinfo.trace.skip.shapes._KNOWN", {})
+    monkeypatch.setitem(RULES, rule, lambda *_: undefined)  # noqa: F821
+    with pytest.raises(NameError):
+        summarize(Holder(swallowing, net=net), x)
+
+
+def running_normalizer(m, x):
+    m.spread.data = 0.5 * m.spread + 0.5 * (x + 1).mean(0)
+    return int(m.spread[0])
+
+
+def through_an_earlier_numpy_view(_, x):
+    kept = torch.zeros(100)
+    view = kept.numpy()
+    kept += (x + 2).mean(0)
+    return int(view[0])
+
+
+def in_a_loop_of_writes(_, x):
+    total, before = x * 0, []
+    for _ in range(5):
+        before.append(total + 0)
+        total += 1
+    return int(total[0, 0] + before[1][0, 0]) - 1
+
+
+def with_a_weight_changed_in_between(m, x):
+    m.spread.fill_(5)
+    early = x * m.spread
+    m.spread.fill_(100)
+    return int(early[0, 0]) // 3
+
+
+WAYS_TO_THE_DATA = {
+    "data": lambda m, x: running_normalizer(m, x) + 3,
+    "equal": lambda _, x: 5 if not torch.equal(x, x + 1) and torch.equal(x + 1, 1 + x) else 1,
+    "allclose": lambda _, x: 1 if torch.allclose(x, x + 1) else 5,
+    "apply_": lambda _, x: int((x + 1)[0].apply_(lambda value: value + 1)[0]),
+    "dlpack": lambda _, x: int(torch.from_dlpack(x + 2)[0, 0]),
+    "capsule": lambda _, x: int(torch.from_dlpack(torch.utils.dlpack.to_dlpack(x + 2))[0, 0]),
+    "pickle": lambda _, x: int(pickle.loads(pickle.dumps(x + 2))[0, 0]),
+    "deepcopy": lambda _, x: int(copy.deepcopy(x + 2)[0, 0]),
+    "storage": lambda _, x: int(torch.empty(0).set_((x + 2).untyped_storage())[0]),
+    "numpy view": through_an_earlier_numpy_view,
+    "writes": in_a_loop_of_writes,
+    "changed weight": with_a_weight_changed_in_between,
+    "unique": lambda _, x: int((x + 2).unique()[0]),
+    "format": lambda _, x: int(f"{(x + 2).mean():.0f}"),
+}
+
+
+@pytest.mark.parametrize("name", WAYS_TO_THE_DATA)
+def test_every_way_to_a_skipped_results_data_finds_the_real_values(name):
+    model = Holder(lambda m, x: x[: WAYS_TO_THE_DATA[name](m, x)])
+    model.register_buffer("spread", torch.ones(100))
+    assert summarize(model, torch.full((400, 100), 3.0)).root.output_shapes == ((5, 100),)
+    assert model.spread.eq(1).all()
+
+
+def test_only_what_a_value_needs_is_computed_and_the_forward_runs_once():
+    class Gated(nn.Linear):
+        def forward(self, x):
+            runs.append((x * 2).max().item())
+            print(super().forward(x))
+            return x[:1].expand(10**11, -1) @ self.weight.T
+
+    runs = []
+    assert summarize(Gated(100, 50), BIG).macs == 5000 * (400 + 10**11)
+    assert runs == [2 * BIG.max().item()]
+
+
+@pytest.mark.parametrize("kind", [Categorical, OneHotCategorical])
+def test_a_discrete_policy_is_not_computed(kind):
+    head = TensorDictModule(team(6, 5, agents=8), ["observation"], ["logits"])
+    actor = ProbabilisticActor(
+        head, ["logits"], distribution_class=kind, return_log_prob=True,
+        default_interaction_type=InteractionType.RANDOM,
+    )  # fmt: skip
+    assert fallback_reason(actor, observations(4096, 8)) is None
+    huge = summarize(actor, input_size=(10**10, 8, 6))
+    assert (huge.macs, huge.notes) == (10**10 * 8 * 88, ())
+
+
+def test_sampling_from_broken_weights_fails_alike():
+    model = Holder(lambda m, x: m.fc(x).softmax(-1).multinomial(1), fc=nn.Linear(100, 50))
+    assert fallback_reason(model, BIG) is None
+    model.fc.weight.data[3, 3] = torch.nan
+    assert isinstance(assert_same(model, BIG), tuple)
+
+
+def test_a_real_run_is_judged_by_the_memory_of_its_device(monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "vmapinfo.trace.skip.contents.device_memory", lambda device: asked.append(device) or 10**6
+    )
+    with pytest.raises(TraceError, match="GB on cpu"):
+        summarize(Holder(lambda _, x: x.sum().item()), input_size=(10**5, 100))
+    assert set(asked) == {torch.device("cpu")}
