@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from nets import Holder, mlp, policy, q_value, ready, transitions
 from oracles import codes, snapshot
 from torch import nn
+from torchrl.modules import MLP
 from torchrl.objectives import REDQLoss
 
 from vmapinfo import summarize
@@ -153,8 +154,9 @@ def test_a_write_through_numpy_misses_the_users_weight():
     model = two(
         lambda m, x: m.a.weight.detach().numpy().fill(1) or x[: int(m.a.weight[0, :3].sum())]
     )
+    x = torch.randn(9, 64)
     before = snapshot(model)
-    assert summarize(model, torch.randn(9, 64)).root.output_shapes == ((3, 64),)
+    assert summarize(model, x).root.output_shapes == ((3, 64),)
     assert snapshot(model) == before
 
 
@@ -173,7 +175,7 @@ def test_made_up_values_that_steer_are_noted_and_the_users_own_are_not(name, row
     assert "value-dependent" not in codes(summarize(model, torch.rand(rows, 64)))
 
 
-@pytest.mark.parametrize("draw", [lambda: torch.rand(()), random.random, np.random.rand])
+@pytest.mark.parametrize("draw", [lambda: torch.rand(()), random.random, lambda: np.random.rand()])
 def test_random_numbers_that_steer_are_noted(draw):
     model = two(lambda m, x: m.a(x) if draw() > 0.5 else m.b(x))
     assert "value-dependent" in codes(summarize(model, torch.randn(4, 64)))
@@ -191,7 +193,7 @@ def test_values_that_are_only_checked_or_ignored_do_not_steer(rows):
 
 @pytest.mark.filterwarnings("ignore")
 def test_one_call_for_critics_and_targets_is_noted():
-    loss = ready(REDQLoss(policy(mlp(6, 4)), q_value(mlp(8, 1)), target_entropy=-2.0))
+    loss = ready(REDQLoss(policy(mlp(6, 4)), q_value(MLP(8, 1, num_cells=[])), target_entropy=-2.0))
     notes = [note for note in summarize(loss, transitions(4)).notes if note.code == "mixed-call"]
     assert [(note.path, "target_qvalue_network" in note.message) for note in notes] == [
         ("qvalue_network", True)

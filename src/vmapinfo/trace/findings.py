@@ -70,8 +70,10 @@ def _mark_unseen_work(run: Run) -> None:
     tracer, records = run.tracer, run.tracer.recorder.records
 
     def is_unused(slot: Slot) -> bool:
-        is_watched = slot in run.storage_of and tracer.is_ordinary(slot.tensor) and not slot.packed
-        return is_watched and run.storage_of[slot] not in tracer.consumed
+        key = run.storage_of.get(slot)  # a script's weights and packed ones are copied unseen
+        return (
+            key in tracer.copied and tracer.is_ordinary(slot.tensor) and key not in tracer.consumed
+        )
 
     for path in set(tracer.signs.layers(run.resolved.nodes, records, is_unused, run.storage_of)):
         record = tracer.recorder.record_at(path)

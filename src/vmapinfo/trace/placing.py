@@ -12,6 +12,10 @@ from vmapinfo.isolate.copier import Copier
 from vmapinfo.resolve.node import Node, Scope
 from vmapinfo.resolve.template import find_tensor
 
+_COPYING = frozenset({"cat", "stack", "clone", "index", "index_select", "gather", "_to_copy"})
+# How well the weights in a template match a stack's.
+_UNKNOWN, _OWN, _COPIED, _SAME = range(4)
+
 
 class PlaceFinder:
     """Knows the places in the tree of each module of the copy."""
@@ -27,11 +31,13 @@ class PlaceFinder:
                     self.modules.append(duplicate)
                 self.of_module[id(duplicate)].append(node)
         self.undecided: dict[str, list[str]] = {}  # stacks that were credited, and their rivals
+        self.origins: dict[int, set[int]] = {}
         # Places below each ancestor, by scope. Only the nearest ones can be called from there.
         self._below: dict[tuple[Node | None, int], dict[Scope | None, list[Node]]] = {}
         for key, places in self.of_module.items():
             for place in places if len(places) > 1 else ():
                 self._index(key, place)
+        self.has_rivals = any(len(by_scope) > 1 for by_scope in self._below.values())
 
     def _index(self, key: int, place: Node) -> None:
         ancestor: Node | None = place
@@ -54,29 +60,39 @@ class PlaceFinder:
         raise AssertionError("every place is indexed under None")
 
     def _running_scope(self, by_scope: dict[Scope | None, list[Node]]) -> Scope | None:
+        """A template serves its online and its target stack: the weights in it tell which runs."""
         scores = {scope: self._score(scope) for scope in by_scope}
-        best = max(scores, key=scores.__getitem__)
-        if scores[best] < 0:
-            first, *others = dict.fromkeys(_stack_path(nodes[0]) for nodes in by_scope.values())
+        best = max(scores.values())
+        chosen = [scope for scope, score in scores.items() if score == best]
+        if best in (_UNKNOWN, _COPIED):
+            first, *others = dict.fromkeys(_stack_path(by_scope[scope][0]) for scope in chosen)
             self.undecided.update({first: others} if others else {})
-        return best
+        return chosen[0]
 
     def _score(self, scope: Scope | None) -> int:
-        """A template serves its online and its target stack: the weights in it tell which runs."""
         if scope is None:
-            return 0
+            return _OWN
         if scope.parent is not None:
             return self._score(scope.parent)
         template = self.copier.copy_of(scope.binding.template)
-        weights = list(scope.binding.weights.items())
-        for key, stored in weights[:1] + weights[-1:]:
-            inside = None if template is None else find_tensor(template, key)
+        weights, score = list(scope.binding.weights.items()), _SAME
+        for name, stored in weights[:1] + weights[-1:]:
+            inside = None if template is None else find_tensor(template, name)
             duplicate = self.copier.copy_of(stored)
             if not inside or duplicate is None or is_lazy(duplicate) or is_lazy(inside.tensor):
-                return -1
-            if storage_id(physical(inside.tensor)) != storage_id(duplicate):
-                return -1
-        return 1
+                return _UNKNOWN
+            key, wanted = storage_id(physical(inside.tensor)), storage_id(duplicate)
+            if key != wanted:
+                score = min(score, _COPIED if wanted in self.origins.get(key, ()) else _UNKNOWN)
+        return score
+
+    def follow(self, name: str, keys: list[int], created: list[int]) -> None:
+        """Remembers which storages an operator's results are copies of."""
+        for key in created:
+            if name in _COPYING:
+                self.origins[key] = set(keys).union(*(self.origins.get(k, ()) for k in keys))
+            else:
+                self.origins.pop(key, None)
 
 
 def _stack_path(place: Node) -> str:

@@ -122,6 +122,8 @@ class Tracer(Guard):
         else:
             out = self._skip_or_compute(self.skipper, operator, args, kwargs, tensors, keys)
         created = self._account(operator, tensors, keys, out, path)
+        if recorder.places.has_rivals:
+            recorder.places.follow(operator.name, keys, created)
         if self.steering.arbitrary or role_of(operator) == "draws":
             self.steering.operator(operator, args, keys, created + written, path)
         recorder.operator(operator, args, kwargs, tensors, out)

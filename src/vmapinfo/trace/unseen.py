@@ -42,11 +42,12 @@ class Signs:
         """A tensor that no operator made is used. ``torch.tensor`` and NumPy give literals."""
         if not tensor.is_floating_point() or not tensor.dim() or isinstance(tensor, nn.Parameter):
             return
-        if self.has_left:
+        is_imported = is_literal or not tensor.untyped_storage().resizable()
+        if self.has_left and is_imported:
             self.certain.add(path)
         elif is_literal:
             self.zeros_taken.add(path)
-        elif not tensor.is_nested:
+        else:
             self.strangers.setdefault(path, set()).add(tensor.shape[-1])
 
     def layers(
@@ -55,19 +56,18 @@ class Signs:
     ) -> Iterator[str]:  # fmt: skip
         """The paths of the layers that did unseen work."""
         yield from self.certain
+        if self.exported or self.strangers:
+            slots = (slot for node in nodes for slot in node.slots)
+            unused = [slot for slot in slots if _is_matrix(slot) and is_unused(slot)]
+            yield from (self.exported[key_of[s]] for s in unused if key_of[s] in self.exported)
+            sides = {side for slot in unused for side in slot.shape or ()}
+            yield from (path for path, widths in self.strangers.items() if widths & sides)
         for node in nodes:
-            for slot in node.slots if self.exported else ():
-                if key_of.get(slot) in self.exported and _is_matrix(slot) and is_unused(slot):
-                    yield self.exported[key_of[slot]]
             if (record := records.get(node.path)) is None:
                 continue
             if node.path in self.zeros_taken and not record.macs and not node.children:
                 own = [slot for slot in node.slots if _is_matrix(slot)]
                 yield from [node.path] if own and all(map(is_unused, own)) else []
-            if widths := self.strangers.get(node.path):
-                below = (slot for slot in node.all_slots() if _is_matrix(slot) and is_unused(slot))
-                if any(widths.intersection(slot.shape or ()) for slot in below):
-                    yield node.path
             if isinstance(node.module, torch.jit.ScriptModule) and _is_fused(node.module):
                 yield node.path
 

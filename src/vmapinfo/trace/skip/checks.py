@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vmapinfo.trace.skip.skippable import LOOKUPS
+from vmapinfo.compat.operators import Operator
+from vmapinfo.trace.skip.skippable import LOOKUPS, base_name
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 _DIVISIONS = frozenset({"div", "floor_divide", "remainder", "fmod"})
@@ -25,7 +26,8 @@ class Demand(NamedTuple):
     exempt: int | None = None
 
 
-def demands(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Demand]:
+def demands(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Demand]:
+    name = base_name(operator)
     if name == "embedding":
         yield Demand(args[1], 0, len(args[0]) - 1)
     elif name.startswith("nll_loss") and name.endswith("forward"):
@@ -41,7 +43,7 @@ def demands(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[
         yield Demand(args[1], 0, math.inf)
     elif name == "binary_cross_entropy":
         yield from (Demand(tensor, 0, 1) for tensor in args[:2])
-    elif name == "bernoulli" and (len(args) == 1 or isinstance(args[1], Tensor)):
+    elif name == "bernoulli" and isinstance(args[-1], Tensor) and len(args) > bool(operator.writes):
         yield Demand(args[-1], 0, 1)
     elif name in _DIVISIONS and isinstance(args[1], Tensor):
         is_whole = not any(torch.is_tensor(a) and a.is_floating_point() for a in args[:2])

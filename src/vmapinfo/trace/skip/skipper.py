@@ -122,7 +122,7 @@ class Skipper:
         if name in CHECKING:
             if selects_by_mask(name, args):
                 return name != "index" and args[2].numel() == 1  # x[mask] = 0
-            asked = list(demands(name, args, kwargs))
+            asked = list(demands(operator, args, kwargs))
             if name in LOOKUPS and any(d.tensor.dtype not in INDEX_DTYPES for d in asked):
                 return False
             return all(self.meets(demand, operator.label) for demand in asked)
@@ -220,7 +220,7 @@ class Skipper:
         targets = operator.written(args, kwargs) if operator.writes else []
         self._before_real_writes(targets)
         real = {id(tensor): self.values(tensor, label) for tensor in tensors}
-        renewed = self._writable_values(targets, real, name)
+        renewed = self._writable_values(targets, tensors, real, name)
         out = compute(*map_tensors(lambda tensor: real[id(tensor)], (args, kwargs)))
         if any(real[id(target)].shape != target.shape for target in renewed):
             self.give_up(f"{label} resizes a skipped result")
@@ -235,7 +235,7 @@ class Skipper:
         return out
 
     def _writable_values(
-        self, targets: list[Tensor], real: dict[int, Tensor], name: str
+        self, targets: list[Tensor], tensors: list[Tensor], real: dict[int, Tensor], name: str
     ) -> list[Tensor]:
         """Gives each target that lacks its data a real storage of its own, to be its contents."""
         lacking = [target for target in targets if storage_id(target) in self.contents.missing]
@@ -247,7 +247,9 @@ class Skipper:
                 copies[key] = real[id(target)].untyped_storage().clone()
                 recipe = Recipe(products=[copies[key]])
                 self.contents.set(target.untyped_storage(), recipe, 0, is_placeholder=False)
-            real[id(target)] = on_storage(target, copies[key])
+        for tensor in tensors:
+            if (key := storage_id(tensor)) in copies:
+                real[id(tensor)] = on_storage(tensor, copies[key])
         return lacking
 
     def _before_real_writes(self, targets: list[Tensor]) -> None:
