@@ -149,7 +149,9 @@ class Tracer(Guard):
     def _meet(self, tensor: Tensor, key: int, path: str) -> None:
         """A storage that the run did not make, and that is no counted weight and no input."""
         self.expected.add(key)
-        if self.recorder.initializing or self._is_moved(key):
+        if (original := self._moved_from(key)) is not None:
+            self.consumed.add(original)
+        if self.recorder.initializing or original is not None:
             return
         if key not in self.copied and tensor.requires_grad:
             self.has_foreign_leaves = True
@@ -185,10 +187,11 @@ class Tracer(Guard):
         return created
 
     def _is_known(self, key: int) -> bool:
-        return key in self.expected or key in self.isolation.borrowed or self._is_moved(key)
+        return key in self.expected or key in self.isolation.borrowed or bool(self._moved_from(key))
 
-    def _is_moved(self, key: int) -> bool:
-        return any(storage._cdata == key for storage in self.isolation.moved.values())
+    def _moved_from(self, key: int) -> int | None:
+        """The user's storage that this one has replaced at a write."""
+        return next((old for old, new in self.isolation.moved.items() if new._cdata == key), None)
 
     def _results(self, operator: Operator, out: Any) -> Iterator[Tensor]:
         for result in tensors_in([out]):

@@ -191,7 +191,7 @@ def _lstm_layer(source: Tensor, *rest: Any) -> tuple[Spec | None, ...]:
         contiguous((steps, rows, width), source.dtype, source.device),
         contiguous(hidden.shape, hidden.dtype, source.device),
         contiguous(cell.shape, cell.dtype, source.device),
-        kept if torch.is_grad_enabled() or source.requires_grad or weight.requires_grad else None,
+        kept if torch.is_grad_enabled() else None,
     )
 
 
