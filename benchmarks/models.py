@@ -78,6 +78,30 @@ def tanh_normal_policy(rows=16_384):
     return Work(_actor(), None, 3 * params, rows * 3 * macs, (rows, 3, 18))
 
 
+def categorical_policy(rows=16_384, agents=8):
+    from tensordict.nn import InteractionType, TensorDictModule
+    from torchrl.modules import MultiAgentMLP, ProbabilisticActor
+
+    net = MultiAgentMLP(
+        18, 5, agents, centralized=False, share_params=False, depth=2, num_cells=256
+    )
+    actor = ProbabilisticActor(
+        TensorDictModule(net, ["observation"], ["logits"]),
+        ["logits"],
+        distribution_class=torch.distributions.Categorical,
+        return_log_prob=True,
+        default_interaction_type=InteractionType.RANDOM,
+    )
+    params, macs = _dense(18, 256, 256, 5)
+    return Work(actor, None, agents * params, rows * agents * macs, (rows, agents, 18))
+
+
+def with_replay_list(entries):
+    work = mlp_team()
+    work.model.replay = [(torch.zeros(18), 1, 0.5, torch.zeros(18), False) for _ in range(entries)]
+    return work
+
+
 def sac_loss(rows=1024):
     from tensordict import TensorDict
     from torchrl.data import Bounded

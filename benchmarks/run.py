@@ -1,29 +1,28 @@
 """Measures vmapinfo beside other tools, and prints the tables of docs/performance.md.
 
-python benchmarks/run.py
+python benchmarks/run.py [summaries] [steps] [members] [checkpoints]
 """
 
 import compileall
 import gc
 import importlib
-import multiprocessing
 import os
 import platform
-import re
 import subprocess
 import sys
-import time
-import warnings
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
 
+import checkpoints
 import models
+import team
 import tools
 import torch
+import training
+from measuring import alone, ms, timed, typical, with_peak
 
-SECONDS_PER_TOOL, FRESH_PROCESSES = 1.5, 5
+FRESH_PROCESSES = 5
 CONV_TEAM = "MultiAgentConvNet, 64 agents, batch 32 of 4×84×84"
 WORK = {
     CONV_TEAM: partial(models.conv_team, 64, 32),
@@ -33,6 +32,7 @@ WORK = {
     "Transformer, 6 × 512, batch 8 of 128": models.transformer,
     "GRU, 200 steps, batch 32": models.gru,
     "TanhNormal policy, 3 agents, batch 16,384": models.tanh_normal_policy,
+    "Categorical policy, 8 agents, batch 16,384": models.categorical_policy,
     "SAC loss, 2 critics × 3 agents, batch 1,024": models.sac_loss,
 }
 TOOLS = {
@@ -42,44 +42,6 @@ TOOLS = {
     "fvcore": tools.fvcore,
     "FlopCounterMode": tools.flop_counter,
 }
-
-
-def timed(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
-def typical(*calls):
-    """Median seconds of each call. They take turns, so that a busy moment hits all alike."""
-    gc.collect()
-    times = [[] for _ in calls]
-    while waiting := [
-        pair
-        for pair in zip(calls, times, strict=True)
-        if len(pair[1]) < 3 or sum(pair[1]) < SECONDS_PER_TOOL
-    ]:
-        for call, taken in waiting:
-            turn = time.perf_counter()
-            while time.perf_counter() - turn < SECONDS_PER_TOOL / 10:
-                taken.append(timed(call))
-    return [median(taken) for taken in times]
-
-
-def with_peak(call):
-    """The call's result, and how many MB the process's peak memory rose (Linux only)."""
-
-    def megabytes(field):
-        return (
-            int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-            * 1.024e-3
-        )
-
-    if not Path("/proc/self/clear_refs").exists():
-        return call(), float("nan")
-    Path("/proc/self/clear_refs").write_text("5")
-    before = megabytes("VmRSS")
-    return call(), megabytes("VmHWM") - before
 
 
 def verdict(work, params, macs):
@@ -133,26 +95,13 @@ def import_ratio():
     )
 
 
-def alone(function, *args):
-    """Runs in a new process, so that no measurement warms another."""
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, warnings.simplefilter, ("ignore",)) as pool:
-        return pool.submit(function, *args).result()
-
-
 def table(headers, rows):
     for cells in (headers, ["---"] * len(headers), *rows):
         print(f"| {' | '.join(cells)} |")
     print(flush=True)
 
 
-def ms(seconds):
-    return f"{seconds * 1e3:,.1f} ms" if seconds < 0.1 else f"{seconds * 1e3:,.0f} ms"
-
-
-def main():
-    compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)  # as an install does
-    print(f"{os.cpu_count()} cores, {platform.machine()}, torch {torch.__version__}\n")
+def summaries():
     found = {name: alone(compare, name) for name in WORK}
     others = list(TOOLS)[1:]
 
@@ -192,6 +141,7 @@ def main():
             8,
             1024,
         ),
+        ("A replay list of 100,000 entries against none", models.with_replay_list, 0, 100_000),
         ("20,000 layers against 2,000", models.long_chain, 2000, 20_000),
     ):
         few, many = alone(growth, build, small, large)
@@ -212,5 +162,20 @@ def main():
     table(["Work", "Measured"], rows)
 
 
+def steps():
+    table(training.HEADERS, [alone(training.estimates, name) for name in training.STEPS])
+    table(["Work", "Measured"], training.rows())
+
+
+PARTS = {
+    "summaries": summaries,
+    "steps": steps,
+    "members": lambda: table(["Work", "Measured"], team.rows()),
+    "checkpoints": lambda: table(["Work", "Measured"], checkpoints.rows()),
+}
+
 if __name__ == "__main__":
-    main()
+    compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)  # as an install does
+    print(f"{os.cpu_count()} cores, {platform.machine()}, torch {torch.__version__}\n")
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()

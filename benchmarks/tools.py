@@ -45,11 +45,10 @@ def flop_counter(work):
 
 def fallback_reason(work):
     """Why our trace had to compute for real, or None."""
+    from vmapinfo.api import settle
     from vmapinfo.isolate.sandbox import sandbox
-    from vmapinfo.resolve import resolve
-    from vmapinfo.trace import trace
     from vmapinfo.trace.inputs import parse_inputs
 
     with sandbox():
         inputs = parse_inputs(_inputs(work), work.size, None, None, None)
-        return trace(work.model, resolve(work.model), inputs, compute=False).fallback_reason
+        return settle(work.model, inputs, compute=False)[1].fallback_reason
