@@ -113,6 +113,10 @@ APART = {
         lambda m, x: m.net(torch.cat([x, torch.eye(3).expand(x.shape[0], 3, 3)], -1)), 9
     ),
     "normed": lambda: CustomTeam(lambda: nn.Sequential(nn.LayerNorm(6), mlp(6, 2)), share=True),
+    "attention within an agent": lambda: Holder(
+        lambda m, x: m.mix(x.reshape(-1, 3, 2)).view(-1, 3, 6),
+        mix=nn.TransformerEncoderLayer(2, 2, 4, dropout=0, batch_first=True),
+    ),
     "as many features as agents": lambda: nn.Sequential(
         team(6, 3), Holder(lambda _, x: x[..., 1:2] * x.softmax(-1))
     ),
@@ -156,6 +160,14 @@ def test_an_agent_that_needs_the_others_keeps_the_teams_inputs(tmp_path, name):
     assert_close(agent({"input": x})["output"], model(x)[:, 1])
     if name == "centralized":
         assert sum(map(torch.numel, agent.parameters())) == mlp_params(18, 8, 2)
+
+
+def test_the_warning_names_the_layer_that_mixes_the_agents(tmp_path):
+    model = nn.Sequential(team(), nn.Softmax(1), team(2, 2))
+    with pytest.warns(UserWarning, match="cannot be kept apart in '1'"):
+        agent = through_pt2(model, tmp_path)
+    weights = 3 * mlp_params(6, 8, 2) + mlp_params(2, 8, 2)  # all first nets, and its own second
+    assert sum(map(torch.numel, agent.parameters())) == weights
 
 
 def test_a_time_dimension_as_long_as_the_team_is_not_taken_for_it(tmp_path):

@@ -14,6 +14,8 @@ from vmapinfo import VmapinfoError, export_onnx, export_torch
 pytest.importorskip("onnxruntime")
 pytest.importorskip("vmas")
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*VecNorm")
+
 SEEN, ACTION = ("agents", "observation"), ("agents", "action")
 POLICY = TensorDictModule(team(18), [SEEN], [ACTION])
 
@@ -32,7 +34,6 @@ def norm():
     return envs.ObservationNorm(torch.randn(3, 18), torch.rand(3, 18) + 1, in_keys=[SEEN])
 
 
-@pytest.mark.filterwarnings("ignore:.*VecNorm")
 @pytest.mark.parametrize(
     "build",
     [
@@ -73,6 +74,12 @@ def test_transforms_in_workers_are_named_too(tmp_path):
 
 def in_worker():
     return envs.ObservationNorm(1.0, 2.0, in_keys=["th"])
+
+
+def test_statistics_that_do_not_exist_yet_are_refused(tmp_path):
+    env = behind().append_transform(envs.VecNormV2([SEEN], reduce_batch_dims=True))
+    with pytest.raises(VmapinfoError, match="has no statistics"):
+        export_torch(POLICY, env=env, transforms=True, to=tmp_path / "a.pt2")
 
 
 def test_a_transform_with_a_memory_is_refused(tmp_path):

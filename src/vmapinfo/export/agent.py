@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vmapinfo.errors import OutOfRangeError, UnfitError
-from vmapinfo.export.failures import explaining
+from vmapinfo.export.failures import explaining, layer_of
 from vmapinfo.export.formats import batch_first
 from vmapinfo.export.program import Flat, Program, Step, require_outputs, state_names
 from vmapinfo.export.pruning import Plan, TeamGraph
@@ -98,9 +98,11 @@ def cut_out(
     remarks = []
     if others:
         inputs |= dict.fromkeys(inputs.keys() - state_names(team))
+        layer = next(filter(None, map(layer_of, plan.mixers)), "")
         remarks.append(
             f"agent {seat.number} needs the other agents' {', '.join(map(repr, others))}, so the "
             "file takes the whole team's inputs, with their agent dimension."
+            + (f" The agents cannot be kept apart in {layer!r}." if layer else "")
         )
     # A control loop sends the flag whether or not this policy has a use for it.
     flags = {name: agents_dim(name) for name in team.inputs if is_reset_flag(name)}

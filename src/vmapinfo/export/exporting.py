@@ -56,7 +56,7 @@ def export_onnx(
         VmapinfoError: The model cannot be exported, or the file would not match it.
         ImportError: The ``onnx`` extra is not installed.
     """
-    path, model = writable_path(to), require_whole(model)
+    path, model = writable_path(to), _one_model(model)
     request = Request(Onnx(), parse_agent(agent), _names(outputs), _size(batch), transforms)
     return export(model, inputs, input_size, env, request, path)
 
@@ -78,9 +78,15 @@ def export_torch(
     that the ONNX file would have. The arguments, the check, the returned path and the errors are
     those of :func:`export_onnx`.
     """
-    path, model = writable_path(to), require_whole(model)
+    path, model = writable_path(to), _one_model(model)
     request = Request(TorchProgram(), parse_agent(agent), _names(outputs), _size(batch), transforms)
     return export(model, inputs, input_size, env, request, path)
+
+
+def _one_model(model: Any) -> nn.Module:
+    if isinstance(model, (dict, list, tuple)):
+        raise TypeError(f"the model must be one torch.nn.Module, not a {type(model).__name__}")
+    return require_whole(model)
 
 
 def _names(outputs: Any) -> list[str] | None:

@@ -79,6 +79,7 @@ class Plan:
         self.calls: dict[fx.Node, Call | None] = {}
         self.shared_out: set[fx.Node] = set()  # those of which only the agent's share is computed
         self.cuts: dict[fx.Node, Cut] = {}  # of the inputs and weights among them
+        self.mixers: list[fx.Node] = []  # computed whole though a share was wanted; last first
         self._wanted: dict[fx.Node, set[tuple[Place, Cut | None]]] = defaultdict(set)
         for name in outputs:
             self._want(self.output(name))
@@ -108,6 +109,8 @@ class Plan:
         elif self.team.batch_multiple(node) is None:
             if share_is_enough and (call := share_call(node, cuts, self.seat)):
                 self.shared_out.add(node)
+            elif cuts:
+                self.mixers.append(node)
             call = call or whole_call(node, self.seat)
             for share in call.shares():
                 self._want(share)

@@ -38,7 +38,8 @@ def share_call(node: fx.Node, cuts: Cuts, seat: Seat) -> Call | None:
     """Our agent's share of a node's value, if that can be had without all of it."""
     if (cut := cuts.get(None)) is not None:
         picked = _picked_dim(node, seat)
-        if picked is not None and picked <= cut.dim:  # agents come before their features
+        # Two dimensions are as long as the team. Agents come after the batch, before features.
+        if picked is not None and 0 < picked <= cut.dim:
             return None
         if node.target in _RESHAPES and (call := _reshaped(node, cut, seat)):
             return call

@@ -124,7 +124,10 @@ def traceable(transform: Any) -> Any:
     """A frozen VecNorm as the subtraction and division that it amounts to."""
     if not hasattr(type(transform), "to_observation_norm"):
         return transform
-    return transform.to_observation_norm()
+    plain = transform.to_observation_norm()
+    if not all(statistic.isfinite().all() for statistic in plain.buffers()):
+        raise UnfitError(f"{type(transform).__name__} has no statistics yet; run env= first")
+    return plain
 
 
 def apply_transform(transform: Any, data: Any) -> Any:
