@@ -40,9 +40,10 @@ class eager:
         self._stance.__enter__()
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != "torch._dynamo":
+        finders = sys.meta_path
+        if name != "torch._dynamo" or self not in finders:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [one for one in finders[finders.index(self) + 1 :] if hasattr(one, "find_spec")]
         spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)))
         loader = spec.loader
 
