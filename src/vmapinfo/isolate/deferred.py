@@ -36,8 +36,7 @@ def is_bulky(value: Any) -> bool:
     return False
 
 
-@functools.lru_cache(maxsize=1024)
-def _reader_for(kind: type) -> Callable[[Any], Any] | None:
+def _find_reader(kind: type) -> Callable[[Any], Any] | None:
     """How to list what a value of this class holds. Weights and code are never put off."""
     if issubclass(kind, dict):
         return dict.values
@@ -49,6 +48,9 @@ def _reader_for(kind: type) -> Callable[[Any], Any] | None:
     if issubclass(kind, (Tensor, Callable)) or is_tensordict or not kind.__dictoffset__:  # type: ignore[arg-type]
         return None
     return lambda holder: object.__getattribute__(holder, "__dict__").values()
+
+
+_reader_for: Callable[[type], Callable[[Any], Any] | None] = functools.lru_cache(1024)(_find_reader)
 
 
 class DeferredName(str):
@@ -97,7 +99,7 @@ class StandIn:
         return getattr(self._value(), name)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._value())
+        yield from self._value()
 
     def __len__(self) -> int:
         return len(self._value())
