@@ -22,9 +22,9 @@ import mappo
 UPDATES = 300
 
 
-def watch_share(agents, rows):
+def watch_share(agents, rows, cells):
     """The hooks are timed by themselves: two whole runs differ by more than 1% from noise."""
-    run = mappo.Mappo(agents=agents, envs=rows // 20, cells=256)
+    run = mappo.Mappo(agents=agents, envs=rows // 20, cells=cells)
     batch, spent = run.collect(20), []
 
     def timed(hook):
@@ -69,7 +69,13 @@ def rows():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         large = fresh.submit(large_team).result()
     return [
-        ["`watch`, in a MAPPO update of 3 agents, minibatch 400", watch_share(3, 400)],
+        *(
+            [
+                f"`watch` in a MAPPO update: 3 agents, 2 × {cells}, 400 rows",
+                watch_share(3, 400, cells),
+            ]
+            for cells in (256, 64)
+        ),
         ["`compare_members`, 1,024 agents, batch 64", large],
     ]
 

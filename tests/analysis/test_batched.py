@@ -90,6 +90,26 @@ def test_norms_go_with_the_members_but_positions_do_not():
     assert set(batched(summarize(model, input_size=(7, 4, 5)))) == {"1.weight", "1.bias", "2.scale"}
 
 
+@pytest.mark.parametrize("finish", [lambda y: y, lambda y: y.mean(1), lambda y: y.amin(1)])
+def test_heads_of_an_ensemble_on_one_trunk(finish):
+    def run(self, x):
+        return finish(torch.einsum("bi,eoi->beo", self.trunk(x), self.w))
+
+    model = Holder(run, trunk=nn.Linear(3, 5), w=weight(7, 2, 5))
+    assert batched(summarize(model, input_size=(4, 3))) == {"w": Stack(7)}
+
+
+def test_bases_that_are_summed_are_no_members_even_beside_some():
+    def run(self, x):
+        return self.members(x) @ torch.einsum("e,eio->io", x[:, 0, 0], self.bases)
+
+    model = Holder(run, members=BatchedLinear(5, 6), bases=weight(7, 6, 2))
+    assert set(batched(summarize(model, input_size=(7, 4, 5)))) == {
+        "members.weight",
+        "members.bias",
+    }
+
+
 def test_weights_in_one_flat_buffer():
     flat = torch.randn(7 * 30 + 36)
     first, second = nn.Parameter(flat[:210].view(7, 5, 6)), nn.Parameter(flat[210:].view(6, 6))
@@ -163,7 +183,18 @@ def masked(self, x):
     return (gates.T[..., None] * (x.expand(5, -1, -1) @ self.w + self.b[:, None])).sum(0)
 
 
-@pytest.mark.parametrize("run", [gathered, sliced, masked])
+def fused(self, x):
+    top = self.gate(x).topk(2)
+    gates = torch.zeros(len(x), 5).scatter(1, top.indices, top.values)
+    return torch.einsum("bei,eio->bo", gates[..., None] * (x[:, None] + self.b), self.w)
+
+
+def masked_afterwards(self, x):
+    outputs = x.expand(5, -1, -1) @ self.w + self.b[:, None]
+    return outputs[self.gate(x).topk(2).indices.T, torch.arange(len(x))].sum(0)
+
+
+@pytest.mark.parametrize("run", [gathered, sliced, masked, fused, masked_afterwards])
 def test_routed_experts(run):
     model = Holder(run, gate=nn.Linear(6, 5), w=weight(5, 6, 6), b=weight(5, 6))
     summary = summarize(model, input_size=(3, 6))

@@ -97,6 +97,16 @@ def test_it_names_the_first_broken_agent_once_though_clipping_spreads_the_nan():
     assert net.params["0", "weight"].isnan().all()
 
 
+def test_a_broken_module_of_a_list_is_named():
+    nets = nn.ModuleDict({"critics": nn.ModuleList(mlp(6, 1) for _ in range(3))})
+    optimizer, x = torch.optim.SGD(nets.parameters(), 0.1), torch.randn(3, 8, 6)
+    x[1, 0, 0] = torch.inf
+    with watch(nets, optimizer, log=recorder()[1]), pytest.warns(match="of critic 1 of critics"):
+        sum(net(own).sum() for net, own in zip(nets["critics"], x, strict=True)).backward()
+        nn.utils.clip_grad_norm_(nets.parameters(), 1.0)
+        optimizer.step()
+
+
 def test_a_step_that_a_grad_scaler_skips_is_no_fault():
     net, scaler = team(), torch.amp.GradScaler("cpu", init_scale=2.0**126)
     optimizer, (logged, log) = torch.optim.Adam(net.parameters()), recorder()

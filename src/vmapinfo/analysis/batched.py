@@ -23,7 +23,7 @@ from vmapinfo.trace.batched import Choice, Usage, Use, is_list, may_be_batched
 _HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "nhead", "heads", "num_attention_heads")
 _POSITIONS = re.compile(r"(^|[._])(pos|pe$|wpe)|embed", re.IGNORECASE)
 _SPARSE = frozenset({Use.GROUPS, Use.GATHERED, Use.SLICED})
-_AS_A_BIAS = frozenset({Use.ELEMENTWISE, Use.PICKED})
+_AS_A_BIAS = frozenset({Use.AS_A_BIAS})
 
 
 class Batched(NamedTuple):
@@ -90,12 +90,15 @@ class _Finder:
         for slot in matrices:
             if stack := self._stack_of(slot, layers):
                 self.stacks[slot] = stack
-        # A first layer whose members share their input looks like any other product.
+        # Members that share their input, or whose outputs a gate adds up, make a plain product.
         sizes = {stack.size for stack in self.stacks.values()}
         for slot in matrices:
-            if slot not in self.stacks and self.uses(slot) - _AS_A_BIAS == {Use.KEPT}:
-                if _size(slot) in sizes or self._returns_members(slot):
-                    self.stacks[slot] = self._dense_stack(slot, layers)
+            uses = self.uses(slot) - _AS_A_BIAS
+            if uses and uses <= {Use.KEPT, Use.SUMMED} and slot not in self.stacks:
+                stack = self._dense_stack(slot, layers)
+                is_kept = uses == {Use.KEPT} and (stack.size in sizes or self._stays_apart(slot))
+                if stack.active or is_kept:
+                    self.stacks[slot] = stack
 
     def _stack_of(self, slot: Slot, layers: set[str]) -> Stack | None:
         node, size, uses = slot.node, _size(slot), self.uses(slot)
@@ -127,7 +130,9 @@ class _Finder:
         node, size = slot.node, _size(slot)
         named = routing.declares_experts(node, size) or routing.is_among_experts(node)
         choices = self._choices_before(slot, layers)
-        if named and not choices:  # the choice may come afterwards, to mask their outputs
+        if not choices and (
+            named or routing.has_gate(node)
+        ):  # it may mask their outputs afterwards
             choices = routing.choices_for(node, size, self.usage, layers)
             choices = [choice for choice in choices if choice.operator == "topk"][:1]
         if not named and not any(choice.operator == "topk" for choice in choices):
@@ -136,16 +141,16 @@ class _Finder:
         self.unknown |= active is None and (bool(choices) or not self.uses(slot))
         return Stack(size, "experts", active=active)
 
-    def _returns_members(self, slot: Slot) -> bool:
-        """Whether what leaves the layer still has each slice's output by itself."""
-        width, path = self.usage.widths[slot.path], slot.node.path
-        if self.flow is None:
+    def _stays_apart(self, slot: Slot) -> bool:
+        """Whether the slices' outputs leave the layer side by side or pooled, as no heads' do."""
+        size, width, path = _size(slot), self.usage.widths[slot.path], slot.node.path
+        is_linear = len(slot.shape or ()) == 3 and width in (slot.shape or ())[1:]
+        if not is_linear or self.flow is None:
             return False
-        vertices = self.flow.vertices
-        return any(
-            len(edge.shape) > 2 and edge.shape[-1] == width and _size(slot) in edge.shape[:-1]
-            for edge in self.flow.edges
-            if vertices[edge.source].path == path and vertices[edge.source].kind == "layer"
+        return (path, size) in self.usage.pooled or any(
+            (len(shape) > 2 and shape[-1] == width and size in shape[:-1])
+            or (width == 1 and size in shape)
+            for shape in routing.shapes_leaving(path, self.flow)
         )
 
     def add_members(self, members: int) -> None:

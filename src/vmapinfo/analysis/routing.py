@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator
 
+from vmapinfo.layer import Shape
 from vmapinfo.report import Flow
 from vmapinfo.resolve.node import Node
 from vmapinfo.trace.batched import Choice, Usage
@@ -31,6 +32,12 @@ def says_experts(node: Node) -> bool:
 
 def is_among_experts(node: Node) -> bool:
     return any(map(says_experts, _nearby(node)))
+
+
+def has_gate(node: Node) -> bool:
+    """Whether a layer has a router in it or beside it, to go by the names."""
+    layers = (child for near in _nearby(node)[:2] for child in near.children)
+    return any(re.search("gate|gating|router", layer.name) for layer in layers)
 
 
 def whole_numbers(holder: object, names: Collection[str]) -> Iterator[int]:
@@ -92,6 +99,12 @@ def active_count(node: Node, size: int, choices: list[Choice]) -> int | None:
         return top[-1].picked
     picked = sum(choice.picked or 0 for choice in choices)
     return declared_active(node, size) or (picked if 0 < picked <= size else None)
+
+
+def shapes_leaving(path: str, flow: Flow) -> Iterator[Shape]:
+    """The shapes of the tensors that a layer hands on."""
+    inside = [v.kind in ("layer", "op") and _is_within(v.path, path) for v in flow.vertices]
+    return (edge.shape for edge in flow.edges if inside[edge.source] and not inside[edge.target])
 
 
 def run_in_a_row(layers: Node, flow: Flow) -> bool:

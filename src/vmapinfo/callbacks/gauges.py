@@ -5,8 +5,9 @@ from __future__ import annotations
 import cmath
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -57,44 +58,24 @@ class Sentry:
 
     def __init__(self, gauge: Gauge) -> None:
         self.gauge = gauge
+        self.broken: set[int] = set()  # the members whose last gradient was not finite
         trained = (parts for parts in gauge.weights if all(map(_is_trained, parts)))
-        self._slots = next(trained, ())
-        self._sums: dict[Slot, Tensor] = {}
         self.handles = [
-            slot.tensor.register_post_accumulate_grad_hook(self._hook(slot)) for slot in self._slots
+            slot.tensor.register_post_accumulate_grad_hook(partial(self._check, slot, first))
+            for first, slot in enumerate(next(trained, ()))
         ]
 
-    def _hook(self, slot: Slot) -> Callable[[Tensor], None]:
-        own_dims = tuple(range(sum(slot.axes), slot.tensor.dim()))
-        wide = _wide_dtype(slot.tensor)
-
-        def add_up(weight: Tensor) -> None:
-            if (gradient := weight.grad) is not None and not gradient.is_sparse:
-                self._sums[slot] = gradient.sum(own_dims, dtype=wide)
-
-        return add_up
-
-    def take_broken(self) -> list[int]:
-        """The members whose gradient was not finite in the last backward pass, if it is new."""
-        sums, self._sums = self._sums, {}
-        if all(cmath.isfinite(value) for part in sums.values() for value in _flat(part)):
-            return []
-        parts = [member_norms(slot, sums.get(slot)).tolist() for slot in self._slots]
-        return non_finite([norm for part in parts for norm in part])
-
-
-def _flat(tensor: Tensor) -> list[float]:
-    return (tensor if tensor.dim() == 1 else tensor.flatten()).tolist()
+    def _check(self, slot: Slot, first: int, weight: Tensor) -> None:
+        """``first`` is the slot's first member. A healthy step costs one sum."""
+        gradient = weight.grad
+        if gradient is not None and (self.broken or not cmath.isfinite(gradient.sum().item())):
+            norms = member_norms(slot, gradient).tolist()
+            self.broken.difference_update(range(first, first + len(norms)))
+            self.broken.update(first + member for member in non_finite(norms))
 
 
 def _is_trained(slot: Slot) -> bool:
-    weight = slot.tensor
-    return weight.requires_grad and weight.is_leaf and weight.dim() > sum(slot.axes)
-
-
-def _wide_dtype(tensor: Tensor) -> torch.dtype | None:
-    """Sums in half precision would overflow."""
-    return None if tensor.element_size() >= 4 else torch.float32
+    return slot.tensor.requires_grad and slot.tensor.is_leaf
 
 
 def non_finite(norms: list[float]) -> list[int]:
@@ -106,7 +87,8 @@ def member_norms(slot: Slot, tensor: Tensor | None) -> Tensor:
     if tensor is None:
         return torch.zeros(members, device=slot.tensor.device)
     rows = by_member(slot, tensor).reshape(members, -1)
-    return torch.linalg.vector_norm(rows, dim=1, dtype=_wide_dtype(rows))  # type: ignore[no-any-return]
+    wide = None if rows.element_size() >= 4 else torch.float32  # half precision would overflow
+    return torch.linalg.vector_norm(rows, dim=1, dtype=wide)  # type: ignore[no-any-return]
 
 
 def gradient_of(slot: Slot) -> Tensor | None:

@@ -153,8 +153,8 @@ class Watch:
         self._steps[optimizer] += 1
         was_skipped = bool(vars(optimizer).get("found_inf"))  # by a GradScaler, which is routine
         for sentry in self._sentries:
-            if (broken := sentry.take_broken()) and not was_skipped:
-                self._warn(sentry.gauge, "gradient", step, broken)
+            if sentry.broken and not was_skipped:
+                self._warn(sentry.gauge, "gradient", step, sorted(sentry.broken))
         scalars: dict[str, float] = {}
         for gauge, before in self._before.items():
             weights = [slot.tensor.detach() for slot in gauge.slots]

@@ -159,7 +159,7 @@ def member_scalars(team: Team) -> list[dict[str, float]]:
 
 
 def to_scalars(teams: Sequence[Team]) -> dict[str, float]:
-    scalars = {}
+    scalars: dict[str, float] = {}
     for team in teams:
         for key, figures in zip(team.keys, member_scalars(team), strict=True):
             scalars |= {f"{key}/{name}": value for name, value in figures.items()}

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
+from typing import TypeVar
 
 import jinja2
 
@@ -18,6 +19,8 @@ from vmapinfo.render import members
 from vmapinfo.render.standouts import index_text
 from vmapinfo.render.words import printable
 from vmapinfo.team import Matrix, Team
+
+T = TypeVar("T")
 
 _MAX_CELLS_ACROSS = 12  # beyond this, a map is a picture without numbers
 _MAX_PIXELS_ACROSS = 400
@@ -63,8 +66,8 @@ class HeatMap:
         return f"data:image/png;base64,{base64.b64encode(_png(rows)).decode()}"
 
 
-def _runs(values: Sequence[object], length: int) -> Iterator[Sequence[bytes]]:
-    return (values[at : at + length] for at in range(0, len(values), length))  # type: ignore[misc]
+def _runs(values: Sequence[T], length: int) -> Iterator[Sequence[T]]:
+    return (values[at : at + length] for at in range(0, len(values), length))
 
 
 def _colour(shade: int) -> str:

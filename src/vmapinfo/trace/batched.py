@@ -23,6 +23,7 @@ from vmapinfo.resolve.node import Node, Resolved, Slot
 _PRODUCTS = frozenset({"mm", "bmm", "mv", "addmm", "baddbmm", "addmv"})
 _COPIES = frozenset({"clone", "_to_copy", "repeat"})
 _GATHERS = frozenset({"index", "index_select", "embedding"})
+_REDUCTIONS = frozenset({"mean", "amin", "amax", "min", "var", "std"})
 _CHOICES = frozenset({"topk", "argmax", "max", "multinomial", "sort"})
 # How many dimensions the weight of each of torch's own layers has.
 _WEIGHT_DIMS: dict[tuple[type, ...], int] = {
@@ -42,8 +43,7 @@ class Use(Enum):
     SLICED = auto()  # one slice was multiplied
     KEPT = auto()  # multiplied with an input that all slices share
     SUMMED = auto()  # a product summed over it
-    ELEMENTWISE = auto()  # lined up with a dimension of another tensor, as a bias is
-    PICKED = auto()  # some slices were gathered, or added to another tensor
+    AS_A_BIAS = auto()  # slices were gathered, or added to another tensor, or scaled it
 
 
 class Choice(NamedTuple):
@@ -66,6 +66,7 @@ class Usage:
     first_time: dict[str, int] = field(default_factory=dict)  # of each weight and layer
     choices: list[Choice] = field(default_factory=list)
     joined: set[int] = field(default_factory=set)  # how many tensors each stack or cat took
+    pooled: set[tuple[str, int]] = field(default_factory=set)  # layers, and the sizes they reduced
     selects_by_value: bool = False
 
 
@@ -139,6 +140,8 @@ class BatchedWatcher:
             usage.joined.add(len(tensors))
         elif name == "nonzero":
             usage.selects_by_value = True
+        elif name in _REDUCTIONS:
+            usage.pooled.add((path, args[0].numel() // max(tensors_in([out])[0].numel(), 1)))
         elif self._weights:
             for tensor in tensors:
                 if origin := self._origin(tensor):
@@ -189,7 +192,7 @@ class BatchedWatcher:
             self._product(origin, tensor, dim, is_left=tensor is tensors[-2])
         elif name in _GATHERS:
             if tensor is args[0] and dim is not None and dim == _gathered_dim(name, args):
-                self._record(origin, Use.PICKED)
+                self._record(origin, Use.AS_A_BIAS)
                 self._derive(out, origin._replace(stride=0))
         elif isinstance(out, Tensor) and out.dim() >= tensor.dim():
             if name in _COPIES or name in _PRODUCTS or operator.is_pointwise:
@@ -217,9 +220,9 @@ class BatchedWatcher:
     ) -> None:
         """The result is still the weight if it was cast, masked or scaled; else it was a bias."""
         others = [other for other in tensors if other is not tensor and not self._origin(other)]
+        if others:
+            self._record(origin, Use.AS_A_BIAS)
         if dim is None:
-            if others:
-                self._record(origin, Use.PICKED)
             # A copy of one slice keeps its index, and has no dimension that steps over members.
             if not origin.stride:
                 self._derive(out, origin)
@@ -229,8 +232,6 @@ class BatchedWatcher:
                 self._derive(out, _Origin(origin.slot, stride, -index * stride))
             return
         from_end = dim - tensor.dim()
-        if any(o.dim() >= -from_end and o.shape[from_end] == tensor.shape[dim] for o in others):
-            self._record(origin, Use.ELEMENTWISE)
         if len(origin.slot.shape or ()) > 2 and (not others or out.shape == tensor.shape):
             if not others or 1 not in tensor.shape[dim:-1]:
                 stride = out.stride(from_end) * (origin.stride // tensor.stride(dim))
