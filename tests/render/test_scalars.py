@@ -4,6 +4,7 @@ import pytest
 import torch
 from made_up import routed_step
 from nets import Holder, team, team_sac
+from tensordict import TensorDict
 from torch import nn
 
 from vmapinfo import summarize
@@ -41,6 +42,13 @@ def test_a_tied_weight_counts_once():
     scalars = summarize(model, stats=True).scalars()
     assert scalars["weight_norm"] == norm(model.parameters())
     assert scalars["net.agent_networks/shared/weight_norm"] == norm(model.net.parameters())
+
+
+def test_a_weight_that_members_share_counts_once_for_the_model():
+    layer = nn.Linear(3, 3)
+    scalars = summarize(layer, params=TensorDict.from_module(layer).expand(4), stats=True).scalars()
+    assert scalars["weight_norm"] == norm(layer.parameters())
+    assert scalars["member_3/weight_norm"] == norm(layer.parameters())
 
 
 def test_a_step_and_experts():

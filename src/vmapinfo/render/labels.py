@@ -68,7 +68,7 @@ class Label:
             gap = "" if not body else " " if not row.in_keys else "  " if self.name else ": "
             body.append((gap + self.keys, "keys"))
         if row.distribution:
-            body.append((f" ({row.distribution})", "type"))
+            body.append((" " * bool(body) + f"({row.distribution})", "type"))
         if self.inside:
             body.append((", " * bool(body) + self.inside, "stack"))
         if self.tags:
@@ -106,6 +106,9 @@ class Label:
                 shorten("", self.config, self._left_for(self.config, limit)) or self.config
             )
             yield
+        if row.weights:
+            self.what = self.what.replace("Parameter ", "")
+            yield
         self.tags = [self._short_tag(tag, limit) for tag in self.tags]
         yield
         self.name = self._without_middle(self.name, limit)
@@ -141,7 +144,7 @@ class Label:
             yield
         self.keys = clip(self.keys, max(self._left_for(self.keys, limit), _SHORTEST_KEYS))
         yield
-        if self.what:
+        if self.what and not row.weights:
             room = max(self._left_for(row.type, limit), _SHORTEST_TYPE)
             self.what = replace(row, type=clip(row.type, room)).what
             yield

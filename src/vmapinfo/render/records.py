@@ -68,6 +68,3 @@ def inert(value: Any) -> Any:
         return value
     text = printable(value)
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
-
-
-_inert = inert  # until render/members_files.py has switched

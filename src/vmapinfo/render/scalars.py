@@ -48,7 +48,8 @@ def to_scalars(report: Report) -> dict[str, float]:
 def _norms(layer: Layer, members_at: tuple[str, ...]) -> Iterator[tuple[str, str, float]]:
     """Each weight's norms, once for the model and once for every member that they belong to.
 
-    ``members_at`` is the path of the members of each stack around the layer.
+    ``members_at`` is the path of the members of each stack around the layer. A tied weight has
+    statistics only where it is counted.
     """
     for weight in layer.weights:
         if weight.role != "param" or weight.stats is None:
@@ -56,10 +57,10 @@ def _norms(layer: Layer, members_at: tuple[str, ...]) -> Iterator[tuple[str, str
         for index, name, norm in _entries(weight.stats, layer.stacks):
             # A weight that members share is stored once, and counts once for what holds them.
             is_first = [at < stored for at, stored in zip(index, weight.stored, strict=True)]
-            if all(is_first) and weight.tied_to is None:
+            if all(is_first):
                 yield "", name, norm
             for level, path in enumerate(members_at, start=1):
-                if all(is_first[level:]) and not f"{weight.tied_to}".startswith(f"{path}."):
+                if all(is_first[level:]):
                     yield member_key(path, layer.stacks[:level], index[:level]), name, norm
         if weight.batched and weight.batched_stats:
             stacks = (*layer.stacks, weight.batched)

@@ -16,7 +16,7 @@ from vmapinfo.report import Report
 
 WIDTH = 100
 _GAP = "  "
-_MIN_LABEL = 30
+_MIN_LABEL, _MIN_LABEL_OF_STEP = 30, 40
 _MIN_TEXT = 20
 _FOOTER_LABEL = len("Optimizer  ")
 _DISPENSABLE = ("params_each", "trainable", "targets", "output", "backward_macs", "saved_bytes")
@@ -55,11 +55,14 @@ def _full(
         for at, column in enumerate(columns)
     ]
     has_stacks = any(row.stacks for row, _, _ in rows)
-    for key in _DISPENSABLE if keys is None else ():
+    is_step = report.backward_macs is not None  # which has two more columns
+    dispensable = _DISPENSABLE if width < WIDTH else ("output",) * is_step
+    least = _MIN_LABEL if width < WIDTH else _MIN_LABEL_OF_STEP
+    for key in dispensable if keys is None else ():
         if key == "params_each" and has_stacks:
             continue
         at = next((at for at, column in enumerate(columns) if column.key == key), None)
-        if at is not None and sum(widths) + len(_GAP) * len(widths) + _MIN_LABEL > width:
+        if at is not None and sum(widths) + len(_GAP) * len(widths) + least > width:
             del columns[at], widths[at]
             cells = [row[:at] + row[at + 1 :] for row in cells]
     room = max(width - sum(widths) - len(_GAP) * len(widths), _MIN_LABEL)
