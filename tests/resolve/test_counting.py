@@ -211,3 +211,9 @@ def test_data_that_refers_to_itself_is_looked_at_once():
     grid = [[0.5] * 30_000] * 30_000
     grid[0].append(grid)
     assert summarize(Holder(net=nn.Linear(6, 2), grid=grid)).params == 14
+
+
+def test_a_long_store_of_frozen_weights_is_not_taken_for_data():
+    template = nn.Sequential(*(nn.Linear(1, 1, device="meta") for _ in range(1100)))
+    weights = {key: torch.zeros(3, *own.shape) for key, own in template.named_parameters()}
+    assert summarize(Holder(base=template, weights=weights))["base"].copies == 3

@@ -93,3 +93,9 @@ def test_nothing_is_guessed_about_a_known_class_or_a_meta_template():
     assert "ambiguous-stack" not in codes(summarize(ensemble()))
     assert "ambiguous-stack" not in codes(summarize(ZOO["functional_child_and_dict"](1).model))
     assert summarize(nn.Sequential(mlp(6, 8, 2))).notes == ()
+
+
+def test_a_layer_with_a_norm_inside_raises_no_doubt():
+    layer = nn.Linear(6, 2, bias=False)
+    layer.norm = nn.RMSNorm(6)
+    assert (summarize(layer).params, summarize(layer).notes) == (18, ())

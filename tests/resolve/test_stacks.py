@@ -2,10 +2,10 @@ import copy
 
 import pytest
 import torch
-from nets import Holder, ensemble, mlp, normed, team, team_sac, transitions
+from nets import Holder, ensemble, mlp, normed, policy, q_value, sac, team, team_sac, transitions
 from oracles import codes, mlp_macs, mlp_params, snapshot
 from tensordict import TensorDict
-from tensordict.nn import TensorDictParams
+from tensordict.nn import TensorDictModule, TensorDictParams, TensorDictSequential
 from torch import nn
 from torch.func import stack_module_state
 from zoo import ZOO
@@ -171,3 +171,12 @@ def test_the_code_that_swaps_weights_may_lie_two_helpers_away():
 
     model = Holder(run, base=mlp(6, 8, 2), weights=stack_module_state(members())[0])
     assert summarize(model).params == 5 * MEMBER
+
+
+def test_a_critic_kept_beside_its_loss_is_stale_but_for_the_trunk_that_the_actor_shares():
+    trunk = TensorDictModule(nn.Linear(6, 6), ["observation"], ["hidden"])
+    critic = TensorDictSequential(trunk, q_value(nn.Bilinear(6, 2, 1)))
+    loss = sac(policy(nn.Linear(6, 4), trunk, key="hidden"), critic, separate_losses=True)
+    summary = summarize(Holder(critic=critic, loss=loss))
+    assert (summary["critic"].params, summary["critic"].tags) == (42, ("template",))
+    assert summary.params == 42 + 28 + 2 * 13 + 1

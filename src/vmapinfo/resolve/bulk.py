@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain, compress, repeat
+from itertools import chain, compress, islice, repeat
 from operator import attrgetter, is_
 from typing import Any
 
@@ -29,6 +29,8 @@ def entries_of(container: Any) -> Iterable[tuple[Any, Any]]:
     entries = contents(container) or ()
     if not isinstance(container, (list, tuple, dict, deque)) or len(container) <= _FEW:
         return entries
+    if isinstance(container, dict) and any(map(_is_weight_name, islice(container, _FEW))):
+        return entries
     if _is_data([container]):
         return ()
     listed = list(entries)
@@ -36,6 +38,10 @@ def entries_of(container: Any) -> Iterable[tuple[Any, Any]]:
         return listed
     runs = (listed[start : start + _MANY] for start in range(0, len(listed), _MANY))
     return [entry for run in runs if not _is_data([value for _, value in run]) for entry in run]
+
+
+def _is_weight_name(key: object) -> bool:
+    return isinstance(key, str) and key.endswith(".weight")
 
 
 def _is_weight(value: object) -> bool:

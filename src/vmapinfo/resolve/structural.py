@@ -99,7 +99,8 @@ def _match(store: Store, candidate: Candidate, swaps: Callable[[], bool]) -> _Ma
         return match if says_target(store.name) else None
     hidden_template = not candidate.registered and store.keyed == "name"
     match.guess = hidden_template or swaps()
-    return match
+    # Any matrix fits the one vector of a norm beside it, which is no reason for doubt.
+    return match if match.guess or len(filled) > 1 or filled[0][0].tensor.dim() > 1 else None
 
 
 def _is_emptied(own: ModuleTensor, stored: Tensor) -> bool:
