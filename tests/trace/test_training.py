@@ -143,6 +143,23 @@ def test_a_fused_lstm(options, width):
     assert_like_a_real_step(model, [x], backward_macs=2 * 7 * 130 * weights)
 
 
+ACTIVATIONS = (
+    "SiLU Mish GELU ELU SELU CELU Softplus Hardswish LogSigmoid Softmax LogSoftmax GLU PReLU"
+)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS.split())
+def test_the_peak_in_an_activations_backward(name):
+    activation = getattr(nn, name)(*[-1] * ("max" in name))
+    assert_like_a_real_step(nn.Sequential(nn.Linear(4, 512), activation), [torch.randn(256, 4)])
+
+
+@pytest.mark.parametrize("name", ["mse_loss", "smooth_l1_loss", "huber_loss", "l1_loss"])
+def test_the_peak_in_a_loss_function(name):
+    model = Holder(lambda m, x, y: getattr(F, name)(m.fc(x), y), fc=nn.Linear(4, 512))
+    assert_like_a_real_step(model, [torch.randn(256, 4), torch.randn(256, 512)])
+
+
 def test_attention_counts_twice_its_forward():
     model = nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True)
     tokens = 16 * 32
@@ -363,3 +380,12 @@ def test_a_transformers_model_real_and_on_meta(kind):
     assert (planned.memory, planned.backward_macs) == (real.memory, real.backward_macs)
     assert real.backward_macs == 2 * real.macs
     assert real.memory.peak == pytest.approx(real_step(model, [ids], objective, Adam)[1], rel=0.002)
+
+
+def test_routed_experts_at_a_batch_too_large_to_compute():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_key_value_heads": 4}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=4, num_hidden_layers=1)
+    block = transformers.MixtralModel(config).layers[0].mlp
+    summary = summarize(block, input_size=(10**9, 16, 64), backward=True)
+    assert (summary.macs, summary.notes) == (16 * 10**9 * (8 * 64 + 2 * 3 * 64 * 128), ())

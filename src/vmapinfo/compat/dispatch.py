@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
+
+_OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd")
 
 CAN_SKIP = hasattr(Tensor, "_make_wrapper_subclass") and hasattr(_C, "_DisableTorchDispatch")
 no_torch_function = _C._disabled_torch_function_impl
@@ -46,12 +49,12 @@ def is_higher_order(op: Any) -> bool:
 
 
 def composite_kernel(op: Any) -> Callable[..., Any] | None:
-    """The kernel that spells an operator as other operators, if it has one."""
-    key = _C.DispatchKey.CompositeImplicitAutograd
-    name = op.name()
-    if _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key):
-        return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
-    return None
+    """The kernel that spells an operator as other operators, if that is the one that runs."""
+    name, key = op.name(), _C.DispatchKey.CompositeImplicitAutograd
+    has_kernel = partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    if not (_C._dispatch_has_kernel(name) and has_kernel(key)):
+        return None
+    return None if any(map(has_kernel, _OWN_KERNELS)) else partial(op._op_dk, key)
 
 
 def returns_only_tensors(op: Any) -> bool:

@@ -44,6 +44,9 @@ _BINARY: dict[str, Callable[[Bounds, Bounds], Bounds]] = {
     "add": lambda a, b: (a[0] + b[0], a[1] + b[1]),
     "sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
     "mul": lambda a, b: (a[0] * b[0], a[1] * b[1]) if min(a[0], b[0]) > 0 else ANYTHING,
+    "floor_divide": lambda a, b: (
+        (0, a[1] // b[0]) if 0 <= a[0] <= a[1] < math.inf and b[0] >= 1 else ANYTHING
+    ),
     "clamp_min": lambda a, b: (max(a[0], b[0]), max(a[1], b[1])),
     "ge": lambda a, b: _TRUE if a[0] >= b[1] else _EITHER,
     "gt": lambda a, b: _TRUE if a[0] > b[1] else _EITHER,
@@ -61,13 +64,19 @@ def bounds_of(source: Source, spec: Spec, depth: int = 0) -> Bounds:
     if signature is None:
         return (recipe.made_up and recipe.made_up.bounds) or ANYTHING
     products = [*(signature.inputs[at] for at in signature.written), *signature.created]
-    if signature.written or depth > _MAX_DEPTH or products[source.product].dtype != spec.dtype:
+    if depth > _MAX_DEPTH or products[source.product].dtype != spec.dtype:
         return ANYTHING
     sources = iter(zip(recipe.sources, signature.inputs, strict=True))
     args = map_tensors(lambda _: _Operand(*next(sources), depth + 1), signature.args)
-    if "alpha" in signature.kwargs:
-        return ANYTHING
-    low, high = _through(base_name(signature.operator), args, source.product, spec.dtype)
+    name = base_name(signature.operator)
+    if signature.written:
+        low, high = _written(name, args)
+    else:
+        low, high = (
+            ANYTHING
+            if "alpha" in signature.kwargs
+            else _through(name, args, source.product, spec.dtype)
+        )
     return (low, high) if low <= high else ANYTHING  # inf - inf
 
 
@@ -90,9 +99,18 @@ def _bounds(argument: Any) -> Bounds:
     return (argument, argument) if isinstance(argument, (int, float)) else ANYTHING
 
 
+def _written(name: str, args: Any) -> Bounds:
+    """``inverse[order] = arange(n)`` fills an empty tensor, whose other values no program reads."""
+    earlier = args[0].source.recipe.signature if isinstance(args[0], _Operand) else None
+    is_blank = earlier is not None and "empty" in earlier.operator.name
+    return _bounds(args[2]) if name == "index_put" and is_blank and not any(args[3:]) else ANYTHING
+
+
 def _through(name: str, args: Any, product: int, dtype: torch.dtype) -> Bounds:
     if name in _FIXED:
         return _FIXED[name]
+    if name == "arange" and len(args) == 1:
+        return 0, math.ceil(args[0]) - 1
     if name in _POSITIONS or (name in ("max", "min", "sort", "topk") and product == 1):
         return 0, _positions(name, args) - 1
     if name in _PICKS and (name not in ("_to_copy", "all") or _keeps_values(args[0], dtype)):
