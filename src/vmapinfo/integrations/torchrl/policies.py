@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from vmapinfo.compat.tensordicts import is_instance
 from vmapinfo.errors import UnfitError
@@ -47,6 +48,25 @@ def make_traceable(module: nn.Module) -> None:
     kind = state.get("distribution_class")
     if getattr(kind, "__name__", "") == "TanhDelta" and kind.__module__.startswith("torchrl."):
         state["distribution_class"] = _CheckedOnce(kind, state.get("distribution_kwargs") or {})
+    is_rnn = any(is_instance(module, "torchrl.modules", f"{n}Module") for n in ("GRU", "LSTM"))
+    if is_rnn and not module.recurrent_mode:
+        state["forward"] = _AlwaysResetting().around(module.forward)
+
+
+class _AlwaysResetting(TorchFunctionMode):
+    """Older RNN modules mask their state only ``if is_init.any()``. Masking always is the same."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.any and len(args) == 1 and not kwargs:
+            return True
+        return func(*args, **(kwargs or {}))
+
+    def around(self, forward: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return forward(*args, **kwargs)
+
+        return run
 
 
 class _CheckedOnce:
