@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vmapinfo.compat.tensordicts import is_tensordict
 from vmapinfo.errors import UnfitError, VmapinfoError
-from vmapinfo.integrations.torchrl import policies
+from vmapinfo.integrations.torchrl.transforms import before_transforms
 from vmapinfo.resolve.describe import is_tensordict_module, key_text, tensordict_keys
 from vmapinfo.resolve.node import Resolved
 from vmapinfo.trace import Trace, trace
@@ -74,7 +74,7 @@ def make_example(
     if len(args) == 1 and is_tensordict(args[0]):
         data = args[0]
         if transforms:
-            data, wanted = policies.before_transforms(env, data, transforms, wanted)
+            data, wanted = before_transforms(env, data, transforms, wanted)
         data = data.unsqueeze(0) if env is not None and not data.batch_dims else data
         wanted = wanted or list(data.keys(True, True))
         keys = [key for key in wanted if data.get(key, None) is not None]

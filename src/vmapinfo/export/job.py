@@ -17,7 +17,7 @@ from vmapinfo.export.examples import Example, make_example, require_success
 from vmapinfo.export.failures import ExportError, batch_fixing_layer, explaining, quiet
 from vmapinfo.export.formats import FileFormat
 from vmapinfo.export.program import Flat, Program, whole_program
-from vmapinfo.integrations.torchrl import policies
+from vmapinfo.integrations.torchrl import policies, transforms
 from vmapinfo.isolate.adapters import Unrunnable
 from vmapinfo.isolate.guard import Guard
 from vmapinfo.isolate.isolation import Isolation
@@ -67,8 +67,8 @@ def _transforms(model: nn.Module, env: Any, wanted: Any) -> tuple[list[nn.Module
         raise TypeError("transforms must be True or False; the transforms are those of env=")
     if wanted and env is None:
         raise UnfitError("transforms=True takes the transforms from env=; pass that too")
-    found = policies.observation_transforms(env, tensordict_keys(model)[0])
-    hidden = policies.norms_in_workers(env)
+    found = transforms.observation_transforms(env, tensordict_keys(model)[0])
+    hidden = transforms.norms_in_workers(env)
     if wanted and hidden:
         raise UnfitError(
             f"the {', '.join(hidden)} of env= lies in its workers, out of reach. Pass a single "
@@ -79,7 +79,7 @@ def _transforms(model: nn.Module, env: Any, wanted: Any) -> tuple[list[nn.Module
         f"env= changes the policy's inputs with {names}, which the file leaves out. Pass "
         "transforms=True to put that into the file, or transforms=False if you apply it yourself."
     )
-    steps = [policies.frozen(transform) for transform in found if wanted]
+    steps = [transforms.frozen(transform) for transform in found if wanted]
     return steps, [warning] if names and wanted is None else []
 
 
@@ -113,7 +113,7 @@ class _Job:
         self.request, self.isolation, self.resolved = request, isolation, resolved
         assert resolved.root.module is not None
         self.reference = Flat(resolved.root.module, steps, example)
-        self.unstacked = Flat(_runnable(resolved), list(map(policies.traceable, steps)), example)
+        self.unstacked = Flat(_runnable(resolved), list(map(transforms.traceable, steps)), example)
         self.example = example
 
     def run(self) -> tuple[bytes, list[str]]:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from vmapinfo.compat.tensordicts import is_tensordict
 from vmapinfo.errors import UnfitError
 from vmapinfo.export.examples import Example, Tensors, numbered
-from vmapinfo.integrations.torchrl import policies
 from vmapinfo.integrations.torchrl.policies import NEXT
+from vmapinfo.integrations.torchrl.transforms import apply_transform
 from vmapinfo.resolve.describe import key_text, tensordict_keys
 from vmapinfo.trace.values import survey
 
@@ -45,7 +45,7 @@ class Flat(nn.Module):
     def named_outputs(self, tensors: Any) -> Tensors:
         args = self.example.pack(tensors)
         for transform in self.transforms:
-            args = (policies.apply_transform(transform, *args),)
+            args = (apply_transform(transform, *args),)
         result = self.model(*args)
         if isinstance(result, torch.distributions.Distribution):
             raise UnfitError(
