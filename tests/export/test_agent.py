@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from exported import OnnxFile, act
+from exported import OnnxFile, act, skip_on_torch_2_7
 from nets import CustomTeam, Holder, mlp, observations, team
 from oracles import mlp_params, snapshot
 from tensordict import TensorDict
@@ -74,7 +74,7 @@ def test_a_pt2_runs_with_torch_alone(tmp_path):
     policy, data = POLICIES["masked"](), step(7)
     file = export_torch(policy, step(2), agent=2, to=tmp_path / "a.pt2")
     assert b"site-packages" not in file.read_bytes()
-    feed = {key: data[key][:, 2].clone() for key in ("action_mask", "observation")}
+    feed = {key: data[key][:, 2].clone() for key in ("observation", "action_mask")}
     torch.save((feed, act(policy, data)["action"][:, 2].clone()), tmp_path / "expected.pt")
     code = """import sys; sys.modules.update(torchrl=None, tensordict=None, vmapinfo=None)
 import torch
@@ -143,6 +143,8 @@ def through_pt2(model, tmp_path):
 
 @pytest.mark.parametrize("name", APART)
 def test_any_forward_that_keeps_the_agents_apart(tmp_path, name):
+    if name == "in place":
+        skip_on_torch_2_7("fixes the batch of a tensor that is filled in place")
     model, x = APART[name](), torch.randn(4, 3, 6)
     agent = through_pt2(model, tmp_path)
     assert_close(agent({"input": x[:, 1]})["output"], model(x)[:, 1])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from exported import OnnxFile, act
+from exported import OnnxFile, act, skip_on_torch_2_7
 from nets import Holder, team
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
@@ -29,6 +29,8 @@ def step(*batch, reset=False):
     ("kind", "agent"), [(GRUModule, None), (LSTMModule, None), (GRUModule, 1), (LSTMModule, 2)]
 )
 def test_it_follows_the_policy_through_a_reset(tmp_path, kind, agent):
+    if kind is LSTMModule and agent is not None:
+        skip_on_torch_2_7("cannot trace an LSTMModule that a team shares")
     batch = (1,) if agent is None else (1, 3)
     policy = recurrent(kind, nn.Linear(8, 2) if agent is None else team(8, 2))
     options = {"agent": agent, "outputs": ["action"], "batch": 1}

@@ -62,6 +62,14 @@ def test_assign_writes_every_part(build):
     assert_close(model(x[:, :1].expand(-1, 3, -1)), donor(x)[:, :1].expand(-1, 3, -1))
 
 
+def test_an_agents_parts_come_from_a_file_too(tmp_path):
+    model = Holder(first=team(6, 4), second=team(4, 2))
+    torch.save(model.state_dict(), tmp_path / "team.pt")
+    saved = extract(tmp_path / "team.pt", 1)
+    assert_close(saved["second.2.bias"], model.second.params["2", "bias"][1])
+    assert_close(saved, dict(extract(model, 1).state_dict()))
+
+
 def test_one_part_is_not_enough():
     model = Listed()
     before = snapshot(model)

@@ -79,7 +79,7 @@ def as_one_team(groups: list[Group]) -> dict[str, Group] | None:
     # A shared list in a file does not say how many agents share it.
     counts = {g.served for g in groups if g.node.stack or g.node.module is not None or g.size > 1}
     if (
-        any(group.noun != "agents" for group in groups)
+        any(g.noun != "agents" and g.node.name != AGENT_NETWORKS for g in groups)
         or len(counts) > 1
         or len({_agent_group(node) for node in nodes} - {None}) > 1
         or isinstance(common.module, nn.ModuleDict)

@@ -10,10 +10,8 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
-
-from vmapinfo.compat.tensordicts import is_instance
 
 NEXT = "next."  # how the name of whatever a policy writes for its next step begins
 
@@ -41,19 +39,23 @@ def deterministic() -> Iterator[None]:
         yield
 
 
-def make_traceable(module: nn.Module) -> None:
-    """Replaces, in a copy, what an exporter cannot follow."""
+def make_traceable(module: Any) -> None:
+    """Replaces, in a copy, the branches on tensors' values that an exporter cannot follow."""
     state = vars(module)
-    kind = state.get("distribution_class")
-    if getattr(kind, "__name__", "") == "TanhDelta" and kind.__module__.startswith("torchrl."):
-        state["distribution_class"] = _CheckedOnce(kind, state.get("distribution_kwargs") or {})
-    is_rnn = any(is_instance(module, "torchrl.modules", f"{n}Module") for n in ("GRU", "LSTM"))
-    if is_rnn and not module.recurrent_mode:
-        state["forward"] = _AlwaysResetting().around(module.forward)
-    if type(module).__name__ == "ObservationNorm" and type(module).__module__.startswith(
-        "torchrl."
-    ):
+    kind, options = state.get("distribution_class"), state.get("distribution_kwargs") or {}
+    if _is_named(kind, "TanhDelta"):
+        state["distribution_class"] = _CheckedOnce(kind, options)
+    elif _is_named(kind, "TanhNormal") and any(map(torch.is_tensor, options.values())):
+        state["distribution_class"] = partial(_without_shortcuts, kind)
+    elif _is_named(type(module), "GRUModule", "LSTMModule") and not module.recurrent_mode:
+        state["forward"] = partial(_without_shortcuts, module.forward)
+    elif _is_named(type(module), "ObservationNorm"):
         state["_apply_transform"] = partial(_normalize, module, bool(module.standard_normal))
+
+
+def _is_named(kind: Any, *names: str) -> bool:
+    """Whether this is one of these classes of TorchRL, and no subclass."""
+    return getattr(kind, "__name__", "") in names and kind.__module__.startswith("torchrl.")
 
 
 def _normalize(norm: Any, is_standard: bool, value: Tensor) -> Any:
@@ -61,20 +63,21 @@ def _normalize(norm: Any, is_standard: bool, value: Tensor) -> Any:
     return (value - norm.loc) / norm.scale if is_standard else value * norm.scale + norm.loc
 
 
-class _AlwaysResetting(TorchFunctionMode):
-    """Older RNN modules mask their state only ``if is_init.any()``. Masking always is the same."""
+def _without_shortcuts(function: Any, *args: Any, **kwargs: Any) -> Any:
+    with _NoShortcuts():
+        return function(*args, **kwargs)
+
+
+class _NoShortcuts(TorchFunctionMode):
+    """Answers yes where older TorchRL asks ``is_init.any()`` or ``(high > low).all()``.
+
+    These only skip work that would change nothing, or check what the original's run has passed.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.any and len(args) == 1 and not kwargs:
+        if func in (Tensor.any, Tensor.all) and len(args) == 1 and not kwargs:
             return True
         return func(*args, **(kwargs or {}))
-
-    def around(self, forward: Any) -> Any:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return forward(*args, **kwargs)
-
-        return run
 
 
 class _CheckedOnce:
