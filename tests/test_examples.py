@@ -30,7 +30,8 @@ def test_each_page_prints_what_it_shows(page, capsys, tmp_path, monkeypatch):
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+        prose = EXAMPLE.sub("", page.read_text("utf-8"))
+        for target in re.findall(r"\]\((?!http)([^)#]+)", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 

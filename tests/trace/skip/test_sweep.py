@@ -65,7 +65,7 @@ def outcome(function, sample, **options):
 def samples_of(info, dtype, requires_grad):
     if dtype not in info.supported_dtypes("cpu") or (requires_grad and not info.supports_autograd):
         return []
-    samples = list(info.sample_inputs("cpu", dtype, requires_grad=requires_grad))
+    samples = list(info.sample_inputs_func(info, "cpu", dtype, requires_grad))
     return random.Random(0).sample(samples, min(SAMPLES, len(samples)))
 
 
@@ -74,7 +74,9 @@ def faults(info):
     kinds = (torch.float32, False), (torch.float32, True), (torch.int64, False)
     cases = [(s, backward) for dtype, backward in kinds for s in samples_of(info, dtype, backward)]
     if info.error_inputs_func:
-        cases += [(bad.sample_input, False) for bad in info.error_inputs("cpu")][: 4 * SAMPLES]
+        cases += [(bad.sample_input, False) for bad in info.error_inputs_func(info, "cpu")][
+            : 4 * SAMPLES
+        ]
     found, was_skipped = [], False
     for sample, backward in cases:
         got = outcome(info.op, sample, backward=backward)
