@@ -124,8 +124,32 @@ def test_a_collective_writes_only_to_a_copy():
     assert not model.gathered.any()
 
 
-@pytest.mark.parametrize("act", [random.random, np.random.rand, lambda: np.random.rand(312), int])
-def test_draws_of_python_and_numpy_are_noticed(act):
-    with generators_restored() as generators:
-        act()
-        assert generators.has_python_drawn() == (act is not int)
+@pytest.mark.parametrize("normals_before", [0, 1], ids=["plain", "with a spare normal"])
+@pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
+@pytest.mark.parametrize(
+    "act",
+    [
+        random.random,
+        np.random.rand,
+        np.random.randn,
+        lambda: np.random.rand(312),  # ends at the position where it began
+        lambda: np.random.seed(1),
+        lambda: np.random.set_bit_generator(np.random.SFC64(0)),
+        int,
+    ],
+)
+def test_draws_of_python_and_numpy_are_noticed_and_undone(act, bits, normals_before):
+    def states():
+        return random.getstate(), str(np.random.get_state(legacy=False))
+
+    usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(bits(0))
+    try:
+        np.random.randn(normals_before)
+        before = states()
+        with generators_restored() as generators:
+            act()
+            assert generators.has_python_drawn() == (act is not int)
+        assert states() == before
+    finally:
+        np.random.set_bit_generator(usual)

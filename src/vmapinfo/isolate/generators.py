@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import pickle
 import random
 import sys
 import threading
@@ -9,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+_MT19937_BYTES = 625 * 4  # 624 words and a position
 
 
 class generators_restored:
@@ -28,25 +32,21 @@ class generators_restored:
         self._torch, self._seed = torch.get_rng_state(), torch.initial_seed()
         self._devices = [module.get_rng_state(index) for module, index in _started_devices()]
         self._python = random.getstate()
-        self._numpy_random = sys.modules.get("numpy.random")
-        self._numpy: Any = self._numpy_random and self._numpy_random.get_state(legacy=False)
+        numpy_random = sys.modules.get("numpy.random")
+        self._numpy = _NumpyState(numpy_random) if numpy_random else None
         return self
 
     def has_python_drawn(self) -> bool:
         """Whether the generator of ``random`` or of NumPy has moved since the block began."""
-        if self._numpy_random:
-            now, then = self._numpy_random.get_state(legacy=False), self._numpy
-            if _summary_of(now) != _summary_of(then):
-                return True
-        return random.getstate() != self._python
+        return bool(self._numpy and self._numpy.has_moved()) or random.getstate() != self._python
 
     def __exit__(self, *_: object) -> None:
         if self._alone or not self._guarded or self._draws != self.draws or self._was_seeded():
             torch.set_rng_state(self._torch)
             _restore_devices(self._devices)
         random.setstate(self._python)
-        if self._numpy_random:
-            _restore_numpy(self._numpy_random, self._numpy)
+        if self._numpy and self._numpy.has_moved():
+            self._numpy.restore()
 
     def _was_seeded(self) -> bool:
         seed, state = torch.initial_seed(), torch.get_rng_state()
@@ -73,13 +73,25 @@ def _restore_devices(states: list[Tensor]) -> None:
             generator.manual_seed(generator.initial_seed())
 
 
-def _summary_of(numpy_state: Any) -> tuple[Any, ...]:
-    inner = numpy_state["state"]
-    words = bytes(inner["key"]) if "key" in inner else str(inner)
-    return words, inner.get("pos"), numpy_state["has_gauss"]
+class _NumpyState:
+    """The state of NumPy's global generator when this was made."""
 
+    def __init__(self, numpy_random: Any) -> None:
+        self._random, self._bits = numpy_random, numpy_random.get_bit_generator()
+        self._state = numpy_random.get_state(legacy=False)
+        # A spare normal number is drawn without moving the bit generator.
+        self._is_plain = self._state["bit_generator"] == "MT19937" and not self._state["has_gauss"]
+        self._mark = self._current_mark()
 
-def _restore_numpy(numpy_random: Any, state: Any) -> None:
-    if "key" in state["state"]:  # NumPy reads a list several times faster than an array
-        state["state"]["key"] = state["state"]["key"].tolist()
-    numpy_random.set_state(state)
+    def has_moved(self) -> bool:
+        is_replaced = self._random.get_bit_generator() is not self._bits
+        return is_replaced or self._current_mark() != self._mark
+
+    def restore(self) -> None:
+        self._random.set_bit_generator(self._bits)
+        self._random.set_state(self._state)
+
+    def _current_mark(self) -> bytes:
+        if self._is_plain:  # reading its memory takes a fortieth of the time of get_state
+            return ctypes.string_at(self._bits.ctypes.state_address, _MT19937_BYTES)
+        return pickle.dumps(self._random.get_state(legacy=False))
