@@ -221,3 +221,10 @@ def test_a_truncated_file(saved):
     victim.write_bytes(victim.read_bytes()[:-40])
     with pytest.raises(ValueError, match="truncated"):
         summarize_checkpoint(file)
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_the_vectors_of_a_spectral_norm_are_buffers(norm, tmp_path):
+    torch.save(norm(nn.Linear(4, 3)).state_dict(), tmp_path / "a.pt")
+    summary = summarize_checkpoint(tmp_path / "a.pt")
+    assert (summary.params, summary.buffers) == (15, 7)

@@ -1,12 +1,14 @@
 """A quantized file has the params of the float model, and the values that its library decodes."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from oracles import codes
 from safetensors.torch import save_file
 from torch import nn
 
-from vmapinfo import diff, summarize, summarize_checkpoint
+from vmapinfo import Summary, diff, summarize, summarize_checkpoint
 from vmapinfo.analysis import blocks
 from vmapinfo.checkpoint.saved import open_saved
 
@@ -107,3 +109,13 @@ def test_packing_that_is_not_understood_gives_a_lower_bound(tmp_path):
         torch.save(state, tmp_path / "a.pt")
         summary = summarize_checkpoint(tmp_path / "a.pt")
         assert (summary.params, "uncounted-weights" in codes(summary)) == (params, True)
+
+
+def test_a_packed_file_equals_its_released_summary(tmp_path):
+    ao = pytest.importorskip("torch.ao.quantization")
+    model = ao.quantize_dynamic(nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 2)))
+    torch.save(model.state_dict(), tmp_path / "a.pt")
+    summary = summarize_checkpoint(tmp_path / "a.pt")
+    assert (summary.params, summary.trainable_params) == (74, 8 + 2)  # integers cannot train
+    stored = Path(__file__).parents[1] / "data" / "released" / "quantized_file.json"
+    assert not diff(Summary.from_json(stored.read_text()), summary)

@@ -113,3 +113,11 @@ def test_stored_summaries_need_no_torch(trained, tmp_path):
     subprocess.run(
         [sys.executable, "-c", code, tmp_path / "a.json", tmp_path / "b.json"], check=True
     )
+
+
+def test_the_released_sentences_stay_where_they_are_true(tmp_path):
+    net = nn.Linear(2, 2)
+    torch.save(net.state_dict(), file := tmp_path / "a.pt")
+    assert "take both summaries with stats=True" in str(diff(summarize(net, stats=True), net))
+    assert "Only names, shapes and dtypes" in str(diff(file, net))
+    assert "Only names, shapes and dtypes" not in str(diff(file, net, stats=True))

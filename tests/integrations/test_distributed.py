@@ -56,6 +56,18 @@ def test_the_note_gives_this_ranks_bytes(mesh, form):
     assert f"holds {2 * PARAMS} of the {4 * PARAMS} bytes" in note.message
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_diff_says_that_sharded_values_were_not_compared(mesh, form):
+    whole = model()
+    sharded = FORMS[form](copy.deepcopy(whole), mesh)
+    difference = diff(whole, sharded, stats=True)
+    first_line = str(difference).splitlines()[0]
+    assert first_line.startswith("Values were not compared for ")
+    assert "sharded" in first_line
+    if form.startswith("flat"):
+        assert [aspect for c in difference.changes for aspect, _ in c.details] == ["prefix"]
+
+
 def test_between_forward_and_backward_fsdp2_is_still_sharded(mesh):
     net = FORMS["fsdp2"](model(), mesh)
     optimizer = torch.optim.SGD(net.parameters())

@@ -93,3 +93,24 @@ def test_a_meta_model_with_an_attention_mask():
     summary = summarize(empty, input_size=SIZE)
     assert summary.macs == summarize(llama(), input_size=SIZE).macs >= LLAMA_MACS
     assert "uncounted-op" not in codes(summary)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_the_ties_that_a_model_declares_survive_the_disk(is_tied, tmp_path):
+    net = llama()
+    if not is_tied:
+        net.lm_head.weight = nn.Parameter(torch.randn(50, 32))
+    params, expected = sum(w.numel() for w in net.parameters()), summarize(net, stats=True)
+    accelerate.disk_offload(net, tmp_path, CPU)
+    summary = summarize(net, stats=True)
+    assert (summary.params, summary.notes) == (params, expected.notes)
+    assert not diff(expected, summary)
+
+
+def test_a_tie_that_the_disk_forgot_is_noted(tmp_path):
+    net = nn.Sequential(nn.Embedding(10, 4), nn.LayerNorm(4), nn.LayerNorm(4), nn.Linear(4, 10))
+    net[3].weight = net[0].weight
+    (note,) = summarize(accelerate.disk_offload(net, tmp_path, CPU)).notes
+    assert note.code == "tied"
+    assert "3.weight looks equal to 0.weight" in note.message
+    assert "40 params are counted twice" in note.message

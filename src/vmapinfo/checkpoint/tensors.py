@@ -15,6 +15,7 @@ from vmapinfo.checkpoint.sources import Source
 from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.errors import UnfitError
 from vmapinfo.layer import Note
+from vmapinfo.resolve.encodings import dtype_name
 
 Box = tuple[slice, ...]
 
@@ -149,3 +150,9 @@ def packed(tensor: Tensor, packing: Packing) -> Tensor:
 
 def packing_of(tensor: Tensor) -> Packing | None:
     return None if is_lazy(tensor) else getattr(tensor.untyped_storage(), _PACKING, None)
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    """Whether it is stored in another dtype than the one that its values are read in."""
+    packing = packing_of(tensor)
+    return packing is not None and packing.dtype != dtype_name(tensor.dtype)

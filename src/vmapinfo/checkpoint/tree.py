@@ -9,6 +9,7 @@ from itertools import takewhile
 from torch import Tensor
 
 from vmapinfo.checkpoint.entries import BUFFER_RULES, Entries
+from vmapinfo.checkpoint.tensors import is_quantized
 from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.integrations import load_integrations
 from vmapinfo.layer import ALL_MEMBERS, TARGET, Note, Role, Shape, Stack, join_path
@@ -156,7 +157,7 @@ class TreeBuilder:
             is_buffer = is_buffer or any(
                 rule(name, tensor, shaped) for rule in BUFFER_RULES if name in shaped
             )
-            if name in shaped and is_number:
+            if name in shaped and is_number and not is_quantized(tensor):
                 tensor = tensor.detach().requires_grad_()
             key = join_path(branch.key, name)
             node.slots.append(Slot(node, name, tensor, "buffer" if is_buffer else role, axes, key))

@@ -25,6 +25,7 @@ class LayerComparison:
         self._prefixes: list[tuple[list[str], list[str]]] = []
 
     def _kind(self, layer: Layer) -> int:
+        layer = unwrapped(layer)[0]
         if id(layer) not in self._kind_of:
             weights = tuple((w.name, w.shape) for w in layer.weights)
             key = (

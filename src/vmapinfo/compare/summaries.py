@@ -26,8 +26,10 @@ if TYPE_CHECKING:
 
 _TOTALS = ("params", "trainable_params", "target_params", "buffers", "param_bytes", "macs")
 _NO_VALUES = "Values were not compared: that takes stats=True on both sides."
+_ONE_HAS_VALUES = "Values were not compared: take both summaries with stats=True."
 _ROUNDED = "Values of {} agree within 1%: a model and a file round quantized weights differently."
 _ONLY_WEIGHTS = "Only weights were compared, not layers: one side is a checkpoint."
+_ONLY_SHAPES = "Only names, shapes and dtypes of weights were compared: one side is a checkpoint."
 
 
 def diff(a: Subject, b: Subject, *, stats: bool = False, agents: int | None = None) -> Diff:
@@ -51,9 +53,12 @@ def diff(a: Subject, b: Subject, *, stats: bool = False, agents: int | None = No
     )
     # A file cannot say what is frozen, so its totals differ from a model's without any change.
     footer = list(_totals(old, new)) if changes or not by_name else []
-    footer += [_ONLY_WEIGHTS] if by_name else []
-    if not (old.has_stats and new.has_stats):
-        return Diff(tuple(changes), tuple(footer), (_NO_VALUES,))
+    # A sharded or meta model has no statistics even on request, which gets its own heading.
+    asked = [s.has_stats or any(note.code == "no-stats" for note in s.notes) for s in (old, new)]
+    footer += [_ONLY_WEIGHTS if all(asked) else _ONLY_SHAPES] if by_name else []
+    if not all(asked):
+        reason = _ONE_HAS_VALUES if any(asked) else _NO_VALUES
+        return Diff(tuple(changes), tuple(footer), (reason,))
     measure: Measure | None = None
     if old_slots and new_slots:
         from vmapinfo.compare.exact import measure_pairs  # only these need torch
@@ -85,7 +90,7 @@ def _side(subject: Subject, stats: bool, agents: int | None) -> tuple[Summary, l
         from vmapinfo.checkpoint.summaries import summarize_saved
 
         saved = open_saved(subject, agents)
-        return summarize_saved(saved, stats), saved.slots
+        return summarize_saved(saved, stats), saved.slots if stats else []
     from vmapinfo.api import summarize
     from vmapinfo.integrations import require_model
     from vmapinfo.isolate.plain import PlainCopy
@@ -96,16 +101,13 @@ def _side(subject: Subject, stats: bool, agents: int | None) -> tuple[Summary, l
 
 
 def _not_compared(pairs: list[Pair]) -> Iterator[str]:
-    left = [
-        pair.new.path
-        for pair in pairs
-        if pair.old.weight.count and pair.new.weight.count and not pair.stats()
-    ]
+    left = [p for p in pairs if p.old.weight.count and p.new.weight.count and not p.stats()]
     if left:
-        yield (
-            f"Values were not compared for {listed(left, 3)}: a side has none that can be read, "
-            "or a checkpoint's stacks need agents=."
-        )
+        reason = "a side has none that can be read, as when it is sharded or on the meta device"
+        if all(pair.old.weight.stats and pair.new.weight.stats for pair in left):
+            reason = "a checkpoint's stacks need agents="
+        paths = [pair.new.path for pair in left]
+        yield f"Values were not compared for {listed(paths, 3)}: {reason}."
 
 
 def _totals(old: Summary, new: Summary) -> Iterator[str]:

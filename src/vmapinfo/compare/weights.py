@@ -17,6 +17,8 @@ Key = tuple[str, ...]
 
 # Where a file shows no stack, its summary keeps the store's name. Stored summaries have both.
 _SAME_PLACE = {"params": "agent_networks"}
+# What version 0.1 called the weights of torch.ao's packed layers in a file.
+_FORMER_ENDINGS = {("_packed", "_packed", "0"): ("weight",), ("_packed", "_packed", "1"): ("bias",)}
 
 
 def compare_weights(old: Summary, new: Summary) -> tuple[list[Change], list[Pair]]:
@@ -46,10 +48,12 @@ def compare_weights(old: Summary, new: Summary) -> tuple[list[Change], list[Pair
 
 def _by_key(summary: Summary) -> dict[Key, Placed]:
     placed = (Placed(layer, weight) for layer in summary.root.walk() for weight in layer.weights)
-    return {
-        tuple(_SAME_PLACE.get(n, n) for n in each.path.split(".") if n != ALL_MEMBERS): each
-        for each in placed
-    }
+    return {_key(each.path): each for each in placed}
+
+
+def _key(path: str) -> Key:
+    key = tuple(_SAME_PLACE.get(name, name) for name in path.split(".") if name != ALL_MEMBERS)
+    return key[:-3] + _FORMER_ENDINGS.get(key[-3:], key[-3:])
 
 
 def _stored_shape(placed: Placed) -> str:

@@ -6,7 +6,13 @@ from vmapinfo.compare.result import Change
 from vmapinfo.layer import Layer
 
 PREFIXES = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_WRAPPERS = ("DataParallel", "DistributedDataParallel", "OptimizedModule")
+_WRAPPERS = (
+    "DataParallel",
+    "DistributedDataParallel",
+    "OptimizedModule",
+    "FullyShardedDataParallel",
+    "CheckpointWrapper",
+)
 
 
 def unwrapped(layer: Layer) -> tuple[Layer, list[str]]:

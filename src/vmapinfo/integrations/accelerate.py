@@ -12,6 +12,9 @@ from torch import Tensor, nn
 
 from vmapinfo.compat.modules import registered_modules
 from vmapinfo.isolate.plain import RULES, PlainCopy, Rule, like
+from vmapinfo.layer import Note
+
+_SAMPLES = 32
 
 
 def _offloading_hooks(module: nn.Module) -> list[Any]:
@@ -23,6 +26,23 @@ def _parts(hook: Any) -> Iterator[Any]:
     yield hook
     for part in getattr(hook, "hooks", ()):
         yield from _parts(part)
+
+
+def _is_offloaded(module: nn.Module) -> bool:
+    return "_hf_hook" in vars(module) and any(
+        _offloading_hooks(layer) for _, layer in registered_modules(module)
+    )
+
+
+def _undo_offloading(model: nn.Module, plain: PlainCopy) -> None:
+    offloaded = [name for name, weight in model.named_parameters() if weight.is_meta]
+    hooks = [hook for _, layer in registered_modules(model) for hook in _offloading_hooks(layer)]
+    uses_disk = any(hasattr(_source(hook.weights_map, "")[0], "index") for hook in hooks)
+    for _, layer in registered_modules(model):
+        _put_back(layer, plain)
+    if uses_disk:
+        _restore_ties(model, plain)
+        _note_lost_ties(model, set(offloaded), plain)
 
 
 def _put_back(module: nn.Module, plain: PlainCopy) -> None:
@@ -50,10 +70,16 @@ def _loaded(empty: Tensor, weights: Any, name: str, plain: PlainCopy) -> Tensor:
     return plain.stand_ins[id(empty)]
 
 
-def _mapped(weights: Any, name: str, plain: PlainCopy) -> Tensor:
-    """An offloaded weight. One on disk is mapped, so that only what is computed with is read."""
+def _source(weights: Any, name: str) -> tuple[Any, str]:
+    """The whole model's offloaded weights, and the full name of a layer's weight among them."""
     while hasattr(weights, "dataset"):
         weights, name = weights.dataset, weights.prefix + name
+    return weights, name
+
+
+def _mapped(weights: Any, name: str, plain: PlainCopy) -> Tensor:
+    """An offloaded weight. One on disk is mapped, so that only what is computed with is read."""
+    weights, name = _source(weights, name)
     entry = getattr(weights, "index", {}).get(name)
     if entry is None or name in weights.state_dict:
         return torch.as_tensor(weights[name])
@@ -68,4 +94,43 @@ def _mapped(weights: Any, name: str, plain: PlainCopy) -> Tensor:
     return torch.from_file(file, shared=False, size=prod(shape), dtype=dtype).view(shape)
 
 
-RULES.append(Rule(lambda module: bool(_offloading_hooks(module)), _put_back))
+def _sample(weight: Tensor) -> tuple[float, ...]:
+    """A few values from all over a weight, so that only a few pages of its file are read."""
+    if weight.is_meta or type(weight) is not nn.Parameter:
+        return ()
+    return tuple(weight.detach().reshape(-1)[:: weight.numel() // _SAMPLES + 1].tolist())
+
+
+def _restore_ties(model: nn.Module, plain: PlainCopy) -> None:
+    """The disk has a file for each name of a tied weight. transformers' models list their ties."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    for prefix, owner in registered_modules(model):
+        for name, first_name in (vars(owner).get("all_tied_weights_keys") or {}).items():
+            second, first = weights.get(prefix + name), weights.get(prefix + first_name)
+            if second is None or first is None or second.shape != first.shape:
+                continue
+            if _sample(second) == _sample(first):  # or else the user has untied them
+                path, _, attribute = name.rpartition(".")
+                owner.get_submodule(path)._parameters[attribute] = first
+                plain.stand_ins |= {key: first for key, t in plain.stand_ins.items() if t is second}
+
+
+def _note_lost_ties(model: nn.Module, offloaded: set[str], plain: PlainCopy) -> None:
+    """Equal values may be a tie or a copy. Constants, such as a new norm's, suggest neither."""
+    first_names: dict[object, str] = {}
+    repeats = []
+    for name, weight in model.named_parameters():
+        if len(set(sample := _sample(weight))) > 1:
+            first = first_names.setdefault((weight.shape, sample), name)
+            if first != name and offloaded & {first, name}:
+                repeats.append((name, first, weight.numel()))
+    if repeats:
+        name, first, _ = repeats[0]
+        message = (
+            f"offloading to disk forgets ties, and {name} looks equal to {first}. If such weights "
+            f"were tied, {sum(count for *_, count in repeats):,} params are counted twice."
+        )
+        plain.notes.append(Note("tied", "", message))
+
+
+RULES.append(Rule(_is_offloaded, _undo_offloading))

@@ -82,5 +82,7 @@ def is_usually_stacked(store: str) -> bool:
 def is_buffer(name: str, shape: Shape | None, layer: str, siblings: Collection[str]) -> bool:
     """``siblings`` are the names of all tensors and children of the layer called ``layer``."""
     stem, _, ending = name.rpartition("_")
-    of_spectral_norm = ending in ("u", "v") and f"{stem}_orig" in siblings
+    of_spectral_norm = ending in ("u", "v") and (
+        f"{stem}_orig" in siblings if stem else {"_u", "_v"}.issubset(siblings)
+    )
     return of_spectral_norm or _BUFFER.fullmatch(name) is not None
