@@ -13,7 +13,7 @@ from vmapinfo.checkpoint.optimizers import SavedOptimizer
 from vmapinfo.checkpoint.pickles import Skipped
 from vmapinfo.checkpoint.readers import read
 from vmapinfo.checkpoint.sources import parsing
-from vmapinfo.checkpoint.tensors import packing_of
+from vmapinfo.checkpoint.tensors import saved_encoding
 from vmapinfo.checkpoint.tree import TreeBuilder
 from vmapinfo.compat.tensors import is_lazy, storage_id
 from vmapinfo.errors import UnfitError
@@ -21,7 +21,6 @@ from vmapinfo.garbage import collection_paused
 from vmapinfo.layer import Note
 from vmapinfo.render.standouts import listed
 from vmapinfo.resolve import ledger
-from vmapinfo.resolve.encodings import Encoding
 from vmapinfo.resolve.node import Node, Slot
 from vmapinfo.resolve.notes import lazy_notes, tie_notes
 
@@ -66,14 +65,11 @@ def open_saved(file: str | os.PathLike[str], agents: int | None = None) -> Saved
         raise UnfitError(
             f"agents={agents} fits nothing in {path}: {found}. Leave agents out, or correct it."
         )
-    packings = {slot: found for slot in slots if (found := packing_of(slot.tensor))}
-    for slot, packing in packings.items():
-        slot.encoding = Encoding(tuple(slot.tensor.shape), packing.dtype, packing.nbytes)
+    for slot in slots:
+        slot.encoding = saved_encoding(slot.tensor)
     ledger.count(slots)
     notes += [*builder.notes, *lazy_notes(slots), *tie_notes(nodes)]
-    for slot, packing in packings.items():
-        slot.count = slot.count if packing.kept is None or slot.tied_to else packing.kept
-        notes += [packing.note] if packing.note else []
+    notes += [slot.encoding.note for slot in slots if slot.encoding and slot.encoding.note]
     notes += _left_out_notes(entries)
     return Saved(path, root, slots, list(dict.fromkeys(notes)), entries.optimizers, builder.keys)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,22 +14,12 @@ from vmapinfo.checkpoint.sources import Source
 from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.errors import UnfitError
 from vmapinfo.layer import Note
-from vmapinfo.resolve.encodings import dtype_name
+from vmapinfo.resolve.encodings import Encoding, dtype_name
 
 Box = tuple[slice, ...]
 
 _ONE_READ = 2**16  # elements; reading past a gap this small is quicker than seeking
-_PACKING = "_vmapinfo_packing"
-
-
-class Packing(NamedTuple):
-    """How a weight is stored, where its shape and dtype do not say so."""
-
-    dtype: str
-    nbytes: int
-    kept: int | None = None
-    """The stored elements of a sparse weight."""
-    note: Note | None = None
+_ENCODING = "_vmapinfo_encoding"
 
 
 def dtype_named(name: str) -> torch.dtype:
@@ -143,16 +132,26 @@ def nibbles(data: Tensor, table: Tensor, count: int, shifts: tuple[int, int]) ->
     return computed((count,), torch.float32, read)
 
 
-def packed(tensor: Tensor, packing: Packing) -> Tensor:
-    setattr(tensor.untyped_storage(), _PACKING, packing)
-    return tensor
+def encoded(
+    values: Tensor,
+    dtype: str,
+    nbytes: int,
+    *,
+    stored_values: int | None = None,
+    note: Note | None = None,
+) -> Tensor:
+    """Records how a weight is stored, for ``values`` and every view of them."""
+    encoding = Encoding(tuple(values.shape), dtype, nbytes, None, stored_values, note)
+    setattr(values.untyped_storage(), _ENCODING, encoding)
+    return values
 
 
-def packing_of(tensor: Tensor) -> Packing | None:
-    return None if is_lazy(tensor) else getattr(tensor.untyped_storage(), _PACKING, None)
+def saved_encoding(tensor: Tensor) -> Encoding | None:
+    found = None if is_lazy(tensor) else getattr(tensor.untyped_storage(), _ENCODING, None)
+    return found._replace(shape=tuple(tensor.shape)) if found else None
 
 
 def is_quantized(tensor: Tensor) -> bool:
     """Whether it is stored in another dtype than the one that its values are read in."""
-    packing = packing_of(tensor)
-    return packing is not None and packing.dtype != dtype_name(tensor.dtype)
+    encoding = saved_encoding(tensor)
+    return encoding is not None and encoding.dtype != dtype_name(tensor.dtype)

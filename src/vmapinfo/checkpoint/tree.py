@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import takewhile
-
-from torch import Tensor
-
+from vmapinfo.checkpoint.branches import (
+    Branch,
+    bias_evidence,
+    branches_of,
+    common_start,
+    is_template,
+    stale_templates,
+)
 from vmapinfo.checkpoint.entries import BUFFER_RULES, Entries
 from vmapinfo.checkpoint.tensors import is_quantized
 from vmapinfo.compat.tensors import is_lazy
@@ -16,77 +18,6 @@ from vmapinfo.layer import ALL_MEMBERS, TARGET, Note, Role, Shape, Stack, join_p
 from vmapinfo.resolve import rules
 from vmapinfo.resolve.node import Node, Slot
 from vmapinfo.resolve.walk import Walk
-
-
-@dataclass
-class _Branch:
-    """The saved tensors whose names begin with ``key``."""
-
-    key: str
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    branches: dict[str, _Branch] = field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        return self.key.rpartition(".")[2]
-
-    def walk(self) -> Iterator[_Branch]:
-        yield self
-        for branch in self.branches.values():
-            yield from branch.walk()
-
-    def shapes(self) -> dict[str, Shape]:
-        return {
-            join_path(branch.key, name)[len(self.key) :]: tuple(tensor.shape)
-            for branch in self.walk()
-            for name, tensor in branch.tensors.items()
-            if not is_lazy(tensor)
-        }
-
-    def inner_stores(self) -> list[_Branch]:
-        return [b for b in self.walk() if b is not self and rules.is_store(b.name)]
-
-    def outside_stores(self) -> Iterator[_Branch]:
-        for branch in self.branches.values():
-            if not rules.is_store(branch.name):
-                yield branch
-                yield from branch.outside_stores()
-
-
-def _is_template(shapes: rules.Shapes, stored: rules.Shapes) -> bool:
-    return (
-        bool(shapes)
-        and shapes.keys() == stored.keys()
-        and all(rules.leading_dims(stored[key], shape) for key, shape in shapes.items())
-    )
-
-
-def _common_start(shapes: list[Shape]) -> Shape:
-    agreed = takewhile(lambda sizes: len(set(sizes)) == 1, zip(*shapes, strict=False))
-    return tuple(sizes[0] for sizes in agreed)
-
-
-def _bias_evidence(shapes: dict[str, Shape]) -> set[Shape]:
-    """A bias is a vector, so any other dimensions that its weight has too are a stack's."""
-    found = set()
-    for name, shape in shapes.items():
-        head, word, tail = name.rpartition("bias")
-        weight = shapes.get(f"{head}weight{tail}") if word else None
-        # Norms have a weight like their bias, of any rank; batched layers have a bias [E, 1, out].
-        if weight and shape and len(weight) > len(shape) and weight[: len(shape) - 1] == shape[:-1]:
-            found.add(shape[:-1])
-    return found
-
-
-def _stale_templates(top: _Branch) -> set[str]:
-    """The keys of the layers, anywhere in the file, that a loss has stacked copies of."""
-    stores = [b.shapes() for b in top.inner_stores() if rules.stack_name(b.name) != b.name]
-    layers = {branch.key: branch.shapes() for branch in top.outside_stores()} if stores else {}
-    return {
-        key
-        for key, shapes in layers.items()
-        if shapes not in stores and any(_is_template(shapes, stored) for stored in stores)
-    }
 
 
 class TreeBuilder:
@@ -102,14 +33,8 @@ class TreeBuilder:
         load_integrations()
 
     def build(self) -> Node:
-        top = _Branch("")
-        for key, tensor in self.entries.tensors.items():
-            *steps, name = key.split(".")
-            branch = top
-            for step in steps:
-                branch = branch.branches.setdefault(step, _Branch(join_path(branch.key, step)))
-            branch.tensors[name] = tensor
-        self._stale = _stale_templates(top)
+        top = branches_of(self.entries.tensors)
+        self._stale = stale_templates(top)
         return self._add(None, "", "", top, 0, "param")
 
     def _add(
@@ -117,7 +42,7 @@ class TreeBuilder:
         parent: Node | None,
         name: str,
         stored_as: str,
-        branch: _Branch,
+        branch: Branch,
         known: int,
         role: Role,
     ) -> Node:
@@ -144,7 +69,7 @@ class TreeBuilder:
         self._fill(node, branch, known + len(stack_shape), role)
         return top
 
-    def _fill(self, node: Node, branch: _Branch, known: int, role: Role) -> None:
+    def _fill(self, node: Node, branch: Branch, known: int, role: Role) -> None:
         axes = tuple(stack.shared_by is None for stack in node.stacks)
         siblings = branch.tensors.keys() | branch.branches.keys()
         shaped = {name: t for name, t in branch.tensors.items() if not is_lazy(t)}
@@ -180,14 +105,14 @@ class TreeBuilder:
             top = self._add(node, name, stored_as, child, known, "target" if is_target else role)
             top.tags += (TARGET,) if is_target else ()
 
-    def _templates(self, node: Node, branch: _Branch) -> dict[str, str]:
+    def _templates(self, node: Node, branch: Branch) -> dict[str, str]:
         """For each store, the sibling that was saved with it although it is only its template."""
         found: dict[str, str] = {}
         for store in filter(rules.is_store, branch.branches):
             stored = branch.branches[store].shapes()
             for name, other in branch.branches.items():
                 is_free = not rules.is_store(name) and name not in found.values()
-                if is_free and _is_template(other.shapes(), stored):
+                if is_free and is_template(other.shapes(), stored):
                     found[store] = name
                     self._note_template(node, name, store)
                     break
@@ -198,14 +123,14 @@ class TreeBuilder:
         self.notes.append(Note("unused-template", join_path(node.path, name), message))
 
     def _stack_shape(
-        self, name: str, branch: _Branch, known: int, in_stack: bool
+        self, name: str, branch: Branch, known: int, in_stack: bool
     ) -> tuple[Shape, str]:
         """The stack dimensions that this branch adds, and any doubt about them."""
         is_store = rules.is_store(name) or not branch.key
         if in_stack and not is_store:
             return (), ""
         shapes = {key: shape[known:] for key, shape in branch.shapes().items()}
-        common = _common_start(list(shapes.values()))
+        common = common_start(list(shapes.values()))
         recorded = self.entries.batch_sizes.get(branch.key)
         if recorded is not None:
             stack_shape = recorded[known:]
@@ -214,8 +139,8 @@ class TreeBuilder:
                 b.key for b in branch.inner_stores()
             }:
                 return stack_shape if fits else (), ""
-        evidence = _bias_evidence(shapes)
-        stack_shape = _common_start([common, *evidence]) if evidence else ()
+        evidence = bias_evidence(shapes)
+        stack_shape = common_start([common, *evidence]) if evidence else ()
         if branch.inner_stores():
             return (
                 self._outer_part(name, stack_shape, recorded is not None)

@@ -58,14 +58,17 @@ def is_tensordict_module(module: nn.Module) -> bool:
 
 
 @Extensible
-def has_varying_keys(module: nn.Module, /) -> bool:
-    """Whether its keys depend on its options and on the data, as a loss's do."""
+def is_loss(module: nn.Module, /) -> bool:
+    """Whether it is a training loss, which holds networks and is itself none."""
     return False
 
 
+has_varying_keys = is_loss
+
+
 def tensordict_keys(module: nn.Module) -> tuple[list[Any], list[Any]]:
-    """in_keys and out_keys, where they are fixed."""
-    if not is_tensordict_module(module) or has_varying_keys(module):
+    """in_keys and out_keys, where they are fixed. A loss's depend on its options and its data."""
+    if not is_tensordict_module(module) or is_loss(module):
         return [], []
     try:
         probe = object.__new__(type(module))  # these properties may cache what they work out

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo.compat.extensible import Extensible
-from vmapinfo.layer import Shape
+from vmapinfo.layer import Note, Shape
 
 FLOAT4_PAIRS = getattr(torch, "float4_e2m1fn_x2", None)
 
@@ -21,6 +21,8 @@ class Encoding(NamedTuple):
     dtype: str  # of the stored values, such as "int8" or "nf4"
     nbytes: int  # scales and zero points included
     decode: Callable[[], Tensor] | None = None  # gives its values, as a plain tensor
+    stored_values: int | None = None  # of a sparse weight in a file
+    note: Note | None = None  # what a file leaves in doubt about it
 
 
 @Extensible

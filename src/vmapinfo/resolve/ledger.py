@@ -49,7 +49,8 @@ def count(slots: list[Slot]) -> None:
     for slot in slots:
         if slot.encoding and slot.count:
             counted, whole = slot.count, slot.tensor.numel()
-            slot.count = prod(slot.encoding.shape) * counted // whole
+            values = slot.encoding.stored_values
+            slot.count = prod(slot.encoding.shape) * counted // whole if values is None else values
             slot.nbytes = slot.encoding.nbytes * counted // whole
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vmapinfo.analysis.blocks import fetch
 from vmapinfo.checkpoint.entries import STATE_RULES
-from vmapinfo.checkpoint.tensors import Packing, computed, nibbles, packed, scaled
+from vmapinfo.checkpoint.tensors import computed, encoded, nibbles, scaled
 from vmapinfo.layer import Note
 
 _STATE_MARK = ".quant_state.bitsandbytes__"
@@ -32,7 +32,7 @@ def join_parts(state: dict[str, Any], notes: list[Note]) -> None:
 
 def _eight_bits(data: Tensor, largest: Tensor) -> Tensor:
     step = computed(largest.shape, torch.float32, lambda box: fetch(largest[box]) / 127)
-    return packed(scaled(data, step[:, None]), Packing("int8", data.nbytes + largest.nbytes))
+    return encoded(scaled(data, step[:, None]), "int8", data.nbytes + largest.nbytes)
 
 
 def _four_bits(data: Tensor, settings: dict[str, Any], parts: dict[str, Any]) -> Tensor:
@@ -50,7 +50,7 @@ def _four_bits(data: Tensor, settings: dict[str, Any], parts: dict[str, Any]) ->
     values = nibbles(data.flatten().view(torch.uint8), parts["quant_map"], count, (4, 0))
     weight = scaled(values, largest, block=[settings["blocksize"]]).view(settings["shape"])
     nbytes = sum(part.nbytes for part in (data, *parts.values()) if part is not None)
-    return packed(weight, Packing(settings["quant_type"], nbytes))
+    return encoded(weight, settings["quant_type"], nbytes)
 
 
 STATE_RULES.append(join_parts)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vmapinfo.analysis.blocks import fetch
 from vmapinfo.checkpoint.entries import BUFFER_RULES, STATE_RULES
-from vmapinfo.checkpoint.tensors import Box, Packing, computed, packed, scaled
+from vmapinfo.checkpoint.tensors import Box, computed, encoded, scaled
 from vmapinfo.layer import Note
 from vmapinfo.resolve.encodings import dtype_name
 
@@ -18,8 +18,8 @@ def join_parts(state: dict[str, Any], notes: list[Note]) -> None:
     for name in [key.removesuffix("._scale") for key in state if key.endswith("weight._scale")]:
         if f"{name}._data" in state:
             data, scale = state.pop(f"{name}._data"), state.pop(f"{name}._scale")
-            packing = Packing(dtype_name(data.dtype), data.nbytes + scale.nbytes)
-            state[name] = packed(scaled(data, scale), packing)
+            nbytes = data.nbytes + scale.nbytes
+            state[name] = encoded(scaled(data, scale), dtype_name(data.dtype), nbytes)
         elif {f"{name}._data._data", f"{name}._shift"} <= state.keys():
             parts = [state.pop(f"{name}.{part}") for part in ("_data._data", "_scale", "_shift")]
             state[name] = _narrow(parts, state.get(f"{name.removesuffix('weight')}bias"))
@@ -42,7 +42,7 @@ def _narrow(parts: list[Tensor], bias: Tensor | None) -> Tensor:
     weight = computed((len(scale), *data.shape[1:]), torch.float32, read)
     if bias is not None and len(bias) != len(weight):  # only the bias tells the groups' layout
         weight = weight.view(len(bias), -1)
-    return packed(weight, Packing(f"int{bits}", sum(part.nbytes for part in parts)))
+    return encoded(weight, f"int{bits}", sum(part.nbytes for part in parts))
 
 
 def is_activation_scale(name: str, tensor: Tensor, siblings: dict[str, Tensor]) -> bool:

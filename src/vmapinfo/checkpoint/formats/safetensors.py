@@ -14,14 +14,7 @@ from torch import Tensor
 
 from vmapinfo.checkpoint.readers import FILE_READERS
 from vmapinfo.checkpoint.sources import Source, natural
-from vmapinfo.checkpoint.tensors import (
-    Packing,
-    dtype_named,
-    nibbles,
-    packed,
-    stored,
-    without_values,
-)
+from vmapinfo.checkpoint.tensors import dtype_named, encoded, nibbles, stored, without_values
 from vmapinfo.layer import Note
 
 _DTYPES = {
@@ -57,9 +50,9 @@ def _tensor(data: Source, shape: list[int], dtype: str) -> Tensor:
     if dtype == "F4":
         pairs = stored(data, [(prod(shape) + 1) // 2], torch.uint8)
         values = nibbles(pairs, torch.tensor(_FLOAT4, device="cpu"), prod(shape), (0, 4))
-        return packed(values.view(shape), Packing("float4_e2m1fn", data.size))
+        return encoded(values.view(shape), "float4_e2m1fn", data.size)
     name = dtype.lower().replace("f6_", "float6_")  # torch has neither these nor any newer one
-    return packed(without_values(shape, torch.float32), Packing(name, data.size))
+    return encoded(without_values(shape, torch.float32), name, data.size)
 
 
 FILE_READERS.append(read_file)

@@ -10,7 +10,7 @@ from torch import Tensor
 from vmapinfo.checkpoint.entries import BUFFER_RULES, STATE_RULES
 from vmapinfo.checkpoint.formats.torch_save import view_of
 from vmapinfo.checkpoint.pickles import Decode, Record, Skipped, rebuilds
-from vmapinfo.checkpoint.tensors import Packing, packed, packing_of, scaled, without_values
+from vmapinfo.checkpoint.tensors import encoded, saved_encoding, scaled, without_values
 from vmapinfo.layer import Note
 
 _NARROW_BITS = {"quint4x2": 4, "quint2x4": 2}
@@ -22,14 +22,14 @@ def _quantized(found: Record, decode: Decode) -> Tensor:
     dtype = found.args[0].args[0].lower()
     if bits := _NARROW_BITS.get(dtype):
         weight = without_values(shape, torch.float32)
-        return packed(weight, Packing(dtype, weight.numel() * bits // 8))
+        return encoded(weight, dtype, weight.numel() * bits // 8)
     data = view_of(storage, offset, shape, strides)
     scale, zero = (
         part if isinstance(part, Tensor) else torch.tensor(part, device="cpu")
         for part in (scale, zero)
     )
     along = [size if [dim] == axis else 1 for dim, size in enumerate(shape)]
-    return packed(scaled(data, scale.view(along), zero.view(along)), Packing(dtype, data.nbytes))
+    return encoded(scaled(data, scale.view(along), zero.view(along)), dtype, data.nbytes)
 
 
 @rebuilds("torch.ScriptObject", "torch._C.ScriptObject")
@@ -52,7 +52,7 @@ def unpack(state: dict[str, Any], notes: list[Note]) -> None:
 
 def is_output_scale(name: str, tensor: Tensor, siblings: dict[str, Tensor]) -> bool:
     weight = siblings.get("weight")
-    is_quantized = "zero_point" in siblings or (weight is not None and packing_of(weight))
+    is_quantized = "zero_point" in siblings or (weight is not None and saved_encoding(weight))
     return name == "scale" and bool(is_quantized)
 
 

@@ -17,7 +17,7 @@ from vmapinfo.checkpoint.formats.torch_save import SUBCLASSES
 from vmapinfo.checkpoint.pickles import Record, Skipped, record
 from vmapinfo.checkpoint.readers import FOLDER_READERS, NEIGHBOUR_READERS, read_file
 from vmapinfo.checkpoint.sources import Folder, Source, damaged
-from vmapinfo.checkpoint.tensors import Box, Packing, computed, dtype_named, packed, without_values
+from vmapinfo.checkpoint.tensors import Box, computed, dtype_named, encoded, without_values
 from vmapinfo.errors import UnfitError
 from vmapinfo.layer import Note, Shape
 from vmapinfo.resolve.encodings import dtype_name
@@ -137,7 +137,7 @@ def read_dtensor(name: str, outline: Tensor, attributes: dict[str, Any]) -> Tens
         "values are not read. torch.distributed.checkpoint saves all of them."
     )
     note = Note("sharded", "", message)
-    return packed(outline, Packing(dtype_name(outline.dtype), outline.nbytes, note=note))
+    return encoded(outline, dtype_name(outline.dtype), outline.nbytes, note=note)
 
 
 FOLDER_READERS.insert(0, read_folder)  # other formats may lie beside it, and hold less

@@ -12,13 +12,7 @@ from torch import Tensor, nn
 from vmapinfo.checkpoint.pickles import Decode, Record, decoder, rebuilds, record, skipped
 from vmapinfo.checkpoint.readers import FILE_READERS, FOLDER_READERS
 from vmapinfo.checkpoint.sources import Folder, Source
-from vmapinfo.checkpoint.tensors import (
-    Packing,
-    dtype_named,
-    packed,
-    stored,
-    without_values,
-)
+from vmapinfo.checkpoint.tensors import dtype_named, encoded, stored, without_values
 from vmapinfo.compat.containers import tensors_in
 from vmapinfo.errors import UnfitError
 from vmapinfo.layer import Note
@@ -153,8 +147,8 @@ def _sparse(found: Record, decode: Decode) -> Tensor:
     values = tensors_in(parts)[-1]
     shape = next(part for part in parts if isinstance(part, tuple))
     note = Note("sparse", "", "only the stored values of a sparse weight are counted.")
-    packing = Packing(dtype_name(values.dtype), values.nbytes, values.numel(), note)
-    return packed(without_values(shape, values.dtype), packing)
+    outline, dtype = without_values(shape, values.dtype), dtype_name(values.dtype)
+    return encoded(outline, dtype, values.nbytes, stored_values=values.numel(), note=note)
 
 
 @rebuilds("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type")
@@ -172,5 +166,5 @@ def _subclass(found: Record, decode: Decode) -> Any:
         return weight
     nbytes = sum(part.nbytes for part in tensors_in(attributes.values()))
     message = f"a {kind.name} counts with the shape that it claims; its values are not read."
-    packing = Packing(dtype_name(outline.dtype), nbytes, note=Note("tensor-subclass", "", message))
-    return packed(outline, packing)
+    note = Note("tensor-subclass", "", message)
+    return encoded(outline, dtype_name(outline.dtype), nbytes, note=note)

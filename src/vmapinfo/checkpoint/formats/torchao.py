@@ -11,16 +11,10 @@ from torch import Tensor
 
 from vmapinfo.checkpoint.entries import STATE_RULES
 from vmapinfo.checkpoint.formats.torch_save import SUBCLASSES
-from vmapinfo.checkpoint.tensors import (
-    Packing,
-    packed,
-    packing_of,
-    scaled,
-    without_values,
-)
+from vmapinfo.checkpoint.tensors import encoded, saved_encoding, scaled, without_values
 from vmapinfo.compat.containers import tensors_in
 from vmapinfo.layer import Note
-from vmapinfo.resolve.encodings import dtype_name
+from vmapinfo.resolve.encodings import Encoding, dtype_name
 
 _NARROW = re.compile(r"NF4|NVFP4|Int4")  # only the class says that these pack their values
 _AFFINE = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor")
@@ -40,7 +34,7 @@ def read_subclass(name: str, outline: Tensor, attributes: dict[str, Any]) -> Ten
 
 def _weight(parts: dict[str, Any], outline: Tensor, is_affine: bool, kind: str = "") -> Tensor:
     sizes = [
-        packing_of(part) or Packing(dtype_name(part.dtype), part.nbytes)
+        saved_encoding(part) or Encoding(part.shape, dtype_name(part.dtype), part.nbytes)
         for part in tensors_in(parts.values())
     ]
     largest = max(sizes, key=lambda size: size.nbytes)
@@ -49,7 +43,7 @@ def _weight(parts: dict[str, Any], outline: Tensor, is_affine: bool, kind: str =
     if is_affine and data is not None and scale is not None and data.shape == outline.shape:
         weight = scaled(data, scale, zero)
     dtype = narrow[0].lower() if (narrow := _NARROW.search(kind)) else largest.dtype
-    return packed(weight, Packing(dtype, sum(size.nbytes for size in sizes)))
+    return encoded(weight, dtype, sum(size.nbytes for size in sizes))
 
 
 def join_flattened(state: dict[str, Any], notes: list[Note]) -> None:

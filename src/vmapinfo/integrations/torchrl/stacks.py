@@ -98,7 +98,7 @@ def is_loss(value: object) -> bool:
     return is_instance(value, "torchrl.objectives", "LossModule")
 
 
-describe.has_varying_keys.register(is_loss)
+describe.is_loss.register(is_loss)
 
 
 @is_known_to_swap.register
