@@ -114,10 +114,11 @@ def largest_batch(model: Model, *inputs: Any, memory: int | str, **options: Any)
     """
     limit = parse_bytes(memory)
     inspect.signature(summarize).bind(model, **options)  # raises for an unknown option
-    names = "input_size dtypes input_kwargs env params optimizer".split()
+    compute = options.pop("compute", False)
+    options = {name: value for name, value in options.items() if name not in ("stats", "members")}
     with sandbox(restore_generators=False):
-        job = _job(model, inputs, *map(options.get, names), backward=options.get("backward", False))
-        job, example = job._replace(compute=options.get("compute", False)), job.inputs
+        job = _job(model, inputs, **options)._replace(compute=compute)
+        example = job.inputs
         if example is None:
             raise UnfitError("largest_batch needs an example: pass inputs, input_size= or env=")
 
@@ -162,9 +163,16 @@ class _Job(NamedTuple):
 
 
 def _job(
-    model: Any, inputs: tuple[Any, ...], input_size: Any, dtypes: Any, input_kwargs: Any, env: Any,
-    params: Any, optimizer: Any, backward: Any,
-) -> _Job:  # fmt: skip
+    model: Any,
+    inputs: tuple[Any, ...],
+    input_size: Any = None,
+    dtypes: Any = None,
+    input_kwargs: Any = None,
+    env: Any = None,
+    params: Any = None,
+    optimizer: Any = None,
+    backward: Any = False,
+) -> _Job:
     plain = PlainCopy(require_model(model))
     module = plain.model if params is None else LooseStack(plain.model, params)
     inputs, optimizer = plain.translate(inputs), plain.translate(optimizer)

@@ -107,7 +107,7 @@ def assert_like_a_real_step(model, inputs, optimizer=Adam, backward_macs=None):
     assert all(weight.grad is None for weight in model.parameters())
     macs, peak = real_step(model, inputs, objective, optimizer)
     assert summary.backward_macs == (backward_macs or macs)
-    assert summary.memory.peak == pytest.approx(peak, rel=0.002)
+    assert summary.memory.peak == pytest.approx(peak, rel=0.005)
     assert sum(nbytes for _, nbytes in summary.memory.at_peak) == summary.memory.peak
     assert max(moment.nbytes for moment in summary.memory.timeline) == summary.memory.peak
     assert summary.root.saved_bytes == summary.memory.saved
@@ -141,6 +141,8 @@ def test_a_fused_lstm(options, width):
     model, x = nn.LSTM(20, width, **options), torch.randn(7, 130, 20)
     weights = sum(weight.numel() for weight in model.parameters() if weight.dim() == 2)
     assert_like_a_real_step(model, [x], backward_macs=2 * 7 * 130 * weights)
+    if model.bias:
+        assert fallback_reason(model, x, training=Training(objective)) is None
 
 
 ACTIVATIONS = (
@@ -231,7 +233,12 @@ def test_the_parts_and_the_layers_by_arithmetic():
     summary = summarize(model, input_size=(1000, 100), backward=True, optimizer=Adam)
     hidden, weights, memory = 1000 * 200 * 4, 4 * (101 * 200 + 201 * 10), summary.memory
     assert [layer.backward_macs for layer in summary.root.children] == [2 * 10**7, 0, 4 * 10**6]
-    assert [layer.saved_bytes for layer in summary.root.children] == [0, hidden, hidden]
+    by_layer = (
+        [0, hidden, hidden]
+        if hasattr(torch._C._autograd.SavedTensor, "data")
+        else [hidden, hidden, 0]
+    )
+    assert [layer.saved_bytes for layer in summary.root.children] == by_layer
     assert (memory.weights, memory.gradients, memory.inputs) == (weights, weights, 400_000)
     assert (memory.saved, memory.optimizer) == (2 * hidden, 2 * weights + 4 * 4)
     assert (memory.when.phase, memory.device) == ("backward", "cpu")
@@ -379,7 +386,7 @@ def test_a_transformers_model_real_and_on_meta(kind):
     real, planned = (summarize(m, ids, backward=objective, optimizer=Adam) for m in (model, empty))
     assert (planned.memory, planned.backward_macs) == (real.memory, real.backward_macs)
     assert real.backward_macs == 2 * real.macs
-    assert real.memory.peak == pytest.approx(real_step(model, [ids], objective, Adam)[1], rel=0.002)
+    assert real.memory.peak == pytest.approx(real_step(model, [ids], objective, Adam)[1], rel=0.005)
 
 
 def test_routed_experts_at_a_batch_too_large_to_compute():

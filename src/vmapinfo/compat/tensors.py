@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from typing import Any
 
 import torch
@@ -96,6 +97,15 @@ def become(tensor: Tensor, real: Tensor) -> None:
     )
     tensor.__dict__.pop("_is_param", None)
     tensor.__class__ = nn.Parameter if is_parameter else Tensor
+
+
+def live_tensors(*subclasses: type[Tensor]) -> list[Tensor]:
+    """Every plain tensor and parameter in the process, and every tensor of these classes."""
+    kinds = {Tensor, nn.Parameter, *subclasses}
+    found = [value for value in gc.get_objects() if type(value) in kinds]
+    for tensor in found:
+        tensor._fix_weakref()  # older torch frees an object that only C++ knew to be in use
+    return found
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor] | None:

@@ -119,8 +119,8 @@ def _confined_run(
     try:
         with torch.set_grad_enabled(with_grad):
             run.start(job.model, job.inputs, specs, job.training, generators)
-        if skipper and skipper.gave_up:  # also where the forward has caught it
-            run.error = VmapinfoError(skipper.gave_up)
+        if skipper and skipper.verifier.gave_up:  # also where the forward has caught it
+            run.error = VmapinfoError(skipper.verifier.gave_up)
         result = findings(run)
         if result.failure and skipper and skipper.has_skipped:
             _forget_frames(result.failure.error)
@@ -139,9 +139,9 @@ def _confined_run(
         obstacle = too_large(largest)
         if obstacle is None and most > device_memory(device):
             obstacle = f"it would need over {most / 1e9:,.1f} GB on {device}"
-    reason = skipper.computed_for and f"{skipper.computed_for} needs values"
+    reason = skipper.verifier.computed_for and f"{skipper.verifier.computed_for} needs values"
     result = replace(result, fallback_reason=reason) if reason else result
-    return _Outcome(result, skipper.has_skipped, obstacle, skipper.gave_up)
+    return _Outcome(result, skipper.has_skipped, obstacle, skipper.verifier.gave_up)
 
 
 def _forget_frames(error: BaseException | None) -> None:

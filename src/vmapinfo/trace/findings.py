@@ -90,13 +90,13 @@ def _run_notes(run: Run, failure: Failure | None) -> Iterator[Note]:
             "incomplete", failure.path, f"the {stage} failed here, so MACs are a lower bound."
         )
         return
-    if run.skipper and run.skipper.unchecked and not run.isolation.has_meta_weights:
-        names = ", ".join(dict.fromkeys(run.skipper.unchecked))
+    if run.skipper and run.skipper.verifier.unchecked and not run.isolation.has_meta_weights:
+        names = ", ".join(dict.fromkeys(run.skipper.verifier.unchecked))
         message = f"the batch is too large to compute, so checks on values ({names}) were skipped."
         yield Note("unchecked", "", message)
-    for path, cause in run.tracer.steering.steered.items():
+    for path, (reader, cause) in run.tracer.steering.steered.items():
         cure = "Pass a real batch." if cause == "made-up inputs" else "Another run may differ."
-        message = f"the forward read values that come from {cause}, and they may steer it. {cure}"
+        message = f"{reader} read values that come from {cause}, which may steer the run. {cure}"
         yield Note("value-dependent", path, message)
     for path, others in run.tracer.recorder.places.undecided.items():
         yield Note(

@@ -29,6 +29,10 @@ def origin_of(tensor: Tensor) -> Origin | None:
     return physical(tensor).__dict__.get(_MARK)
 
 
+def unmark(tensor: Tensor) -> None:
+    tensor.__dict__.pop(_MARK, None)
+
+
 def arrivals(tensors: Named) -> Arrivals:
     return [(origin, shape_of(t)) for _, t in tensors if (origin := origin_of(t))]
 
@@ -99,7 +103,7 @@ class FlowRecorder:
         """Folds each chain of operators into its last one, and drops those that lead nowhere."""
         for reference in self._marked:  # a layer may have returned one of the user's own tensors
             if (tensor := reference()) is not None:
-                tensor.__dict__.pop(_MARK, None)
+                unmark(tensor)
         targets = defaultdict(set)
         for source, target, _, _ in self._edges:
             targets[source].add(target)

@@ -28,7 +28,9 @@ class Reads:
         """The forward is about to reach a tensor's memory by itself."""
         key = storage_id(physical(tensor))
         if self.skipper and (type(tensor) is Placeholder or key in self.skipper.contents.missing):
-            self.skipper.give_up("the forward takes a skipped result's memory out of torch")
+            self.skipper.verifier.give_up(
+                "the forward takes a skipped result's memory out of torch"
+            )
         self.signs.exported.setdefault(key, self.recorder.path())
         return original(tensor, *args, **kwargs)
 
@@ -54,7 +56,7 @@ class Reads:
         with self.tracer.lock, below_all_modes():
             if self.tracer.is_ordinary(tensor):
                 tensor = self.isolation.redirect(tensor)
-                tensor = self.skipper.values(tensor, "tolist") if self.skipper else tensor
+                tensor = self.skipper.verifier.values(tensor, "tolist") if self.skipper else tensor
             if is_dense(tensor):
                 return original(tensor)
         return original(tensor)
@@ -78,8 +80,10 @@ class Reads:
             return original(tensor, num_classes)
         if self.skipper and type(tensor) is Placeholder and tensor.dtype is torch.int64:
             with self.tracer.lock, below_all_modes():
-                if not self.skipper.meets(Demand(tensor, 0, num_classes - 1), "aten.one_hot"):
-                    self.skipper.give_up("one_hot gets a class that is out of range")
+                if not self.skipper.verifier.meets(
+                    Demand(tensor, 0, num_classes - 1), "aten.one_hot"
+                ):
+                    self.skipper.verifier.give_up("one_hot gets a class that is out of range")
             return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor[..., None], 1)
         with self._only_checking():
             return original(tensor, num_classes)

@@ -93,7 +93,9 @@ class Run:
         if isinstance(self.error, UnfitError) and self.step and self.step.stage != "forward":
             raise self.error
         if generators.has_python_drawn():
-            tracer.steering.steered.setdefault("", "Python's or NumPy's random numbers")
+            tracer.steering.steered.setdefault(
+                "", ("the forward", "Python's or NumPy's random numbers")
+            )
 
     def _counted(self) -> Iterator[nn.Module | Tensor]:
         yield from (node.module for node in self.resolved.nodes if node.module is not None)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 import torch
 
 from vmapinfo.compat.operators import Operator
-from vmapinfo.compat.readers import CHECKING_MODULES
+from vmapinfo.compat.readers import current_reader, only_checks
 from vmapinfo.trace.skip.checks import selects_by_mask
 from vmapinfo.trace.skip.skippable import ignores_values
 
@@ -30,11 +28,11 @@ def role_of(operator: Operator) -> str:
 
 
 class Steering:
-    """``steered`` has the cause, by the path of each layer in which such values were read."""
+    """``steered`` has who read such values and their cause, by the path of the running layer."""
 
     def __init__(self) -> None:
         self.arbitrary: dict[int, str] = {}  # storages, and why their values are arbitrary
-        self.steered: dict[str, str] = {}
+        self.steered: dict[str, tuple[str, str]] = {}
         self.is_checking = False  # set while values are read only to be checked or printed
 
     def operator(
@@ -62,16 +60,6 @@ class Steering:
 
     def read(self, keys: list[int], path: str) -> None:
         cause = next((self.arbitrary[key] for key in keys if key in self.arbitrary), None)
-        if cause and not self.is_checking and not _reader().startswith(tuple(CHECKING_MODULES)):
-            self.steered.setdefault(path, cause)
-
-
-def _reader() -> str:
-    """The Python module whose code is reading a value."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        name = str(frame.f_globals.get("__name__"))
-        if not name.startswith(("vmapinfo.", "torch._ops", "torch._tensor", "torch.overrides")):
-            return name
-        frame = frame.f_back
-    return ""
+        if cause and not self.is_checking and path not in self.steered:
+            if not only_checks(reader := current_reader()):
+                self.steered[path] = reader, cause

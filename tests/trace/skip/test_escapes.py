@@ -29,7 +29,7 @@ def placeholders():
 def test_what_a_hook_keeps(ending, backward):
     def keep(_module, _inputs, out):
         Store.kinds.append(type(out))
-        Store.seen += [out.detach(), out[3:, ::2]]
+        Store.seen += [out.detach(), out[3:, ::2], out]
         if ending:
             raise ending
 
@@ -43,6 +43,7 @@ def test_what_a_hook_keeps(ending, backward):
         summarize(net, X, backward=backward)
     assert Store.kinds[0] is Placeholder
     assert [type(tensor) for tensor in Store.seen[:2]] == [torch.Tensor] * 2
+    assert not any(map(vars, Store.seen))
     assert_close(Store.seen[:2], [right, right[3:, ::2]])
 
 

@@ -14,7 +14,8 @@ from nets import Holder, mlp, observations, team, team_specs
 from tensordict.nn import InteractionType, TensorDictModule
 from torch import nn
 from torch.distributions import Categorical
-from torchrl.modules import MultiAgentConvNet, OneHotCategorical, ProbabilisticActor
+from torchrl.modules import MultiAgentConvNet, OneHotCategorical, ProbabilisticActor, ValueOperator
+from torchrl.objectives import ClipPPOLoss
 from tracing import fallback_reason
 
 from vmapinfo import TraceError, summarize
@@ -328,3 +329,23 @@ def test_a_real_run_is_judged_by_the_memory_of_its_device(monkeypatch):
     with pytest.raises(TraceError, match="GB on cpu"):
         summarize(Holder(lambda _, x: x.sum().item()), input_size=(10**5, 100))
     assert set(asked) == {torch.device("cpu")}
+
+
+@pytest.mark.parametrize("is_sound", [lambda y: y.isfinite().all(), lambda y: not y.isnan().any()])
+def test_a_test_for_nan_is_computed_unless_the_batch_is_too_large(is_sound):
+    model = Holder(lambda m, x: m.fc(x) if is_sound(m.fc(x).log()) else x, fc=nn.Linear(100, 50))
+    assert summarize(model, BIG).macs == 400 * 5000  # the logarithm of a negative value is NaN
+    huge = summarize(model, input_size=(10**11, 100))
+    assert (huge.macs, huge.notes[0].code) == (2 * 10**11 * 5000, "unchecked")
+
+
+def test_a_discrete_ppo_loss_is_not_computed():
+    head = TensorDictModule(nn.Linear(6, 5), ["observation"], ["logits"])
+    actor = ProbabilisticActor(
+        head, ["logits"], distribution_class=Categorical, return_log_prob=True
+    )
+    loss = ClipPPOLoss(actor, ValueOperator(nn.Linear(6, 1), ["observation"]))
+    with torch.no_grad():
+        data = actor(observations(20_000))
+    data["advantage"], data["value_target"] = torch.randn(2, 20_000, 1)
+    assert fallback_reason(loss, data) is None

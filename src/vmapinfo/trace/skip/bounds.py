@@ -1,7 +1,7 @@
 """The range of a skipped result's values, as far as its recipe tells without computing it.
 
-Bounds serve only to pass checks, never to choose a branch. They take it that finite values lead
-to finite ones: overflow and underflow go unseen.
+Bounds serve to pass checks. They take it that finite values lead to finite ones, so overflow and
+underflow go unseen.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from vmapinfo.trace.skip.specs import Spec
 Bounds = tuple[float, float]
 
 ANYTHING: Bounds = (-math.inf, math.inf)
-_TRUE, _EITHER = (1, 1), (0, 1)
+_TRUE, _FALSE, _EITHER = (1, 1), (0, 0), (0, 1)
 _TINY = 1e-30
 _MAX_DEPTH = 24
 _MAX_READ = 2**24  # elements of given tensors that are read to see that they are finite
@@ -30,14 +30,14 @@ _FIXED: dict[str, Bounds] = {
     **dict.fromkeys(["_softmax", "sigmoid", "rand", "rand_like", "bernoulli"], (0, 1)),
     **dict.fromkeys(["exp", "softplus", "exponential"], (_TINY, math.inf)),
     **dict.fromkeys(["abs", "relu"], (0, math.inf)),
-    **dict.fromkeys(["zeros", "zeros_like", "new_zeros"], (0, 0)),
+    **dict.fromkeys(["zeros", "zeros_like", "new_zeros", "isnan", "isinf"], (0, 0)),
     **dict.fromkeys(["ones", "ones_like", "new_ones"], (1, 1)),
     "tanh": (-1, 1),
 }
 # Each value of the result is one of the first argument's.
 _PICKS = frozenset(
     "clone _to_copy repeat flip roll gather index index_select amax amin max min sort topk "
-    "all".split()
+    "all any".split()
 )
 _POSITIONS = frozenset("argmax argmin multinomial".split())
 _BINARY: dict[str, Callable[[Bounds, Bounds], Bounds]] = {
@@ -53,6 +53,8 @@ _BINARY: dict[str, Callable[[Bounds, Bounds], Bounds]] = {
     "le": lambda a, b: _TRUE if a[1] <= b[0] else _EITHER,
     "lt": lambda a, b: _TRUE if a[1] < b[0] else _EITHER,
     "eq": lambda a, b: _TRUE if a[0] == a[1] == b[0] == b[1] else _EITHER,
+    "ne": lambda _, b: _TRUE if b == (math.inf, math.inf) else _EITHER,
+    "bitwise_or": lambda a, b: _FALSE if a == b == _FALSE else ANYTHING,
     "bitwise_and": lambda a, b: _TRUE if a == b == _TRUE else ANYTHING,
 }
 
@@ -113,16 +115,18 @@ def _through(name: str, args: Any, product: int, dtype: torch.dtype) -> Bounds:
         return 0, math.ceil(args[0]) - 1
     if name in _POSITIONS or (name in ("max", "min", "sort", "topk") and product == 1):
         return 0, _positions(name, args) - 1
-    if name in _PICKS and (name not in ("_to_copy", "all") or _keeps_values(args[0], dtype)):
+    if name in _PICKS and (name not in ("_to_copy", "all", "any") or _keeps_values(args[0], dtype)):
         return _bounds(args[0])
     if name in ("cat", "stack"):
         lows, highs = zip(*map(_bounds, args[0]), strict=True)
         return min(lows), max(highs)
+    if name == "mul" and dtype is torch.bool:
+        name = "bitwise_and"
     if name == "clamp" and len(args) == 2:
         name = "clamp_min"
-    if name == "eq" and all(isinstance(arg, _Operand) for arg in args):
+    if name in ("eq", "ne") and all(isinstance(arg, _Operand) for arg in args):
         if (args[0].source, args[0].spec) == (args[1].source, args[1].spec):
-            return _TRUE  # a test for NaN
+            return _TRUE if name == "eq" else _FALSE  # a test for NaN
     if name == "remainder" and args[1] == 1 and not args[0].spec.dtype.is_floating_point:
         return 0, 0  # a test for whole numbers
     if (

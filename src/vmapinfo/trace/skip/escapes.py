@@ -8,8 +8,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from vmapinfo.compat.dispatch import without_dispatch
-from vmapinfo.compat.tensors import become, storage_id
+from vmapinfo.compat.tensors import become, live_tensors, storage_id
+from vmapinfo.trace.flow import unmark
 from vmapinfo.trace.skip.contents import Contents, Entry
 from vmapinfo.trace.skip.placeholder import CannotSkip, Placeholder
 
@@ -28,24 +28,16 @@ def fill_escaped(contents: Contents, own: Collection[int]) -> bool:
         gc.collect(0)  # the collector is paused, so all that the run has made is still young
     if not (entries := escaped()):
         return True
-    tensors = [
-        found
-        for found in gc.get_objects()
-        if type(found) in (Placeholder, Tensor, torch.nn.Parameter) and _key(found) in entries
-    ]
+    tensors = [tensor for tensor in live_tensors(Placeholder) if storage_id(tensor) in entries]
     filled = {key: _computed(contents, entry) for key, entry in entries.items()}
     for key, entry in entries.items():
         if not entry.is_placeholder and filled[key] and (storage := entry()) is not None:
             storage.copy_(entry.recipe.products[entry.product])  # type: ignore[index]
     for tensor in tensors:
         if entries[key := storage_id(tensor)].is_placeholder:
+            unmark(tensor)
             become(tensor, contents.values(tensor) if filled[key] else _blank(tensor))
-    return all(filled[key] for key in filled) or not tensors
-
-
-def _key(tensor: Tensor) -> int:
-    with without_dispatch():
-        return storage_id(tensor)
+    return all(filled.values()) or not tensors
 
 
 def _computed(contents: Contents, entry: Entry) -> bool:

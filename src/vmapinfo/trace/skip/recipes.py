@@ -29,6 +29,7 @@ class Signature:
     result: Any  # with a Spec for each new tensor, and a position for each written one
     created: tuple[Spec, ...]  # of the new tensors
     nbytes: int | None  # of the one new storage, where it is larger than its tensor
+    with_grad: bool
 
 
 class MadeUp(NamedTuple):
@@ -114,10 +115,11 @@ def _products(recipe: Recipe) -> list[UntypedStorage]:
         for source, spec in zip(sources, signature.inputs, strict=True)
     )
     args, kwargs = map_tensors(lambda _: next(tensors), (signature.args, signature.kwargs))
-    out = signature.operator.overload(*args, **kwargs)
+    with torch.set_grad_enabled(signature.with_grad):  # some kernels keep more for a backward
+        out = signature.operator.overload(*args, **kwargs)
     results = tensors_in([out]) if signature.created else []
     written = [targets[sources[at][:2]] for at in signature.written]
-    return written + list(map(_laid_out, results, signature.created))
+    return written + [_laid_out(*pair) for pair in zip(results, signature.created, strict=True)]
 
 
 def _writable(source: Source) -> UntypedStorage:

@@ -167,39 +167,6 @@ def _grouped_product(
     return contiguous((*groups, left.shape[0], right.shape[-1]), left.dtype, left.device)
 
 
-def _lstm_layer(source: Tensor, *rest: Any) -> tuple[Spec | None, ...]:
-    """oneDNN's kernel. What it keeps for the backward pass is one block of padded arrays."""
-    weight, hidden, cell = rest[0], rest[4], rest[5]
-    require(source.dim() == 3 and source.shape[2] == weight.shape[1])
-    (steps, rows, inputs), width, size = source.shape, hidden.shape[-1], source.element_size()
-
-    def padded(columns: int, size: int) -> int:
-        aligned = -(-columns * size // 64) * 64
-        return aligned + (64 if aligned % (256 * size) == 0 else 0)
-
-    states, widest = 2 * (steps + 1) * rows, max(inputs, width)
-    arrays = (
-        steps * rows * padded(4 * width, size),
-        steps * rows * padded(width, size),
-        states * padded(widest, size),
-        states * width * cell.element_size(),
-        *[states * padded(widest, 4)] * 2,
-        states * width * 4,
-    )
-    kept = contiguous([sum(-(-n // 4096) * 4096 for n in arrays)], torch.uint8, source.device)
-    return (
-        contiguous((steps, rows, width), source.dtype, source.device),
-        contiguous(hidden.shape, hidden.dtype, source.device),
-        contiguous(cell.shape, cell.dtype, source.device),
-        kept if torch.is_grad_enabled() else None,
-    )
-
-
-def _lstm_layer_backward(*arguments: Any) -> tuple[Spec, ...]:
-    """The gradients of the input, two weights, two biases and two states. The biases share one."""
-    return tuple(contiguous(t.shape, torch.float32, t.device) for t in arguments[:7])
-
-
 def _multinomial(weights: Tensor, samples: int, replacement: bool = False) -> Spec:
     require(weights.dim() in (1, 2) and weights.is_floating_point() and samples > 0)
     require(weights.shape[-1] <= 2**24 and (replacement or samples <= weights.shape[-1]))
@@ -225,8 +192,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "max_pool2d_with_indices": _max_pool,
     "convolution_backward": _convolution_backward,
     "_grouped_mm": _grouped_product,
-    "mkldnn_rnn_layer": _lstm_layer,
-    "mkldnn_rnn_layer_backward": _lstm_layer_backward,
     "multinomial": _multinomial,
     "gather": _gather,
 }

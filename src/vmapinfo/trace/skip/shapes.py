@@ -19,6 +19,7 @@ from vmapinfo.compat.operators import BATCH_NORMS, Operator
 from vmapinfo.compat.tensors import is_dense
 from vmapinfo.trace.macs import formula_for
 from vmapinfo.trace.skip.checks import selects_by_mask
+from vmapinfo.trace.skip.lstm import LSTM_RULES
 from vmapinfo.trace.skip.placeholder import Placeholder
 from vmapinfo.trace.skip.recipes import Signature
 from vmapinfo.trace.skip.rules import RULES, Doubt, broadcast, is_channels_last, require
@@ -91,7 +92,17 @@ def _signature(
     nbytes = None
     if operator.name in _REDUCED_IN_PLACE and tensors[0].device.type == "cpu" and created:
         nbytes = prod(broadcast(*(t.shape for t in tensors[:2]))) * created[0].dtype.itemsize
-    return Signature(operator, args, kwargs, inputs, written, result, tuple(created), nbytes)
+    return Signature(
+        operator,
+        args,
+        kwargs,
+        inputs,
+        written,
+        result,
+        tuple(created),
+        nbytes,
+        torch.is_grad_enabled(),
+    )
 
 
 def _written_positions(
@@ -131,7 +142,9 @@ def _result(
     if name in ("index_put", "_index_put_impl"):
         _check_index_put(*args[:3])
     _check_what_meta_kernels_miss(name, operator, tensors)
-    if (rule := RULES.get(operator.name)) and not tensors_in(kwargs.values()):
+    if (rule := RULES.get(operator.name) or LSTM_RULES.get(operator.name)) and not tensors_in(
+        kwargs.values()
+    ):
         return rule(*args)
     result = _on_meta(op, args, kwargs, kwargs.get("device") or device or torch.device("cpu"))
     if name == "_native_multi_head_attention" and not result[1].shape[0]:

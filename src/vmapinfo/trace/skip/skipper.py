@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from math import prod
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,10 +18,10 @@ from vmapinfo.compat.dispatch import without_dispatch
 from vmapinfo.compat.operators import Operator
 from vmapinfo.compat.tensors import inner_tensors, on_storage, storage_id
 from vmapinfo.trace.macs import formula_for
-from vmapinfo.trace.skip.bounds import Bounds, bounds_of, bounds_of_values, has_finite_origins
+from vmapinfo.trace.skip.bounds import Bounds
 from vmapinfo.trace.skip.checks import CHECKING, INDEX_DTYPES, Demand, demands, selects_by_mask
 from vmapinfo.trace.skip.contents import Contents
-from vmapinfo.trace.skip.placeholder import CannotSkip, Placeholder
+from vmapinfo.trace.skip.placeholder import Placeholder
 from vmapinfo.trace.skip.recipes import MadeUp, Recipe, Signature, Source
 from vmapinfo.trace.skip.shapes import predict
 from vmapinfo.trace.skip.skippable import (
@@ -32,7 +32,8 @@ from vmapinfo.trace.skip.skippable import (
     ignores_values,
     is_skippable,
 )
-from vmapinfo.trace.skip.specs import Spec, spec_of
+from vmapinfo.trace.skip.specs import Spec
+from vmapinfo.trace.skip.verifier import Verifier
 
 # Below this many elements, computing costs about as much as skipping.
 LARGE = 2**14
@@ -48,10 +49,8 @@ class Skipper:
 
     def __init__(self, allocated: Collection[int], borrowed: Collection[int]) -> None:
         self.contents = Contents(allocated)
+        self.verifier = Verifier(self.contents)
         self.borrowed = borrowed  # the user's storages, which the guard copies before a write
-        self.unchecked: list[str] = []  # operators whose checks on values were taken to pass
-        self.computed_for: str | None = None  # the first operator that needed skipped values
-        self.gave_up: str | None = None  # why only a real run will do
         self._has_skipped_a_write = False
         self.initializing = False  # a lazy layer needs real memory, but no values in it
         self.guesses_scalars = False  # set while the scalars that are read cannot steer
@@ -67,11 +66,6 @@ class Skipper:
     @property
     def has_skipped(self) -> bool:
         return self._has_skipped_a_write or self.contents.largest is not None
-
-    def give_up(self, reason: str) -> NoReturn:
-        """The reason is remembered, since the forward may catch the exception."""
-        self.gave_up = self.gave_up or reason
-        raise CannotSkip(reason)
 
     def run(
         self,
@@ -115,7 +109,9 @@ class Skipper:
                 # NumPy may share its memory, and some kernels read lengths behind our back.
                 is_shared = storage_id(target) in self.contents.allocated
                 is_shared = is_shared and not target.untyped_storage().resizable()
-                if is_shared or (target.dtype in INDEX_DTYPES and self._can_compute(tensors)):
+                if is_shared or (
+                    target.dtype in INDEX_DTYPES and self.verifier.can_compute(tensors)
+                ):
                     return False
             if _overlaps(target, tensors):
                 return False
@@ -125,41 +121,8 @@ class Skipper:
             asked = list(demands(operator, args, kwargs))
             if name in LOOKUPS and any(d.tensor.dtype not in INDEX_DTYPES for d in asked):
                 return False
-            return all(self.meets(demand, operator.label) for demand in asked)
+            return all(self.verifier.meets(demand, operator.label) for demand in asked)
         return True
-
-    def meets(self, demand: Demand, label: str) -> bool:
-        """Whether a check passes: by bounds, by the values if they can be had, or else on trust."""
-        tensor, entry = demand.tensor, self.contents.missing.get(storage_id(demand.tensor))
-        if entry is not None:
-            low, high = bounds_of(self.contents.source(tensor, entry.key), spec_of(tensor))
-            is_finite = tensor.dtype in INDEX_DTYPES or has_finite_origins(entry.recipe)
-            if demand.low <= low and high <= demand.high and is_finite:
-                return True
-            if not self._can_compute([tensor]):
-                self.unchecked.append(label)
-                return True
-            tensor = self.values(tensor, label)
-        if demand.exempt is not None:
-            tensor = tensor.masked_fill(tensor == demand.exempt, demand.low)
-        low, high = bounds_of_values(tensor)
-        return not tensor.numel() or (demand.low <= low and high <= demand.high)
-
-    def values(self, tensor: Tensor, label: str) -> Tensor:
-        if type(tensor) is Placeholder and storage_id(tensor) not in self.contents.missing:
-            return on_storage(tensor, tensor.untyped_storage())  # real data was assigned to it
-        recipes = self.contents.recipes_of([tensor])
-        if recipes and recipes[0].products is None:
-            if obstacle := self.contents.obstacle(recipes):
-                self.give_up(f"{label} needs values, but {obstacle}")
-            self.computed_for = self.computed_for or label
-        try:
-            return self.contents.values(tensor)
-        except CannotSkip as error:
-            self.give_up(str(error))
-
-    def _can_compute(self, tensors: list[Tensor]) -> bool:
-        return self.contents.obstacle(self.contents.recipes_of(tensors)) is None
 
     def _skip(self, signature: Signature, tensors: list[Tensor], keys: list[int]) -> Any:
         contents = self.contents
@@ -205,25 +168,27 @@ class Skipper:
         if name in FACTORIES:  # a small one, which takes only its dtype and device from a tensor
             like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
             return compute((like, *args[1:]), kwargs)
-        if name == "_is_all_true" and self.meets(Demand(args[0], 1, 1), label):
+        if name == "_is_all_true" and self.verifier.meets(Demand(args[0], 1, 1), label):
             return torch.ones((), dtype=torch.bool, device=args[0].device)
-        if name == "_local_scalar_dense" and self.guesses_scalars:
-            return torch.ones((), dtype=args[0].dtype).item()
-        if not self._can_compute(tensors):
+        if name == "_local_scalar_dense":
+            if self.guesses_scalars:
+                return torch.ones((), dtype=args[0].dtype).item()
+            if (verdict := self.verifier.verdict(args[0])) is not None:
+                return verdict
+            label = "reading a value"
+        if not self.verifier.can_compute(tensors):
             is_static = has_static_shapes(operator) and not is_skippable(operator)
             signature = predict(operator, args, kwargs, tensors) if is_static else None
             if signature or name in _ASSERTIONS:  # torch's word for its shapes is all there is
-                self.unchecked.append(label)
+                self.verifier.unchecked.append(label)
                 return signature and self._skip(signature, tensors, keys)
-        if name == "_local_scalar_dense":
-            label = "reading a value"
         targets = operator.written(args, kwargs) if operator.writes else []
         self._before_real_writes(targets)
-        real = {id(tensor): self.values(tensor, label) for tensor in tensors}
+        real = {id(tensor): self.verifier.values(tensor, label) for tensor in tensors}
         renewed = self._writable_values(targets, tensors, real, name)
         out = compute(*map_tensors(lambda tensor: real[id(tensor)], (args, kwargs)))
         if any(real[id(target)].shape != target.shape for target in renewed):
-            self.give_up(f"{label} resizes a skipped result")
+            self.verifier.give_up(f"{label} resizes a skipped result")
         originals = {id(real[id(target)]): target for target in renewed}
         out = map_tensors(lambda result: originals.get(id(result), result), out)
         stand_ins = {storage_id(real[id(t)]) for t in tensors if real[id(t)] is not t}
@@ -231,7 +196,7 @@ class Skipper:
             part for result in tensors_in([out]) for part in inner_tensors(result) or [result]
         ]
         if not stand_ins.isdisjoint(map(storage_id, results)):
-            self.give_up(f"the result of {label} shares the memory of a skipped one")
+            self.verifier.give_up(f"the result of {label} shares the memory of a skipped one")
         return out
 
     def _writable_values(
@@ -240,7 +205,7 @@ class Skipper:
         """Gives each target that lacks its data a real storage of its own, to be its contents."""
         lacking = [target for target in targets if storage_id(target) in self.contents.missing]
         if lacking and name.startswith("resize"):
-            self.give_up("the forward resizes a skipped result")
+            self.verifier.give_up("the forward resizes a skipped result")
         copies: dict[int, torch.UntypedStorage] = {}
         for target in lacking:
             if (key := storage_id(target)) not in copies:
