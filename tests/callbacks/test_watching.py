@@ -186,3 +186,41 @@ def test_bad_arguments():
         watch(net, optimizer, log="runs/")
     with pytest.raises(TypeError, match="optimizer must be"):
         watch(net, torch.optim.SGD, log=print)
+
+
+def test_a_sparse_gradient():
+    net, (logged, log) = nn.Sequential(nn.Embedding(5, 4, sparse=True)), recorder()
+    optimizer = torch.optim.SGD(net.parameters(), 0.5)
+    with watch(net, optimizer, log=log):
+        net(torch.tensor([1, 1])).sum().backward()  # four entries of 2
+        optimizer.step()
+    assert (logged[0]["0/grad_norm"], logged[0]["0/update_norm"]) == pytest.approx((4, 2))
+
+
+def test_frozen_weights_are_not_copied():
+    net, (logged, log), copied = nn.Sequential(mlp(6, 8, 2)), recorder(), []
+    net[0][0].requires_grad_(False)
+    optimizer = torch.optim.SGD(net.parameters(), 0.5)
+
+    class Copies(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            copied.extend([args[0].shape] if func is torch.Tensor.clone else [])
+            return func(*args, **(kwargs or {}))
+
+    with watch(net, optimizer, log=log), Copies():
+        step(net, optimizer)
+    assert copied == [(2, 8), (2,)]
+    assert logged[0]["0/update_norm"] == pytest.approx(logged[0]["0/grad_norm"] / 2, rel=1e-4)
+    whole = nn.utils.parameters_to_vector(net.parameters()).norm().item()
+    assert logged[0]["0/weight_norm"] == pytest.approx(whole)
+
+
+def test_a_head_on_a_quantized_trunk():
+    ao = pytest.importorskip("torchao.quantization")
+    inner, (logged, log) = nn.Sequential(nn.Linear(6, 32, bias=False), nn.Linear(32, 2)), recorder()
+    ao.quantize_(inner[0].requires_grad_(False), ao.Int8WeightOnlyConfig())
+    net, optimizer = nn.Sequential(inner), torch.optim.SGD(inner[1].parameters(), 0.5)
+    with watch(net, optimizer, log=log):
+        step(net, optimizer)
+    head = nn.utils.parameters_to_vector(inner[1].parameters()).norm().item()
+    assert logged[0]["0/weight_norm"] == pytest.approx(head)

@@ -86,7 +86,7 @@ def member_norms(slot: Slot, tensor: Tensor | None) -> Tensor:
     members = math.prod(stack.size for stack in slot.node.stacks)
     if tensor is None:
         return torch.zeros(members, device=slot.tensor.device)
-    rows = by_member(slot, tensor).reshape(members, -1)
+    rows = by_member(slot, tensor.to_dense()).reshape(members, -1)
     wide = None if rows.element_size() >= 4 else torch.float32  # half precision would overflow
     return torch.linalg.vector_norm(rows, dim=1, dtype=wide)  # type: ignore[no-any-return]
 
@@ -108,12 +108,15 @@ def find_gauges(model: nn.Module, members: int | None) -> list[Gauge] | None:
     covered = {slot.path for gauge in gauges for slot in gauge.slots}
     gauges += _outside_stacks(resolved.slots, covered)
     for gauge in gauges:
-        gauge.weights = [parts for parts in gauge.weights if _has_norm(parts[0].tensor)]
+        gauge.weights = [parts for parts in gauge.weights if all(map(_has_norm, parts))]
     return [gauge for gauge in gauges if gauge.weights]
 
 
-def _has_norm(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+def _has_norm(slot: Slot) -> bool:
+    """Quantized and offloaded weights would have to be unpacked or fetched."""
+    tensor = slot.tensor
+    is_at_hand = slot.encoding is None and not tensor.is_meta
+    return is_at_hand and (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _outside_stacks(slots: list[Slot], covered: set[str]) -> Iterator[Gauge]:

@@ -8,7 +8,6 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -64,6 +63,16 @@ def check_every(every: int) -> None:
         raise UnfitError(f"every must be 1 or more, not {every}")
 
 
+def _held_by(optimizer: Optimizer) -> set[int]:
+    return {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+
+
+def _copy_if_trained(weight: Tensor, held: set[int]) -> Tensor | None:
+    """A frozen trunk may be far larger than all that trains, and cannot change."""
+    may_change = id(weight) in held and (weight.requires_grad or weight.grad is not None)
+    return weight.detach().clone() if may_change else None
+
+
 class Watch:
     """The hooks that ``watch`` has set."""
 
@@ -81,7 +90,7 @@ class Watch:
         self._handles: list[RemovableHandle] = []
         self._has_warned = False
         self._sentries: list[Sentry] = []
-        self._before: dict[Gauge, list[Tensor]] = {}
+        self._before: dict[Gauge, list[Tensor | None]] = {}
         self._grad_norms: dict[Gauge, list[float]] = {}
         self._find_gauges()
         for optimizer in self._steps:
@@ -113,7 +122,7 @@ class Watch:
             self._handles += self._sentries[-1].handles
 
     def _trained_by(self, optimizer: Optimizer) -> list[Gauge]:
-        held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        held = _held_by(optimizer)
         return [g for g in self._gauges or () if any(id(s.tensor) in held for s in g.slots)]
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -122,8 +131,9 @@ class Watch:
         self._before, self._grad_norms = {}, {}
         if self._steps[optimizer] % self._every:
             return None
+        held = _held_by(optimizer)
         for gauge in self._trained_by(optimizer):
-            self._before[gauge] = [slot.tensor.detach().clone() for slot in gauge.slots]
+            self._before[gauge] = [_copy_if_trained(slot.tensor, held) for slot in gauge.slots]
         # Lightning and L-BFGS compute the gradients inside the step. args[0] is the optimizer.
         if callable(kwargs.get("closure")):
             return args, {
@@ -158,10 +168,12 @@ class Watch:
         scalars: dict[str, float] = {}
         for gauge, before in self._before.items():
             weights = [slot.tensor.detach() for slot in gauge.slots]
+            pairs = zip(before, weights, strict=True)
+            updates = (None if old is None else old.sub_(new) for old, new in pairs)
             columns = {
                 "weight_norm": gauge.norms(weights),
                 "grad_norm": self._grad_norms.get(gauge, []),
-                "update_norm": gauge.norms(map(torch.Tensor.sub_, before, weights)),
+                "update_norm": gauge.norms(updates),
             }
             self._warn(
                 gauge, "gradient", step, [] if was_skipped else non_finite(columns["grad_norm"])
