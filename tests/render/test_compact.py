@@ -10,6 +10,7 @@ from nets import Holder, mlp, observations, policy, team, team_sac, transitions
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
+from torchrl.modules import MultiAgentMLP
 
 from vmapinfo import summarize, summarize_checkpoint
 from vmapinfo.layer import Note
@@ -256,3 +257,26 @@ def test_a_checkpoint_shows_weights_not_ladders(tmp_path, compact):
     assert cells(text, "0: weight") == ["0: weight [8, 6], bias [8]", "float16", "56", "168"]
     assert "Module" not in text
     assert len(labels(text)) <= 5
+
+
+def test_blocks_fold_although_the_first_is_charged_for_what_all_save():
+    def run(m, x):
+        x, scale = m.stem(x), torch.ones(5, 4)
+        for block in m.blocks:
+            x = block(x, scale)
+        return x
+
+    blocks = [Holder(lambda m, x, s: m.inner(x * s), inner=nn.Linear(4, 4)) for _ in range(6)]
+    model = Holder(run, stem=nn.Linear(4, 4), blocks=nn.ModuleList(blocks))
+    summary = summarize(model, torch.zeros(5, 4), backward=True)
+    one = 5 * 4 * 4  # the bytes of each Linear's input, and of the scale
+    assert cells(summary, "0-5: 6 × ")[-1] == f"{7 * one} B"
+    assert cells(summary, "inner")[-1] == f"{6 * one} B"
+    assert cells(summary, "Backward")[2:4] == ["Params all", "MACs all"]
+    assert "1-5: 5 × " in summary.table()
+
+
+def test_a_stack_keeps_its_output_in_a_step():
+    net = MultiAgentMLP(18, 4, 8, centralized=False, share_params=False, depth=2, num_cells=256)
+    summary = summarize(net, input_size=(4096, 8, 18), backward=True)
+    assert cells(summary, "8 agents × MLP")[1] == "[4096, 4]"

@@ -137,7 +137,8 @@ def choose_columns(rows: list[Row], keys: Sequence[str], by_default: bool) -> li
     # A stack without a template runs as one layer, so its shapes are not one member's.
     return [
         _EACH_OR_ALL.get(key, COLUMNS[key])
-        if has_copies or ("params_each" in keys and COLUMNS[key].numeric)
+        if has_copies
+        or (((has_each and by_default) or "params_each" in keys) and COLUMNS[key].numeric)
         else COLUMNS[key]
         for key in keys
     ]

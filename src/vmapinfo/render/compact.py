@@ -101,7 +101,8 @@ def _make_room(
         sizes = (min(x.width, _RUNS_ON) if x.keys or x.tags else x.width for x in labels)
         return max(len(label.prefix) + size for label, size in zip(labels, sizes, strict=True))
 
-    if wanted() > room and max(len(label.prefix) for label in labels) > _SHALLOW:
+    deepest = max(len(label.prefix) for label in labels)
+    if wanted() > room and (deepest > _SHALLOW or wanted() == room + 1):
         for label, (_, prefix, _) in zip(labels, labels[0].row.walk(step=2), strict=True):
             label.prefix = prefix
     widest, indent = wanted(), max(len(label.prefix) for label in labels)

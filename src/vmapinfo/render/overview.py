@@ -69,13 +69,15 @@ def _rows(
     report: Report, depth: int | None, keys: Sequence[str], most_rows: int
 ) -> tuple[list[Row], dict[str, int]]:
     """The rows, the top one first, and how many layers of each kind have none."""
+    # What all blocks save, such as a position embedding, counts at the first. It should still fold.
+    figures = [COLUMNS[key].figure for key in keys if key != "saved_bytes"]
     for every_weightless in (False, True):
         folded = {wrappers.WRAPPERS: 0, wrappers.WEIGHTLESS: 0}
         top = build_rows(report, None, expand=False, buffers="buffers" in keys)
         say_keys_once(top)
         wrappers.prune(top, folded, every_weightless, buffers="buffers" in keys)
         wrappers.sort_by_run(top)
-        fold_repeats(top, [COLUMNS[key].figure for key in keys], cycles=True)
+        fold_repeats(top, figures, cycles=True)
         wrappers.merge_wrappers(top, folded)
         tag_calls(top)
         rows = top.flat()

@@ -12,7 +12,7 @@ _LONGEST_CYCLE, _FEWEST_CYCLES = 8, 3
 
 
 def fold_repeats(top: Row, figures: Sequence[Callable[[Row], Hashable]], cycles: bool) -> None:
-    """``figures`` reads what the columns print, unrounded.
+    """Rows fold where all ``figures`` are equal, and the row that stays has their sums.
 
     With ``cycles``, a repeated sequence such as Linear, ReLU folds too, and numbers may skip.
     """
@@ -31,8 +31,6 @@ class _Folder:
             parent.children = self._folded(parent.children)
         for row in parent.children:
             row.repeats = parent.repeats * row.run
-            if row.repeats > 1:
-                row.totals = row.totals.times(row.repeats)
             if row.children:
                 self.fold(row)
 
@@ -43,6 +41,8 @@ class _Folder:
             if run == 1 and self.cycles and len(rows) - at >= 2 * _FEWEST_CYCLES:
                 runs = ((n, self._run(rows, at, n)) for n in range(2, _LONGEST_CYCLE + 1))
                 length, run = next((pair for pair in runs if pair[1] >= _FEWEST_CYCLES), (1, 1))
+            for first in range(at, at + length) if run > 1 else ():
+                _add_to_first(rows[first : at + length * run : length])
             row = rows[at] if length == 1 else _cycle(rows[at : at + length])
             if run > 1:
                 row.name, row.run = f"{rows[at].name}-{rows[at + length * run - 1].name}", run
@@ -84,7 +84,12 @@ class _Folder:
         return self._look_of[row]
 
 
+def _add_to_first(alike: Sequence[Row]) -> None:
+    alike[0].totals = sum_of(alike)
+    for children in zip(*[row.children for row in alike], strict=True):
+        _add_to_first(children)
+
+
 def _cycle(rows: list[Row]) -> Row:
     types = ", ".join(row.type or "layer" for row in rows)
-
     return Row("", f"({types})", sum_of(rows), sum(row.each for row in rows), children=rows)
