@@ -31,6 +31,7 @@ from torchrl.modules import AdditiveGaussianModule, MultiAgentConvNet
 
 from vmapinfo import TraceError, assign, compare_members, extract, summarize, unstack
 from vmapinfo.analysis import behaviour
+from vmapinfo.render import members_html
 
 
 @pytest.fixture(autouse=True)
@@ -376,3 +377,12 @@ def test_what_cannot_be_compared():
         compare_members(team(), path="critic")
     with pytest.raises(TraceError):
         compare_members(team(), torch.randn(4, 3, 5))
+
+
+def test_an_outlier_shows_in_a_large_heat_map():
+    net = team(agents=100)
+    net.params["0", "weight"].data[17] *= 50
+    (heat_map,) = members_html._distance_maps(compare_members(net).teams[0], [""] * 100)
+    others = [shade for at, shade in enumerate(heat_map.shades[0]) if at not in (0, 17)]
+    assert heat_map.shades[0][17] > 1.5 * max(others)
+    assert min(others) > heat_map.shades[0][17] / 4

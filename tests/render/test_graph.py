@@ -133,3 +133,19 @@ def test_repeats_of_a_block_are_one_node():
 def test_experts_are_drawn_as_a_stack():
     step = routed_step()
     assert "2 agents × 4 experts × Experts" in step.to_dot()
+
+
+def test_a_loop_is_drawn_once():
+    def run(m, x):
+        state = m.start(x[0])
+        for step in x:
+            state = m.cell(torch.cat([state, step], 1))
+        return state
+
+    model = Holder(run, start=nn.Linear(4, 4), cell=nn.Linear(8, 4))
+    assert edges(summarize(model, input_size=(50, 2, 4))) == {
+        ("input", "start"),
+        *((source, "50 × cat") for source in ("input", "start", "cell")),
+        ("50 × cat", "cell"),
+        ("cell", "output"),
+    }

@@ -14,7 +14,7 @@ from vmapinfo.render.configs import essential, shorten
 from vmapinfo.render.rows import Row, check_depth
 from vmapinfo.render.stacks import BatchedStacks, innermost
 from vmapinfo.render.words import count_text, printable, shape_text, short_path, stack_text
-from vmapinfo.report import Flow, Report
+from vmapinfo.report import Flow, Report, Vertex
 
 _FONT = "Helvetica"
 _CONFIG_WIDTH = 28
@@ -34,6 +34,10 @@ def _label(*lines: str) -> Any:
     short = (short_path(printable(line), _LINE_WIDTH) for line in lines if line)
     safe = (line.replace("\\", "\\\\").replace("&", "&amp;") for line in short)
     return graphviz.nohtml("\\n".join(safe))
+
+
+def _counted(name: str, count: int) -> Any:
+    return _label(f"{count:,} × {name}" if count > 1 else name)
 
 
 def to_dot(report: Report, depth: int | None) -> str:
@@ -113,6 +117,9 @@ class _FlowPicture:
         self.at_path: dict[str, list[int]] = defaultdict(list)
         self.entrances: dict[str, tuple[str, set[str]]] = {}  # a stack's first node → box, nodes
         self.drawn = 0
+        self.targets: dict[int, set[Vertex]] = defaultdict(set)
+        for edge in flow.edges:
+            self.targets[edge.source].add(flow.vertices[edge.target])
         for position, vertex in enumerate(flow.vertices):
             if vertex.kind in ("layer", "op"):
                 self.at_path[vertex.path].append(position)
@@ -123,22 +130,16 @@ class _FlowPicture:
             if vertex.kind in ("input", "output"):
                 ends[vertex.kind, vertex.label].append(position)
         for (_, name), positions in ends.items():
-            label = _label(f"{len(positions):,} × " * (len(positions) > 1) + name)
+            label = _counted(name, len(positions))
             self._node(graph, positions, label, shape="oval", fillcolor="#fef9c3", color="#a16207")
         self._layer(graph, self.root, depth, "", ())
         labels: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
         for edge in self.flow.edges:
             source, target = self.names[edge.source], self.names[edge.target]
             if source != target or source in self.whole:
-                key = (
-                    ""
-                    if edge.key
-                    in (self.flow.vertices[end].label for end in (edge.source, edge.target))
-                    else edge.key
-                )
-                labels[source, target][
-                    f" {key} {shape_text(edge.shape)}" if key else f" {shape_text(edge.shape)}"
-                ] = None
+                said = (self.flow.vertices[end].label for end in (edge.source, edge.target))
+                key = f" {edge.key}" if edge.key and edge.key not in said else ""
+                labels[source, target][f"{key} {shape_text(edge.shape)}"] = None
         for (source, target), texts in labels.items():
             more = [" …"] if len(texts) > _LABELS_PER_EDGE else []
             # An arrow into a stack stops at its box, instead of crossing the title.
@@ -219,16 +220,12 @@ class _FlowPicture:
             )
 
     def _contents(self, graph: Any, layer: Layer, depth: int | None, prefix: str) -> None:
+        operators = defaultdict(list)  # those that each step of a loop repeats share a node
         for at in self.at_path.get(layer.path, ()):
-            self._node(
-                graph,
-                [at],
-                _label(self.flow.vertices[at].label),
-                shape="oval",
-                fontsize="9",
-                height="0.25",
-                width="0.4",
-            )
+            operators[self.flow.vertices[at].label, frozenset(self.targets[at])].append(at)
+        for (name, _), positions in operators.items():
+            style = {"shape": "oval", "fontsize": "9", "height": "0.25", "width": "0.4"}
+            self._node(graph, positions, _counted(name, len(positions)), **style)
         children = iter(layer.children)
         for child in children:
             self._layer(graph, child, depth, prefix, layer.tags)

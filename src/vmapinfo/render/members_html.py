@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _MAX_CELLS_ACROSS = 12  # beyond this, a map is a picture without numbers
 _MAX_PIXELS_ACROSS = 400
-_MOST = 0.95
+_MOST, _HEADROOM = 0.95, 2
 # Translucent, so that the page's own text colour stays legible on any theme. A cell's shade is its
 # position here; the last two mark a cell that a note is about, and a value that is not finite.
 _STEPS = 32
@@ -91,10 +91,11 @@ def _png(rows: list[bytes]) -> bytes:
 
 
 def _full_scale(rows: Matrix) -> float:
-    """The largest value, or in a picture nearly so, lest one outlier pale all the rest."""
+    """The largest value. A picture caps it, so that an outlier shows but pales no others."""
     values = sorted(value for row in rows for value in row if math.isfinite(value)) or [0.0]
     is_picture = len(rows[0]) > _MAX_CELLS_ACROSS
-    return (is_picture and values[int(_MOST * len(values))]) or values[-1]
+    cap = _HEADROOM * values[int(_MOST * len(values))]
+    return min(cap, values[-1]) if is_picture and cap else values[-1]
 
 
 def _shades(values: Sequence[float], full: float) -> bytearray:
