@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
 from math import prod
@@ -93,6 +94,13 @@ def _matches(root: T, names: list[str], first_place: Callable[[T], T]) -> Iterat
                     continue
                 members += (f"{layer.path}.{name}",)
             pending.append((child, join_path(path, name), matched + 1, members))
+
+
+def is_at_or_below(path: str, pattern: str) -> bool:
+    """For paths that come without their tree."""
+    names = pattern.split(".") if pattern else []
+    parts = (r"([^.]+\.)*" if name == ANY_LEVELS else re.escape(f"{name}.") for name in names)
+    return re.match("".join(parts), f"{path}.") is not None
 
 
 def find(root: Layer, path: str) -> Layer:

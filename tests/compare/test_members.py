@@ -386,3 +386,22 @@ def test_an_outlier_shows_in_a_large_heat_map():
     others = [shade for at, shade in enumerate(heat_map.shades[0]) if at not in (0, 17)]
     assert heat_map.shades[0][17] > 1.5 * max(others)
     assert min(others) > heat_map.shades[0][17] / 4
+
+
+def test_an_observation_that_members_share_counts_once():
+    assert "on 8 observations" in compare_members(ensemble(), observations(8)).table()
+    x = torch.randn(8, 3, 6)
+    assert "on 8 observations" in compare_members(team(centralized=True), x).table()
+    net = team()
+    net.params["0", "weight"].data[0] = 0  # to agent 0, all observations are the same
+    members = compare_members(net, x)
+    assert "on 24 observations" in members.table()
+    close(members.output_distance, pairwise(each_on(net, x.flatten(0, 1))))
+
+
+def test_a_team_is_found_by_a_path_with_any_levels():
+    members = compare_members(team_sac())
+    assert members["qvalue_network.**.agent_networks"].size == 6
+    for path in ("**.agent_networks", "qvalue", "**.networks"):
+        with pytest.raises(KeyError, match="The teams are"):
+            members[path]

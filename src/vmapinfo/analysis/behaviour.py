@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +48,8 @@ class Observer:
         self._lineup, self._arguments = lineup, arguments
         self._generator = torch.Generator().manual_seed(0)
         self._hear = partial(hear, model, lineup)
+        # The stacks whose members seem to get the same inputs, as an ensemble's do.
+        self._same_inputs = list(range(len(lineup.stacks)))
         self.member_dims: dict[Output, list[int]] = {}
 
     def behaviour(self) -> Behaviour:
@@ -60,8 +63,9 @@ class Observer:
         arguments = self._arguments
         if members * rows > most and all(0 not in self.member_dims[output] for output in chosen):
             arguments = self._fewer_rows(len(usual[chosen[0]]), most / (members * rows))
-        outputs = self._on_every_observation(chosen, arguments, most) if members > 1 else None
-        outputs = own.transpose(0, 1) if outputs is None else outputs
+        outputs = own.transpose(0, 1)
+        if members > 1:
+            outputs = self._on_every_observation(chosen, arguments, most)
         outputs = outputs[outputs.isfinite().all(2).any(1)]  # drops NaN observations
         if not len(outputs):
             raise CannotCompare("no output is finite")
@@ -69,7 +73,8 @@ class Observer:
             self._features(usual, chosen[:1] if measure == "2-Wasserstein" else chosen)
         )
         names = tuple(output.name or _unnamed(self._lineup, output) for output in chosen)
-        observations = members * rows if members * rows > most else len(outputs)
+        repeats = prod(self._lineup.stacks[level].size for level in self._same_inputs)
+        observations = members * rows // repeats if members * rows > most else len(outputs)
         return Behaviour(outputs, spread, measure, names, observations)
 
     def _features(self, heard: Heard, chosen: list[Output]) -> Tensor:
@@ -155,10 +160,18 @@ class Observer:
         self, chosen: list[Output], arguments: Arguments, most: int
     ) -> Tensor:
         outputs = sample = None
+        sizes = [stack.size for stack in self._lineup.stacks]
         for member, index in enumerate(self._lineup.indices()):
             heard = self._hear(arguments, partial(self._stand_in, index), chosen[0])
             if all(output in heard for output in chosen):  # or it failed, as NaN weights may
-                own = self._features(heard, chosen).flatten(0, 1)
+                own = self._features(heard, chosen).unflatten(0, sizes)
+                same = [level for level in self._same_inputs if _is_constant(own, level)]
+                was_wrong, self._same_inputs = same != self._same_inputs, same
+                if was_wrong and outputs is not None:  # the earlier members ignored a difference
+                    return self._on_every_observation(chosen, arguments, most)
+                for level in same:
+                    own = own.narrow(level, 0, 1)
+                own = own.flatten(0, -2)
                 if outputs is None:
                     order = torch.randperm(len(own), generator=self._generator, device="cpu")
                     sample = order[:most]
@@ -192,6 +205,11 @@ def _differs(usual: Tensor, other: Tensor) -> Tensor | None:
     # Kernels may round otherwise for weights in other memory.
     tolerance = 100 * torch.finfo(usual.dtype).eps if usual.element_size() > 2 else 0.02
     return ~torch.isclose(usual, other, rtol=tolerance, atol=tolerance / 10, equal_nan=True)
+
+
+def _is_constant(values: Tensor, dim: int) -> bool:
+    differs = _differs(values, values.narrow(dim, 0, 1).expand_as(values))
+    return differs is not None and not differs.any()
 
 
 def _confining_dims(differs: Tensor, size: int, index: int) -> list[int]:

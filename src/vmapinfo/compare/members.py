@@ -22,7 +22,7 @@ from vmapinfo.integrations import require_whole
 from vmapinfo.isolate.plain import PlainCopy
 from vmapinfo.isolate.sandbox import sandbox
 from vmapinfo.layer import ALL_MEMBERS, Note, Stack
-from vmapinfo.paths import follow
+from vmapinfo.paths import follow, is_at_or_below
 from vmapinfo.render import members as render
 from vmapinfo.resolve import resolve
 from vmapinfo.resolve.node import Node
@@ -52,7 +52,7 @@ class Members:
     def __getitem__(self, path: str) -> Team:
         """The one team at or below a path."""
         found = [team for team in self.teams if team.path == path]
-        found = found or [team for team in self.teams if team.path.startswith(f"{path}.")]
+        found = found or [team for team in self.teams if is_at_or_below(team.path, path)]
         if len(found) != 1:
             paths = ", ".join(repr(team.path) for team in self.teams)
             raise UnknownPathError(f"{path!r} is not the path of one team. The teams are: {paths}")
