@@ -37,6 +37,7 @@ def main(argv: list[str] | None = None) -> int:
         return _INTERRUPTED
     except (VmapinfoError, OSError, ValueError, TypeError, MemoryError) as error:
         message = printable(" ".join(str(error).split())) or type(error).__name__
+        message = message.replace("inputs, input_size= or env=", "--input-size")
         print(encodable(f"vmapinfo: error: {message}", sys.stderr.encoding), file=sys.stderr)
         return _TROUBLE
     except Exception:  # unforeseen, so shown whole; Python's own status, 1, would mean "different"
