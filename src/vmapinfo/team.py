@@ -8,24 +8,24 @@ from math import isfinite, nan, prod
 
 from vmapinfo.layer import Stack
 
-Column = tuple[float, ...]
-Matrix = tuple[Column, ...]
+PerMember = tuple[float, ...]
+Matrix = tuple[PerMember, ...]
 
 
 @dataclass(frozen=True)
 class Figures:
     """One value for each member, the outermost stack first; None where it cannot be known."""
 
-    weight_norm: Column
+    weight_norm: PerMember
     """The Euclidean norm of the params."""
-    grad_norm: Column | None = None
+    grad_norm: PerMember | None = None
     """The same of their gradients; None before a backward pass."""
-    dormant: Column | None = None
+    dormant: PerMember | None = None
     """The share of units whose mean absolute output is at most 2.5% of their layer's."""
-    saturated: Column | None = None
+    saturated: PerMember | None = None
     """The share of tanh and sigmoid units that are within 1% of a bound on 90% of the inputs."""
 
-    def columns(self) -> Iterator[tuple[str, Column]]:
+    def columns(self) -> Iterator[tuple[str, PerMember]]:
         """The figures that are known, by name."""
         return ((name, column) for name, column in vars(self).items() if column is not None)
 
@@ -48,7 +48,7 @@ class Team:
     """Euclidean, over all of a member's params."""
     output_distance: Matrix | None = None
     """The mean distance between two members' outputs, when both are shown each observation."""
-    spread: Column | None = None
+    spread: PerMember | None = None
     """The standard deviation of a member's outputs over its own observations."""
     compared: str = ""
     """Which outputs were compared, by what measure, and on how many observations."""
@@ -85,7 +85,7 @@ class Team:
         return tuple(_nearest(row, at) for at, row in enumerate(distances))
 
 
-def _nearest(row: Column, own: int) -> tuple[int, float] | None:
+def _nearest(row: PerMember, own: int) -> tuple[int, float] | None:
     others = [at for at, value in enumerate(row) if at != own and isfinite(value)]
     best = min(others, key=row.__getitem__, default=None)
     return None if best is None else (best, row[best])

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo.analysis import distances
-from vmapinfo.analysis.behaviour import Behaviour, CannotCompare, Observer
 from vmapinfo.analysis.health import MAX_NOTES, Place, no_gradient_notes, starved_members
 from vmapinfo.analysis.lineups import Lineup
+from vmapinfo.analysis.observer import Behaviour, CannotCompare, Observer
 from vmapinfo.analysis.rehearsal import Arguments, Rehearsal
 from vmapinfo.analysis.stats import stats_of
 from vmapinfo.analysis.units import UnitListener
 from vmapinfo.layer import Note, Stack
 from vmapinfo.render.standouts import listed, member_name
 from vmapinfo.render.words import plural
-from vmapinfo.team import Column, Figures, Matrix, Team
+from vmapinfo.team import Figures, Matrix, PerMember, Team
 
 
 class ForwardFailed(Exception):
@@ -74,10 +74,10 @@ def compare_team(
     return replace(team, flagged=tuple(sorted(flagged))), notes
 
 
-def _norms(lineup: Lineup) -> tuple[dict[str, Column], dict[str, Column]]:
+def _norms(lineup: Lineup) -> tuple[dict[str, PerMember], dict[str, PerMember]]:
     """Each member's norms of weights and of gradients, by layer."""
-    norms: dict[str, list[Column]] = defaultdict(list)
-    grad_norms: dict[str, list[Column]] = defaultdict(list)
+    norms: dict[str, list[PerMember]] = defaultdict(list)
+    grad_norms: dict[str, list[PerMember]] = defaultdict(list)
     for path, parts in lineup.params:
         measured = [stats_of(slot) for slot in parts]
         norms[path].append(tuple(norm for stats in measured for norm in stats.norm))
@@ -91,15 +91,15 @@ def _norms(lineup: Lineup) -> tuple[dict[str, Column], dict[str, Column]]:
     )
 
 
-def _combined(columns: Sequence[Column]) -> Column:
+def _combined(columns: Sequence[PerMember]) -> PerMember:
     return tuple(math.hypot(*norms) for norms in zip(*columns, strict=True))
 
 
-def _total(norms: Mapping[str, Column], layer: str | None) -> Column | None:
+def _total(norms: Mapping[str, PerMember], layer: str | None) -> PerMember | None:
     return norms.get(layer) if layer is not None else _combined(list(norms.values())) or None
 
 
-def _column(values: Tensor) -> Column:
+def _column(values: Tensor) -> PerMember:
     return tuple(values.tolist())
 
 
@@ -155,7 +155,7 @@ def _with_distances(team: Team, lineup: Lineup, behaviour: Behaviour | None) -> 
 
 
 def _broken_weights(
-    norms: Mapping[str, Column], what: str
+    norms: Mapping[str, PerMember], what: str
 ) -> Iterator[tuple[int, tuple[str, str]]]:
     """Last layers first, so that a dict of these keeps each member's first."""
     for path, column in reversed(list(norms.items())):

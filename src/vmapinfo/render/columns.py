@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -10,10 +11,19 @@ from typing import Any, NamedTuple
 from vmapinfo.layer import Shape
 from vmapinfo.render.repeats import fold_repeats
 from vmapinfo.render.rows import Row, build_rows, check_depth, tag_calls
-from vmapinfo.render.words import bytes_text, count_text, macs_text, percent, printable, shape_text
+from vmapinfo.render.words import (
+    bytes_text,
+    clip,
+    count_text,
+    macs_text,
+    percent,
+    printable,
+    shape_text,
+)
 from vmapinfo.report import Report
 
 _MAX_SHAPES = 4
+_LONGEST_TEXT_CELL = 22
 
 
 class Column(NamedTuple):
@@ -104,6 +114,22 @@ _EACH_OR_ALL = {
     key: COLUMNS[key]._replace(header=f"{COLUMNS[key].header} {word}")
     for key, word in (("input", "each"), ("output", "each"), ("params", "all"), ("macs", "all"))
 }
+
+
+@functools.lru_cache(maxsize=1024)
+def _shapes_on_one_line(shapes: tuple[Shape, ...]) -> str:
+    text = shape_text(shapes[0]) if shapes else ""
+    if len(shapes) > 1:
+        text = f"{len(shapes)} × {text}" if len(set(shapes)) == 1 else f"{text}, …"
+    return clip(text, _LONGEST_TEXT_CELL)
+
+
+def one_line_cells(column: Column, rows: list[Row], report: Report) -> list[str]:
+    if column.numeric:
+        return [column.cell(row, report) for row in rows]
+    if column.key in ("input", "output"):
+        return [_shapes_on_one_line(column.figure(row)) for row in rows]
+    return [clip(column.cell(row, report), _LONGEST_TEXT_CELL) for row in rows]
 
 
 def check_columns(keys: Sequence[str] | None) -> None:

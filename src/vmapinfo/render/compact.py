@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 
-from vmapinfo.layer import Shape
 from vmapinfo.render import health
-from vmapinfo.render.columns import Column
+from vmapinfo.render.columns import Column, one_line_cells
 from vmapinfo.render.labels import Label
 from vmapinfo.render.overview import Entry, Overview, overview
 from vmapinfo.render.rows import Row
-from vmapinfo.render.words import Line, clip, shape_text, short_path, width_of
+from vmapinfo.render.words import Line, clip, short_path, width_of
 from vmapinfo.report import Report
 
 _GAP = "  "
 _HOW_TO_OPEN = "see table() or --full"
-_LONGEST_TEXT_CELL = 22
 # In this order, a column goes if it leaves the most indented label less room than this.
 _DISPENSABLE = (
     ("params_each", 32), ("output", 26), ("dtype", 24), ("trainable", 24), ("backward_macs", 20),
@@ -40,22 +37,6 @@ def lay_out(
     if parts.notes:
         yield []
         yield from _hanging([(f"[{code}]", lines) for code, lines in parts.notes], "note")
-
-
-@functools.lru_cache(maxsize=1024)
-def _shapes(shapes: tuple[Shape, ...]) -> str:
-    text = shape_text(shapes[0]) if shapes else ""
-    if len(shapes) > 1:
-        text = f"{len(shapes)} × {text}" if len(set(shapes)) == 1 else f"{text}, …"
-    return clip(text, _LONGEST_TEXT_CELL)
-
-
-def one_line_cells(column: Column, rows: list[Row], report: Report) -> list[str]:
-    if column.numeric:
-        return [column.cell(row, report) for row in rows]
-    if column.key in ("input", "output"):
-        return [_shapes(column.figure(row)) for row in rows]
-    return [clip(column.cell(row, report), _LONGEST_TEXT_CELL) for row in rows]
 
 
 def _table(report: Report, parts: Overview, width: int, may_drop: bool) -> list[Line]:

@@ -2,32 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from importlib.resources import files
-
-import jinja2
 
 from vmapinfo.layer import Stack
 from vmapinfo.render import footer, health, memory, notes
-from vmapinfo.render.columns import rows_and_columns
-from vmapinfo.render.compact import one_line_cells
+from vmapinfo.render.columns import one_line_cells, rows_and_columns
 from vmapinfo.render.configs import essential
 from vmapinfo.render.overview import Overview, overview
 from vmapinfo.render.rows import Row
 from vmapinfo.render.table import WIDTH
+from vmapinfo.render.templates import template
 from vmapinfo.render.words import plural, stacks_text
 from vmapinfo.report import Report
 
 # Levels start open for as long as the open rows stay under this number.
 _OPEN_ROWS = 60
 _FOOTER_ROOM = 120
-
-
-@functools.cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(files(__package__).joinpath("summary.html").read_text("utf-8"))
 
 
 def to_html(
@@ -69,7 +59,7 @@ def to_html(
         }.get(key, (0, 0))
         return 100 * part / whole if whole else 0
 
-    return _template().render(
+    return template("summary.html").render(
         parts._asdict(),
         page=page,
         widths=widths,

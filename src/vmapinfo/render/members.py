@@ -11,7 +11,7 @@ from statistics import median
 from vmapinfo.layer import Note
 from vmapinfo.render.standouts import member_name, outliers
 from vmapinfo.render.words import plural, printable, width_of
-from vmapinfo.team import Column, Matrix, Team
+from vmapinfo.team import Matrix, PerMember, Team
 
 HEADERS = {
     "weight_norm": "Weight norm",
@@ -25,7 +25,7 @@ _WIDTH, _ALL_ROWS, _STANDOUTS, _NOTES_PER_CODE = 100, 16, 8, 5
 _SHARE_STANDS_OUT = 0.25  # above the team's median
 
 
-def columns_of(team: Team) -> dict[str, Column]:
+def columns_of(team: Team) -> dict[str, PerMember]:
     return dict(team.figures.columns()) | ({"spread": team.spread} if team.spread else {})
 
 

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import base64
-import functools
 import math
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from typing import TypeVar
-
-import jinja2
 
 from vmapinfo.layer import Note
 from vmapinfo.render import members
 from vmapinfo.render.standouts import index_text
+from vmapinfo.render.templates import template
 from vmapinfo.render.words import printable
 from vmapinfo.team import Matrix, Team
 
@@ -140,12 +137,6 @@ def _layer_maps(team: Team) -> Iterator[HeatMap]:
         yield HeatMap(title, scale, name, labels, tuple(layers.values()), shades, False)
 
 
-@functools.cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(files(__package__).joinpath("members.html").read_text("utf-8"))
-
-
 def to_html(teams: Sequence[Team], notes: Sequence[Note], page: bool = False) -> str:
     sections = []
     for team in teams:
@@ -165,4 +156,6 @@ def to_html(teams: Sequence[Team], notes: Sequence[Note], page: bool = False) ->
         )
     colours = [_colour(shade) for shade in (0, _STEPS, _WARNING, _BROKEN)]
     lines = list(members.note_lines(notes))
-    return _template().render(page=page, sections=sections, notes=lines, colours=colours)
+    return template("members.html").render(
+        page=page, sections=sections, notes=lines, colours=colours
+    )
