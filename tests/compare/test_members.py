@@ -391,7 +391,7 @@ def test_an_outlier_shows_in_a_large_heat_map():
 def test_an_observation_that_members_share_counts_once():
     assert "on 8 observations" in compare_members(ensemble(), observations(8)).table()
     x = torch.randn(8, 3, 6)
-    assert "on 8 observations" in compare_members(team(centralized=True), x).table()
+    assert "on 8 observations" in compare_members(team(central=True), x).table()
     net = team()
     net.params["0", "weight"].data[0] = 0  # to agent 0, all observations are the same
     members = compare_members(net, x)

@@ -261,17 +261,17 @@ def test_a_checkpoint_shows_weights_not_ladders(tmp_path, compact):
 
 def test_blocks_fold_although_the_first_is_charged_for_what_all_save():
     def run(m, x):
-        x, scale = m.stem(x), torch.ones(5, 4)
+        x, scale = m.stem(x), torch.ones(2, 4)
         for block in m.blocks:
             x = block(x, scale)
         return x
 
-    blocks = [Holder(lambda m, x, s: m.inner(x * s), inner=nn.Linear(4, 4)) for _ in range(6)]
+    blocks = [Holder(lambda m, x, s: m.fc(x * s).tanh(), fc=nn.Linear(4, 4)) for _ in range(6)]
     model = Holder(run, stem=nn.Linear(4, 4), blocks=nn.ModuleList(blocks))
-    summary = summarize(model, torch.zeros(5, 4), backward=True)
-    one = 5 * 4 * 4  # the bytes of each Linear's input, and of the scale
-    assert cells(summary, "0-5: 6 × ")[-1] == f"{7 * one} B"
-    assert cells(summary, "inner")[-1] == f"{6 * one} B"
+    summary = summarize(model, torch.zeros(2, 4), backward=True)
+    one = 2 * 4 * 4  # the bytes of each Linear's input, each tanh's output, and the one scale
+    assert cells(summary, "0-5: 6 × ")[-1] == f"{13 * one} B"
+    assert cells(summary, "fc: ")[-1] == f"{6 * one} B"
     assert cells(summary, "Backward")[2:4] == ["Params all", "MACs all"]
     assert "1-5: 5 × " in summary.table()
 

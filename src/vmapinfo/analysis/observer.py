@@ -208,8 +208,7 @@ def _differs(usual: Tensor, other: Tensor) -> Tensor | None:
 
 
 def _is_constant(values: Tensor, dim: int) -> bool:
-    differs = _differs(values, values.narrow(dim, 0, 1).expand_as(values))
-    return differs is not None and not differs.any()
+    return torch.allclose(values, values.narrow(dim, 0, 1), rtol=0, atol=0, equal_nan=True)
 
 
 def _confining_dims(differs: Tensor, size: int, index: int) -> list[int]:

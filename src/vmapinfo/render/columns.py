@@ -160,11 +160,11 @@ def choose_columns(rows: list[Row], keys: Sequence[str], by_default: bool) -> li
     has_each = has_copies or any(row.each and row.each != row.totals.params for row in rows)
     if by_default and not has_each:
         keys = [key for key in keys if key != "params_each"]
+    counts_all = "params_each" in keys or (by_default and has_each)
     # A stack without a template runs as one layer, so its shapes are not one member's.
     return [
         _EACH_OR_ALL.get(key, COLUMNS[key])
-        if has_copies
-        or (((has_each and by_default) or "params_each" in keys) and COLUMNS[key].numeric)
+        if has_copies or (counts_all and COLUMNS[key].numeric)
         else COLUMNS[key]
         for key in keys
     ]

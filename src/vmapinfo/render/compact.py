@@ -82,10 +82,15 @@ def _make_room(
         sizes = (min(x.width, _RUNS_ON) if x.keys or x.tags else x.width for x in labels)
         return max(len(label.prefix) + size for label, size in zip(labels, sizes, strict=True))
 
-    deepest = max(len(label.prefix) for label in labels)
-    if wanted() > room and (deepest > _SHALLOW or wanted() == room + 1):
-        for label, (_, prefix, _) in zip(labels, labels[0].row.walk(step=2), strict=True):
+    def indent_by(step: int) -> None:
+        for label, (_, prefix, _) in zip(labels, labels[0].row.walk(step), strict=True):
             label.prefix = prefix
+
+    if wanted() > room:
+        is_shallow = max(len(label.prefix) for label in labels) <= _SHALLOW
+        indent_by(2)
+        if is_shallow and wanted() > room:  # it gained too little
+            indent_by(3)
     widest, indent = wanted(), max(len(label.prefix) for label in labels)
     for key, least in _DISPENSABLE if may_drop else ():
         is_needed = key == "params_each" and any(label.row.stacks for label in labels)
