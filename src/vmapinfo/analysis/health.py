@@ -12,7 +12,9 @@ from vmapinfo.render.standouts import index_text, is_sound_buffer, listed, membe
 
 MAX_NOTES = 20  # of one kind, for one layer or stack
 NO_STATS = Note(
-    "no-stats", "", "weights without values (on the meta device, or still lazy) have no statistics."
+    "no-stats",
+    "",
+    "weights without values (on the meta device, sharded, or still lazy) have no statistics.",
 )
 
 

@@ -15,7 +15,7 @@ from vmapinfo.analysis.batched import as_stacked
 from vmapinfo.analysis.routing import whole_numbers
 from vmapinfo.layer import ALL_MEMBERS, TARGET, Stack, join_path
 from vmapinfo.render.scalars import member_key
-from vmapinfo.resolve.describe import has_varying_keys, key_text, tensordict_keys
+from vmapinfo.resolve.describe import is_loss, key_text, tensordict_keys
 from vmapinfo.resolve.models import Models
 from vmapinfo.resolve.node import Node, Slot
 from vmapinfo.trace.batched import is_list
@@ -146,8 +146,8 @@ def _one_team(earlier: Lineup, later: Lineup) -> bool:
     if not (left and right):
         return later.kind == "batched"
     names = left[0].name.lower(), right[0].name.lower()
-    is_loss = above.module is not None and has_varying_keys(above.module)
-    if is_loss or isinstance(above.module, (nn.ModuleDict, Models)):
+    is_in_loss = above.module is not None and is_loss(above.module)
+    if is_in_loss or isinstance(above.module, (nn.ModuleDict, Models)):
         return False
     if _JOBS.findall(names[0]) != _JOBS.findall(names[1]):
         return False

@@ -16,7 +16,7 @@ from vmapinfo.analysis.distances import Measure
 from vmapinfo.analysis.lineups import Lineup
 from vmapinfo.analysis.rehearsal import Arguments, EnoughSeen, Rehearsal
 from vmapinfo.compat.tensors import physical
-from vmapinfo.resolve.describe import has_varying_keys, tensordict_keys
+from vmapinfo.resolve.describe import is_loss, tensordict_keys
 from vmapinfo.resolve.node import Node
 from vmapinfo.trace.values import survey
 
@@ -51,7 +51,7 @@ def _layers(lineup: Lineup) -> Iterator[Node]:
     elif lineup.holders[-1] is not lineup.top and lineup.kind == "batched":
         yield lineup.holders[-1]
     for node in (lineup.top, *lineup.top.ancestors()):
-        if node.module is not None and has_varying_keys(node.module):
+        if node.module is not None and is_loss(node.module):
             return
         yield node
 
