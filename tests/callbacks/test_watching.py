@@ -224,3 +224,22 @@ def test_a_head_on_a_quantized_trunk():
         step(net, optimizer)
     head = nn.utils.parameters_to_vector(inner[1].parameters()).norm().item()
     assert logged[0]["0/weight_norm"] == pytest.approx(head)
+
+
+def test_a_step_that_calls_its_parents_is_one_step():
+    class Zeroing(torch.optim.SGD):
+        def step(self, closure=None):
+            super().step(closure)
+            for weight in self.param_groups[0]["params"]:
+                weight.data.zero_()
+
+    net, (logged, log) = team(), recorder()
+    torch.optim.SGD(net.parameters())  # from now on, torch calls the hooks in the parent too
+    optimizer, before = Zeroing(net.parameters()), flat(net.parameters())
+    with watch(net, optimizer, log=log, every=1):
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        for _ in range(3):
+            step(net, optimizer)
+    assert list(logged) == [0, 1, 2]
+    assert logged[0]["agent_networks/agent_1/update_norm"] == pytest.approx(before[1].norm().item())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -73,6 +75,12 @@ def _copy_if_trained(weight: Tensor, held: set[int]) -> Tensor | None:
     return weight.detach().clone() if may_change else None
 
 
+def _is_inside_another_step() -> bool:
+    """For a hook to ask: whether torch's function that called it is on the stack twice."""
+    caller = sys._getframe(2)
+    return sum(frame.f_code is caller.f_code for frame, _ in traceback.walk_stack(caller)) > 1
+
+
 class Watch:
     """The hooks that ``watch`` has set."""
 
@@ -86,6 +94,7 @@ class Watch:
     ) -> None:
         self._model, self._log, self._every, self._members = model, log, every, members
         self._steps = dict.fromkeys(optimizers, 0)
+        self._depths = dict.fromkeys(optimizers, 0)  # a subclass's step may call its parent's
         self._gauges: list[Gauge] | None = None
         self._handles: list[RemovableHandle] = []
         self._has_warned = False
@@ -126,6 +135,10 @@ class Watch:
         return [g for g in self._gauges or () if any(id(s.tensor) in held for s in g.slots)]
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if self._depths[optimizer] and _is_inside_another_step():  # or else the last step raised
+            self._depths[optimizer] += 1
+            return None
+        self._depths[optimizer] = 1
         if self._gauges is None:  # a lazy model has run by now
             self._find_gauges()
         self._before, self._grad_norms = {}, {}
@@ -159,6 +172,9 @@ class Watch:
             self._grad_norms[gauge] = norms if scale is None else [n / float(scale) for n in norms]
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._depths[optimizer] -= 1
+        if self._depths[optimizer]:
+            return
         step = self._steps[optimizer]
         self._steps[optimizer] += 1
         was_skipped = bool(vars(optimizer).get("found_inf"))  # by a GradScaler, which is routine
