@@ -159,7 +159,8 @@ class Observer:
     def _on_every_observation(
         self, chosen: list[Output], arguments: Arguments, most: int
     ) -> Tensor:
-        outputs = sample = None
+        outputs: Tensor | None = None
+        sample = None
         sizes = [stack.size for stack in self._lineup.stacks]
         for member, index in enumerate(self._lineup.indices()):
             heard = self._hear(arguments, partial(self._stand_in, index), chosen[0])
