@@ -1,35 +1,33 @@
-"""Checks the ways of giving inputs, and makes up inputs from sizes or an environment."""
+"""The ways of giving inputs, checked and brought into one form."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from math import prod
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vmapinfo.compat.tensordicts import is_tensordict, tensordict_leaves
+from vmapinfo.compat.tensordicts import is_tensordict
 from vmapinfo.errors import UnfitError
-from vmapinfo.isolate.batches import complete_batch
+from vmapinfo.isolate.batches import complete_batch, step_of
 from vmapinfo.isolate.generators import generators_restored
 from vmapinfo.isolate.sandbox import require_plain_call
 from vmapinfo.layer import Shape
-from vmapinfo.resolve.describe import is_tensordict_module, key_text, tensordict_keys
+from vmapinfo.resolve.describe import key_text
 from vmapinfo.resolve.node import Resolved
 from vmapinfo.trace.batching import batch_of, batches_in, resized, with_batch
-from vmapinfo.trace.skip.specs import Spec, contiguous
+from vmapinfo.trace.making_up import Arguments as Arguments
+from vmapinfo.trace.making_up import as_arguments, guess_specs
+from vmapinfo.trace.making_up import make_up as make_up
+from vmapinfo.trace.skip.specs import Spec
 
 _SIZE_FORMS = (
     "a shape with its batch dimension, such as (8, 3, 4); a list of shapes for several inputs; "
     "or a dict of shapes by key"
 )
-_MAX_GUESSED_INPUTS = 3
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -68,99 +66,12 @@ class Inputs:
         return (self.args[0].unsqueeze(0),) if is_lone_step else self.args
 
     def candidates(self, resolved: Resolved) -> Iterator[list[Spec]]:
-        """The made-up inputs to try. With an Embedding in the model, any of them may be ids."""
-        if not self.sizes:
-            yield []
-            return
-        weights = [s.tensor for s in resolved.slots if s.role == "param"]
-        weights += [s.tensor for s in resolved.slots if _is_inexact(s.tensor) and not s.packed]
-        device = weights[0].device if weights else torch.get_default_device()
-        numbers = _number_dtypes(weights)
-        embeds = [
-            _is_embedding(node.module)
-            for node in resolved.nodes
-            if any(slot.role == "param" for slot in node.slots)
-        ]
-        options = []
-        for position, chosen in enumerate(self.dtypes):
-            guesses = numbers.copy() if position < _MAX_GUESSED_INPUTS else numbers[:1]
-            if any(embeds) and position < _MAX_GUESSED_INPUTS:
-                guesses.insert(0 if embeds[0] and position == 0 else 1, torch.int64)
-            options.append([chosen] if chosen else guesses)
-        for dtypes in itertools.product(*options):
-            yield [contiguous(*pair, device) for pair in zip(self.sizes, dtypes, strict=True)]
+        """The made-up inputs to try, one list for each guess at their dtypes."""
+        return guess_specs(resolved, self.sizes, self.dtypes) if self.sizes else iter([[]])
 
     def arrange(self, model: nn.Module, made: list[Tensor], args: Any, kwargs: Any) -> Arguments:
-        if not made:
-            return args, kwargs
-        in_keys = tensordict_keys(model)[0]
-        if is_tensordict_module(model):
-            keys = [_nested_key(key, in_keys) for key in self.keys] or in_keys
-            if len(keys) != len(made):
-                raise UnfitError(
-                    f"input_size has {len(made)} shape(s), but the model reads the keys "
-                    f"{in_keys or 'of a TensorDict'}. Give input_size={{key: shape}} for each."
-                )
-            return (_tensordict(keys, made),), kwargs
-        if any(isinstance(key, tuple) or "." in key for key in self.keys):
-            return (_tensordict([_nested_key(key, []) for key in self.keys], made),), kwargs
-        if self.keys:
-            return (), {**dict(zip(self.keys, made, strict=True)), **kwargs}
-        return tuple(made), kwargs
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _number_dtypes(weights: list[Tensor]) -> list[torch.dtype]:
-    """The first weight's dtype. A model with complex weights may take real or complex inputs."""
-    dtypes = list(dict.fromkeys(tensor.dtype for tensor in weights if _is_inexact(tensor)))
-    first = dtypes[0] if dtypes else torch.get_default_dtype()
-    if first.is_complex:
-        return [first, first.to_real()]
-    return [first, *[dtype for dtype in dtypes if dtype.is_complex][:1]]
-
-
-def _nested_key(key: Any, in_keys: list[Any]) -> Any:
-    """Reads a dotted key as summaries print it, unless the model has it with the dots."""
-    if not isinstance(key, str) or key in in_keys or "." not in key:
-        return key
-    return next((known for known in in_keys if key_text(known) == key), tuple(key.split(".")))
-
-
-def _is_embedding(module: nn.Module | None) -> bool:
-    name = (
-        getattr(module, "original_name", "")
-        if isinstance(module, torch.jit.ScriptModule)
-        else type(module).__name__
-    )
-    return isinstance(module, (nn.Embedding, nn.EmbeddingBag)) or name in (
-        "Embedding",
-        "EmbeddingBag",
-    )
-
-
-def _tensordict(keys: Sequence[Any], tensors: list[Tensor]) -> Any:
-    from tensordict import TensorDict
-
-    leading = {tensor.shape[:1] if tensor.dim() > 1 else () for tensor in tensors}
-    return TensorDict(
-        dict(zip(keys, tensors, strict=True)), leading.pop() if len(leading) == 1 else ()
-    )
-
-
-def make_up(spec: Spec, allocate_ids: bool = True) -> Tensor:
-    """Floats in [0, 1) from a generator of their own; zeros for ids, which any table has."""
-    is_inexact = spec.dtype.is_floating_point or spec.dtype.is_complex
-    if is_inexact and spec.dtype.itemsize > 1 and spec.device.type != "meta":
-        generator = torch.Generator().manual_seed(0)
-        return torch.rand(spec.shape, generator=generator, dtype=spec.dtype, device="cpu").to(
-            spec.device
-        )
-    fill: Callable[..., Tensor] = torch.ones if spec.dtype is torch.bool else torch.zeros
-    shape = spec.shape if allocate_ids or not prod(spec.shape) else ()
-    return fill(shape, dtype=spec.dtype, device=spec.device).expand(spec.shape)
+        """The forward's arguments, from the tensors ``made`` and copies of the given ones."""
+        return as_arguments(model, self.keys, made, kwargs) if made else (args, kwargs)
 
 
 def parse_inputs(
@@ -187,7 +98,7 @@ def parse_inputs(
         require_plain_call()
     if env is not None:
         with generators_restored():  # an environment may draw numbers to work out its specs
-            step = _step_of(env) if model is None else complete_batch(model, env, _step_of(env))
+            step = step_of(env) if model is None else complete_batch(model, env, step_of(env))
         return Inputs((step,), kwargs, from_env=True)
     batch_dim = int(model is not None and vars(model).get("batch_first") is False)
     if input_size is not None:
@@ -232,17 +143,3 @@ def _parse_dtypes(dtypes: Any, keys: tuple[Any, ...], count: int) -> tuple[torch
     if len(listed) != count:
         raise UnfitError(f"dtypes has {len(listed)} entries, but input_size has {count} shape(s)")
     return listed
-
-
-def _step_of(env: Any) -> Any:
-    """One step's data, made from the specs: the environment is neither reset nor stepped."""
-    if not hasattr(type(env), "fake_tensordict"):
-        raise TypeError(
-            f"env must be a TorchRL environment, not {type(env).__name__}; "
-            "wrap a Gym one in torchrl.envs.GymWrapper"
-        )
-    step = env.fake_tensordict().clone()
-    for key, tensor in tensordict_leaves(step):
-        if tensor.dtype is torch.bool and "mask" in key:
-            tensor.fill_(True)  # a policy cannot choose among no actions
-    return step
