@@ -1,5 +1,6 @@
 import gc
 import random
+import warnings
 from queue import Queue
 from threading import Thread
 from types import SimpleNamespace
@@ -32,6 +33,22 @@ def test_the_garbage_collector_is_paused_and_put_back(enabled):
         assert gc.isenabled() == enabled
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("category", [DeprecationWarning, FutureWarning])
+def test_only_a_filter_for_our_own_deprecations_reaches_into_the_sandbox(category):
+    def warn(module):
+        with sandbox():
+            warnings.warn_explicit("going away", category, "file.py", 1, module)
+
+    with warnings.catch_warnings():
+        warnings.resetwarnings()
+        warnings.simplefilter("error", category)
+        warn("vmapinfo.api")
+        warnings.filterwarnings("error", category=category, module=r"vmapinfo\.")
+        warn("model")
+        with pytest.raises(category, match="going away"):
+            warn("vmapinfo.api")
 
 
 class Drawing(nn.Linear):

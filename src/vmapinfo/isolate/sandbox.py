@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -22,6 +23,7 @@ from vmapinfo.isolate.guard import Guard
 _LOCK = threading.RLock()
 # Observing a call adds frames to each of up to 100 levels of nesting.
 _EXTRA_FRAMES = 1500
+_DEPRECATIONS = (DeprecationWarning, FutureWarning)
 
 
 @contextmanager
@@ -33,7 +35,7 @@ def sandbox(restore_generators: bool = True) -> Iterator[None]:
             "from a function decorated with torch.compiler.disable; the model may be a compiled one"
         )
     with _LOCK, collection_paused(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+        _silence_warnings()
         dtype, frames = torch.get_default_dtype(), sys.getrecursionlimit()
         sys.setrecursionlimit(frames + _EXTRA_FRAMES)
         try:
@@ -49,6 +51,18 @@ def sandbox(restore_generators: bool = True) -> Iterator[None]:
         finally:
             sys.setrecursionlimit(frames)
             torch.set_default_dtype(dtype)
+
+
+def _silence_warnings() -> None:
+    """Filters for the deprecations of our own modules still hold, so that tests can see those."""
+    filters: Any = warnings.filters
+    kept = [
+        (action, text, category, module, line)
+        for action, text, category, module, line in filters
+        if category in _DEPRECATIONS and module and "vmapinfo" in getattr(module, "pattern", "")
+    ]
+    warnings.simplefilter("ignore")
+    filters[:0] = kept
 
 
 def require_plain_call() -> None:
