@@ -171,6 +171,13 @@ def test_a_release_whose_mode_defaults_to_same(monkeypatch):
         assert root.output_size == [1 + training, 3, 2]
 
 
+def test_a_bug_of_ours_is_not_blamed_on_the_loop(monkeypatch):
+    monkeypatch.setattr("vmapinfo.torchinfo.replacements.tensordict_keys", None)
+    monkeypatch.setattr("vmapinfo.torchinfo.replacements.Replay", pytest.fail)
+    with pytest.raises(TypeError, match="not callable"):
+        summary(team(), (2, 3, 6), verbose=0)
+
+
 def test_a_loop_that_fails_is_not_hidden():
     layers = (nn.Flatten(1), nn.Linear(18, 6), nn.Unflatten(1, (3, 2)))  # it mixes the agents
     net = CustomTeam(lambda: nn.Sequential(*layers), share=True)

@@ -6,6 +6,7 @@ import functools
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from traceback import walk_tb
 from types import ModuleType
 from typing import Any
 
@@ -17,8 +18,8 @@ from vmapinfo.compat.containers import contents
 from vmapinfo.compat.modules import registered_modules
 from vmapinfo.compat.tensordicts import is_tensor_collection, is_tensordict
 from vmapinfo.compat.tensors import is_lazy
-from vmapinfo.errors import UnfitError
-from vmapinfo.isolate.adapters import CannotRunError, Unrunnable
+from vmapinfo.errors import UnfitError, VmapinfoError
+from vmapinfo.isolate.adapters import CannotRunError, Unrunnable, UnstackedParams
 from vmapinfo.isolate.copier import Copier
 from vmapinfo.isolate.generators import generators_restored
 from vmapinfo.isolate.guard import Guard
@@ -44,6 +45,8 @@ class _Layers(list[Any]):
 
 
 class Replacements:
+    """The stand-ins for one torchinfo module, beside the ``stock`` steps that they replace."""
+
     def __init__(self, module: ModuleType) -> None:
         self.module = module
         self.stock = {name: getattr(module, name) for name in REPLACED}
@@ -139,6 +142,8 @@ class Replacements:
                     with Guard(isolation):
                         return self._layers(unstacked, shown, loop, batch_dim), None
                 except Exception as error:  # the user's code may raise anything
+                    if _is_our_bug(error):
+                        raise
                     loop_error = None if isinstance(error, CannotRunError) else error
         replay = Replay(shown.root, run.calls)
         return self._layers(replay.model, shown, replay.play, batch_dim), loop_error
@@ -162,6 +167,14 @@ class Replacements:
                 sum(s.count for s in params if s.trainable),
             )
         return layers
+
+
+def _is_our_bug(error: Exception) -> bool:
+    """Raised by a line of ours, and neither on purpose nor by a torch function that it calls."""
+    *_, (frame, _) = walk_tb(error.__traceback__)
+    is_ours = str(frame.f_globals.get("__name__")).startswith("vmapinfo.")
+    is_lost_store = isinstance(frame.f_locals.get("self"), UnstackedParams)
+    return is_ours and not (is_lost_store or isinstance(error, (VmapinfoError, RuntimeError)))
 
 
 def _on_device(inputs: Inputs, resolved: Resolved) -> Inputs:
