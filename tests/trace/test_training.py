@@ -170,11 +170,27 @@ def test_attention_counts_twice_its_forward():
     assert_like_a_real_step(model, [torch.randn(16, 32, 64)], backward_macs=2 * forward - unneeded)
 
 
+class Averaging(torch.optim.Optimizer):
+    """Its later steps need more memory than its first."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            mean = self.state[weight].get("mean")
+            self.state[weight]["mean"] = (
+                weight.grad.clone() if mean is None else (mean + weight.grad) / 2
+            )
+
+
 OPTIMIZERS = {
     name: kind
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and name not in ("Optimizer", "LBFGS", "SparseAdam")
 } | {
+    "our own": Averaging,
     "momentum": lambda weights: SGD(weights, 0.1, momentum=0.9),
     "foreach": lambda weights: Adam(weights, foreach=True, amsgrad=True),
     "fused": lambda weights: Adam(weights, fused=True),

@@ -172,8 +172,8 @@ def _memory(run: Run, notes: list[Note]) -> Memory:
         inputs=run.input_bytes,
         saved=cost.saved,
         gradients=cost.gradients,
-        optimizer=cost.optimizer_bytes,
+        optimizer=cost.optimizer.nbytes if cost.optimizer else 0,
         device="meta" if is_on_meta else run.isolation.device.type,
         exact=is_all_seen and not doubts,
     )
-    return run.meter.report(known, cost.rehearsal, cost.state_made)
+    return run.meter.report(known, cost.rehearsal, cost.state)

@@ -77,18 +77,21 @@ class Meter:
         self.alive.clear()
         self.history.clear()
 
-    def report(self, known: Memory, rehearsal: range = range(0), state_made: int = 0) -> Memory:
+    def report(self, known: Memory, rehearsal: range, state: list[Allocation]) -> Memory:
         """``known`` with its peak, what that is made of, and the timeline.
 
-        An optimizer's first step, the ``rehearsal``, is left out. It has made ``state_made`` bytes
-        of state, which in a later step are there from the start.
+        The moments of the ``rehearsal`` are left out. The optimizer's ``state`` was made on the
+        way, but in a later step it is there from the start.
         """
-        before = known.weights + known.inputs + known.optimizer
-        timeline = [
-            (before + live - (state_made if at >= rehearsal.stop else 0), phase, path, at)
-            for at, (live, phase, path) in enumerate(self.moments)
-            if at not in rehearsal
-        ] or [(before, "forward", "", -1)]
+        before, born = known.weights + known.inputs + known.optimizer, Counter[int]()
+        for made in state:
+            born[made.born] += made.nbytes
+        timeline: list[tuple[int, Phase, str, int]] = []
+        for at, (live, phase, path) in enumerate(self.moments):
+            before -= born.get(at, 0)
+            if at not in rehearsal and at not in born:
+                timeline.append((before + live, phase, path, at))
+        timeline = timeline or [(before, "forward", "", -1)]
         peak, phase, path, at = max(timeline, key=_bytes)
         parts = Counter({"weights": known.weights, "inputs": known.inputs})
         for made in self.history:

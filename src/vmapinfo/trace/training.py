@@ -43,9 +43,8 @@ class StepCost:
     saved: int = 0
     gradients: int = 0
     optimizer: OptimizerState | None = None
-    optimizer_bytes: int = 0
-    state_made: int = 0  # the part of those bytes that the rehearsal allocated
-    rehearsal: range = range(0)  # the moments of the optimizer's first step
+    state: list[Allocation] = field(default_factory=list)  # what of it the step has made
+    rehearsal: range = range(0)  # the moments that a later step does not have
     doubts: list[str] = field(default_factory=list)  # why the peak is a lower bound
 
 
@@ -134,8 +133,7 @@ class Step:
             torch.clear_autocast_cache()
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             self._backward(loss, weights + [t for t in inputs if t.requires_grad and t.is_leaf])
-            gradients = [weight.grad for weight in weights if weight.grad is not None]
-            self.cost.gradients = self.tracer.meter.label(self._parts(gradients), "gradients")
+            self.cost.gradients = self._label_gradients(weights)
             if self.training.optimizers:
                 self._optimize(loss, weights)
 
@@ -143,6 +141,10 @@ class Step:
         """The user's function or optimizer, holding the copy's weights in place of the model's."""
         with below_all_modes():
             return self.tracer.isolation.copier.copy(given)
+
+    def _label_gradients(self, weights: list[Tensor]) -> int:
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        return self.tracer.meter.label(self._parts(gradients), "gradients")
 
     def _parts(self, tensors: list[Tensor]) -> list[Tensor]:
         return [part for tensor in tensors for part in inner_tensors(tensor) or [tensor]]
@@ -168,28 +170,36 @@ class Step:
                 self.cost.saved += made.nbytes
 
     def _optimize(self, loss: Tensor, weights: list[Tensor]) -> None:
-        """Steps twice: the first makes the state, and the second is like every later one."""
-        tracer, meter, cost = self.tracer, self.tracer.meter, self.cost
-        self.stage = tracer.recorder.phase = "optimizer step"
-        start, live_before = len(meter.moments), meter.live_bytes
+        """The first step makes the state. With torch's own optimizers it is like every later one in
+        all else; any other optimizer takes a second step."""
+        meter, cost = self.tracer.meter, self.cost
+        self.stage = self.tracer.recorder.phase = "optimizer step"
+        start = len(meter.moments)
         optimizers = [
             made for given in self.training.optimizers for made in self._build(given, weights)
         ]
-        for is_first in (True, False):
+        cost.rehearsal = range(start, len(meter.moments))
+        for optimizer in optimizers:
+            self._step(optimizer, loss)
+        self._label_gradients(weights)  # a step may replace them
+        survivors = (made for made in meter.alive.values() if made.born >= start)
+        cost.state = [made for made in survivors if made.kind != "gradients"]
+        cost.optimizer = self._state_size(optimizers)
+        if not all(
+            type(optimizer).__module__.startswith("torch.optim.") for optimizer in optimizers
+        ):
+            cost.rehearsal = range(start, len(meter.moments))
             for optimizer in optimizers:
                 self._step(optimizer, loss)
-            if is_first:
-                cost.rehearsal = range(start, len(meter.moments))
-                cost.state_made = meter.live_bytes - live_before
-                state = [
-                    t for o in optimizers for s in o.state.values() for t in tensors_in(s.values())
-                ]
-                borrowed = [t for t in self._parts(state) if storage_id(t) not in meter.alive]
-                cost.optimizer_bytes = cost.state_made + held_bytes(borrowed)
-                names = " + ".join(type(optimizer).__name__ for optimizer in optimizers)
-                sizes = [tensor.numel() for tensor in state]
-                cost.optimizer = OptimizerState(names, sum(sizes), cost.optimizer_bytes)
-                del state, borrowed
+
+    def _state_size(self, optimizers: list[Optimizer]) -> OptimizerState:
+        state = [t for o in optimizers for s in o.state.values() for t in tensors_in(s.values())]
+        given = [t for t in self._parts(state) if storage_id(t) not in self.tracer.meter.alive]
+        return OptimizerState(
+            " + ".join(type(optimizer).__name__ for optimizer in optimizers),
+            sum(tensor.numel() for tensor in state),
+            sum(made.nbytes for made in self.cost.state) + held_bytes(given),
+        )
 
     def _build(self, given: Any, weights: list[Tensor]) -> list[Optimizer]:
         if isinstance(given, Optimizer):
