@@ -105,6 +105,25 @@ def test_a_failure_is_short_and_names_the_layer(tmp_path, capfd, forward, clue, 
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize(
+    ("forward", "agent"),
+    [
+        (lambda m, x: torch.vmap(m.layer, 1, 1)(x), None),
+        (lambda _, x: torch.cond(x.sum() > 0, torch.tanh, torch.sin, (x,)), 1),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:agent 1 needs")
+def test_a_failure_after_the_forward_names_the_layer(tmp_path, forward, agent):
+    model = nn.Sequential(team(), Holder(forward, layer=nn.Linear(2, 2)))
+    try:
+        export_onnx(model, torch.ones(2, 3, 6), agent=agent, batch=2, to=tmp_path / "a.onnx")
+    except VmapinfoError as error:
+        message = str(error)
+    else:
+        pytest.skip("this torch can export it")
+    assert "'1' (Holder)" in message
+
+
 def test_a_dtype_that_the_runtime_lacks_is_named(tmp_path):
     net, x = team().bfloat16(), torch.randn(1, 3, 6).bfloat16()
     with pytest.raises(VmapinfoError, match=r"lacks bfloat16.*\.float\(\)"):

@@ -23,7 +23,8 @@ from vmapinfo.export.shares import is_static
 from vmapinfo.trace.values import survey
 
 _REASON_WIDTH = 200
-_ONNX_NODE = re.compile(r"([\w.]+)/[A-Za-z]+_\d+")  # as formats.py names them
+# A layer's path in an ONNX node's name, as formats.py gives it, or in that of a traced constant.
+_NAMED_LAYER = re.compile(r"([\w.]+)/[A-Za-z]+_\d+|model\.([\w.]+)\.lifted_tensor_\d+")
 
 
 class ExportError(VmapinfoError):
@@ -108,8 +109,9 @@ def _failing_layer(chain: list[BaseException], model: Flat) -> str:
             found = paths.get(id(frame.f_locals.get("self")), found)
             if isinstance(node := frame.f_locals.get("node"), fx.Node):
                 found = layer_of(node) or found
-        # onnxruntime gives the failing node only in its message.
-        found = next((p for p in _ONNX_NODE.findall(str(error)) if p in layers), found)
+        # Some failures come after the forward, and have the layer only in their message.
+        named = (node or constant for node, constant in _NAMED_LAYER.findall(str(error)))
+        found = next((path for path in named if path in layers), found)
     return _title(found, layers[found]) if found in layers else ""
 
 

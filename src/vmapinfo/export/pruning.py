@@ -165,10 +165,7 @@ class _Writer:
         plan, graph = self.plan, self.graph
         if (call := plan.calls[node]) is not None:
             args, kwargs = call.bind(self._value)
-            value = graph.call_function(call.target, tuple(args), dict(kwargs))
-            if "nn_module_stack" in node.meta:
-                value.meta["nn_module_stack"] = node.meta["nn_module_stack"]
-            return value
+            return _in_layer_of(node, graph.call_function(call.target, tuple(args), dict(kwargs)))
         if (multiple := plan.team.batch_multiple(node)) is not None:
             batch = graph.call_function(aten.sym_size.int, (an_input, 0))
             return graph.call_function(operator.mul, (batch, multiple))
@@ -193,7 +190,14 @@ class _Writer:
             value = self.graph.call_function(operator.getitem, (value, place))
         if cut is None or node in self.shared_out:
             return value
-        return self.graph.call_function(take, (value, *cut, *self.plan.seat))
+        return _in_layer_of(node, self.graph.call_function(take, (value, *cut, *self.plan.seat)))
+
+
+def _in_layer_of(original: fx.Node, new: fx.Node) -> fx.Node:
+    """Lets a failure, and the file's node names, tell which layer the new node comes from."""
+    if "nn_module_stack" in original.meta:
+        new.meta["nn_module_stack"] = original.meta["nn_module_stack"]
+    return new
 
 
 class _Pruned(nn.Module):

@@ -25,22 +25,7 @@ def extract(
     path: str | None = None,
     members: int | None = None,
 ) -> nn.Module:
-    """One member as an independent module, with copies of its weights and of no others.
-
-    Args:
-        model: a module with stacks, or with a list of modules for its agents.
-        index: the member's number, or a tuple with one for each nested stack.
-        path: picks among several stacks.
-        members: says that weights with a first dimension of this size list members.
-
-    Returns:
-        A module of the template's class. An agent with several parts, and a member that is only
-        slices of weights, come as ModuleDicts that hold these under their names in the model.
-
-    Raises:
-        IndexError: the stack has no such member.
-        ValueError: there is no stack, or ``path`` or ``members`` is needed to choose one.
-    """
+    """The public ``extract``, for a live model."""
     parts = _choose(model, index, path, members)
     builder, whole = MemberBuilder(independent=True), nn.ModuleDict()
     with torch.inference_mode(False):
