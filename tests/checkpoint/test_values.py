@@ -160,3 +160,12 @@ def test_memory_does_not_follow_the_size_of_a_weight(tmp_path):
     )
     subprocess.run([sys.executable, "-c", code, tmp_path / "a.pt"], check=True)
     (tmp_path / "a.pt").unlink()
+
+
+def test_models_saved_side_by_side_are_no_parts_of_one_agent(tmp_path):
+    policy, critic = team(6, 2), team(6, 1)
+    torch.save({"policy": policy.state_dict(), "critic": critic.state_dict()}, tmp_path / "a.pt")
+    with pytest.raises(ValueError, match="path=: 'policy', 'critic'"):
+        extract(tmp_path / "a.pt", 1)
+    chosen = extract(tmp_path / "a.pt", 1, path="policy")
+    torch.testing.assert_close(chosen, extract(policy, 1).state_dict())

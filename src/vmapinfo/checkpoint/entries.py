@@ -45,6 +45,8 @@ class Entries:
     left_out: list[str] = field(default_factory=list)
     found_under: str = ""
     """The key of the one state dict that the model was found in."""
+    state_dicts: list[str] = field(default_factory=list)
+    """The keys of the state dicts, if there are several."""
 
     @property
     def has_weights(self) -> bool:
@@ -63,6 +65,7 @@ def entries_of(content: Any, notes: list[Note]) -> Entries:
     models = {path: part for path, part in found.items() if _has_weights(part)}
     entries.left_out += [path for path in found if models and path not in models]
     kept = models or found
+    entries.state_dicts = list(kept) if len(kept) > 1 else []
     for path, part in kept.items():
         is_whole = len(kept) == 1 and not isinstance(part, Tensor) and not path.isdecimal()
         entries.found_under = path if is_whole else ""

@@ -79,6 +79,7 @@ def _extract_saved(
             "share it, pass agents=; if it has weights [members, in, out], pass members=."
         )
     parts = choose_parts(saved.root, index, path, partial(_slices, members) if members else None)
+    _require_one_model(saved, parts)
     state = {}
     for part, numbers in zip(parts, numbers_of(parts), strict=True):
         for slot in part.slices.values() if part.slices else part.node.all_slots():
@@ -88,6 +89,15 @@ def _extract_saved(
             values = select_member(slot.tensor, slot.axes, numbers)
             state[join_path(part.name, name)] = _read_whole(values)
     return state
+
+
+def _require_one_model(saved: Saved, parts: list[Part]) -> None:
+    """Models that were saved side by side, as an actor and a critic, are no parts of one agent."""
+    keys = [f"{saved.keys[part.node]}." for part in parts]
+    models = [name for name in saved.state_dicts if any(k.startswith(f"{name}.") for k in keys)]
+    if len(models) > 1:
+        choices = ", ".join(map(repr, models))
+        raise UnfitError(f"{saved.path} holds several models; choose one with path=: {choices}")
 
 
 def _slices(members: int, node: Node, picks: Picks, pick: Any, has_groups: bool) -> Part | None:

@@ -41,6 +41,8 @@ class Saved:
     optimizers: list[SavedOptimizer]
     keys: dict[Node, str]
     """How the keys of each node's tensors begin in the file."""
+    state_dicts: list[str]
+    """The keys of the models that were saved side by side, if there are several."""
 
 
 @collection_paused()
@@ -71,7 +73,8 @@ def open_saved(file: str | os.PathLike[str], agents: int | None = None) -> Saved
     notes += [*builder.notes, *lazy_notes(slots), *tie_notes(nodes)]
     notes += [slot.encoding.note for slot in slots if slot.encoding and slot.encoding.note]
     notes += _left_out_notes(entries)
-    return Saved(path, root, slots, list(dict.fromkeys(notes)), entries.optimizers, builder.keys)
+    notes = list(dict.fromkeys(notes))
+    return Saved(path, root, slots, notes, entries.optimizers, builder.keys, entries.state_dicts)
 
 
 def _require_a_model(entries: Entries, path: Path) -> None:

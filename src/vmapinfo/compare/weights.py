@@ -18,7 +18,10 @@ Key = tuple[str, ...]
 # Where a file shows no stack, its summary keeps the store's name. Stored summaries have both.
 _SAME_PLACE = {"params": "agent_networks"}
 # What version 0.1 called the weights of torch.ao's packed layers in a file.
-_FORMER_ENDINGS = {("_packed", "_packed", "0"): ("weight",), ("_packed", "_packed", "1"): ("bias",)}
+_FORMER_ENDINGS: dict[Key, Key] = {
+    ("_packed", "_packed", "0"): ("weight",),
+    ("_packed", "_packed", "1"): ("bias",),
+}
 
 
 def compare_weights(old: Summary, new: Summary) -> tuple[list[Change], list[Pair]]:

@@ -98,17 +98,21 @@ def cut_out(
     remarks = []
     if others:
         inputs |= dict.fromkeys(inputs.keys() - state_names(team))
-        layer = next(filter(None, map(layer_of, plan.mixers)), "")
-        remarks.append(
-            f"agent {seat.number} needs the other agents' {', '.join(map(repr, others))}, so the "
-            "file takes the whole team's inputs, with their agent dimension."
-            + (f" The agents cannot be kept apart in {layer!r}." if layer else "")
-        )
+        remarks.append(_needs_the_team(plan, others))
     # A control loop sends the flag whether or not this policy has a use for it.
     flags = {name: agents_dim(name) for name in team.inputs if is_reset_flag(name)}
     flags = {name: at for name, at in flags.items() if group_of(name) in ("", group)}
     inputs = {name: (flags | inputs)[name] for name in team.inputs if name in flags | inputs}
     return Program(plan.build(inputs), inputs, plan.outputs, seat.number), remarks
+
+
+def _needs_the_team(plan: Plan, inputs: list[str]) -> str:
+    layer = next(filter(None, map(layer_of, plan.mixers)), "")
+    return (
+        f"agent {plan.seat.number} needs the other agents' {', '.join(map(repr, inputs))}, so the "
+        "file takes the whole team's inputs, with their agent dimension."
+        + (f" The agents cannot be kept apart in {layer!r}." if layer else "")
+    )
 
 
 def _choose_group(agent: Agent, meant: Iterable[str], known: Iterable[str]) -> str:

@@ -63,9 +63,6 @@ def is_loss(module: nn.Module, /) -> bool:
     return False
 
 
-has_varying_keys = is_loss
-
-
 def tensordict_keys(module: nn.Module) -> tuple[list[Any], list[Any]]:
     """in_keys and out_keys, where they are fixed. A loss's depend on its options and its data."""
     if not is_tensordict_module(module) or is_loss(module):
