@@ -3,14 +3,15 @@
 import pytest
 import torch
 from nets import Holder, policy, ready, team
-from oracles import snapshot, torch_macs
+from oracles import real_step, snapshot, torch_macs
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl import modules, objectives
-from torchrl.envs import PendulumEnv, VmasEnv
+from torchrl.envs import InitTracker, PendulumEnv, TransformedEnv, VmasEnv
 from torchrl.objectives.multiagent import QMixerLoss
 
-from vmapinfo import TraceError, summarize
+from vmapinfo import TraceError, largest_batch, summarize
+from vmapinfo.trace.inputs import parse_inputs
 
 pytest.importorskip("vmas")
 pytestmark = pytest.mark.filterwarnings("ignore::Warning:(torchrl|vmas|benchmarl|gym)")
@@ -132,6 +133,32 @@ def test_a_loss_needs_no_batch(name):
     assert summary.macs == torch_macs(loss, real_batch(env, loss, actor)) > 0
 
 
+@pytest.mark.parametrize("name", ["ppo", "ppo, discrete", "sac", "ddpg", "td3", "dqn", "qmix"])
+def test_the_largest_batch_of_a_loss_fits_a_real_step(name):
+    build, options = LOSSES[name]
+    env = vmas(**options)
+    loss, actor = build(env)
+    step = {"env": env, "backward": True, "optimizer": torch.optim.Adam}
+    rows = largest_batch(ready(loss), memory="4 MB", **step)
+    made_up = parse_inputs((), None, None, None, env, loss).args[0].keys(True, True)
+    batch = real_batch(env, loss, actor).select(*made_up, strict=False)[torch.arange(rows) % 5]
+
+    def total(output):
+        return sum(value for key, value in output.items() if key.startswith("loss"))
+
+    assert real_step(loss, [batch], total, torch.optim.Adam)[1] == pytest.approx(4e6, rel=0.02)
+
+
+@pytest.mark.parametrize(("kind", "gates"), [(modules.GRUModule, 3), (modules.LSTMModule, 4)])
+def test_the_rows_of_a_recurrent_loss_are_sequences_of_one_step(kind, gates):
+    memory = kind(1, 8, in_key="action", out_key="features")
+    value = modules.ValueOperator(nn.Linear(1, 1), ["action"])
+    loss = objectives.ClipPPOLoss(policy(nn.Linear(8, 2), memory, key="features"), value)
+    summary = summarize(loss, env=TransformedEnv(PendulumEnv(), InitTracker()))
+    assert summary.batch_size == (1, 1)
+    assert summary.macs == gates * (1 + 8) * 8 + 8 * 2 + 1
+
+
 def test_an_environment_without_a_batch_gives_one_row():
     actor = policy(nn.Linear(1, 2), key="th")
     value = modules.ValueOperator(nn.Linear(1, 1), ["action"], ["state_value"])
@@ -152,6 +179,10 @@ def test_a_loss_inside_another_module():
     [
         ({"action": "action"}, r"reads action, .*agents\.action.*set_keys\(action="),
         ({"reward": ("team", "reward")}, r"reads next\.team\.reward, .*set_keys\(reward="),
+        (
+            {"reward": "reward"},
+            r"agents\.done, .*next\.terminated\).*set_keys\(reward=",
+        ),
     ],
 )
 def test_a_key_that_cannot_be_made_up_is_named(keys, clue):

@@ -30,7 +30,18 @@ def _complete(model: nn.Module, env: Any, step: Any) -> Any:
         step = step.unsqueeze(0).clone()
     for loss in losses:
         _Transition(loss, env, step).complete()
-    return step
+    # Inside a loss these take the last dimension for time, and would run through the rows in turn.
+    return step.unsqueeze(-1) if any(map(_is_recurrent, losses)) else step
+
+
+def _is_recurrent(loss: nn.Module) -> bool:
+    networks = [loss, *(value for value in vars(loss).values() if isinstance(value, nn.Module))]
+    return any(
+        is_instance(module, "torchrl.modules", name)
+        for network in networks
+        for _, module in registered_modules(network)
+        for name in ("GRUModule", "LSTMModule")
+    )
 
 
 class _Transition:
@@ -38,6 +49,7 @@ class _Transition:
 
     def __init__(self, loss: nn.Module, env: Any, step: Any) -> None:
         self.loss, self.env, self.step = loss, env, step
+        self.given = [name for name, _ in tensordict_leaves(step)]
 
     def keys(self, role: str) -> list[Key]:
         """The keys that ``set_keys`` knows as ``role``. A composite action has several."""
@@ -92,8 +104,8 @@ class _Transition:
 
     def _add(self, role: str, key: Key, value: Tensor) -> None:
         batch = self._holder(role, key).batch_size
-        if value.shape[: len(batch)] != batch:
-            raise self._cannot_make_up(role, key)
+        if value.shape[: len(batch)] != batch:  # each agent's, beside a reward for the team
+            raise self._cannot_make_up("reward", key)
         self.step.set(key, value)
 
     def _holder(self, role: str, key: Key) -> Any:
@@ -103,10 +115,11 @@ class _Transition:
         return holder
 
     def _cannot_make_up(self, role: str, key: Key) -> UnfitError:
-        known = ", ".join(name for name, _ in tensordict_leaves(self.step))
+        known = ", ".join(self.given)
+        what = "the agents' reward" if role == "reward" else "the right key"
         return UnfitError(
             f"{type(self.loss).__name__} reads {key_text(key)}, which cannot be made up from the "
-            f"environment's step ({known}). Name the right key with loss.set_keys({role}=...), or "
+            f"environment's step ({known}). Name {what} with loss.set_keys({role}=...), or "
             "pass a batch instead of env="
         )
 
