@@ -5,6 +5,7 @@ import torch
 from nets import Holder, mlp, policy, team, team_sac, transitions
 from tensordict import TensorDict
 from torch import nn
+from torchrl.envs import PendulumEnv
 from torchrl.modules import GRUModule, MultiAgentConvNet
 
 from vmapinfo import TraceError, summarize
@@ -105,3 +106,30 @@ def test_an_optional_key_is_not_blamed_for_another_error():
     )
     text = message(GRUModule(6, 8, in_key="x", out_key="y", python_based=True), data)
     assert "reads" not in text
+
+
+def _insists(_, x):
+    if x.dim() != 3:
+        raise AssertionError
+
+
+@pytest.mark.parametrize(
+    ("model", "given", "clue"),
+    [
+        (nn.Linear(2, 2), PendulumEnv, "Pass an environment as env="),
+        (nn.Linear(2, 2), lambda: TensorDict(x=torch.ones(2)), "takes tensors, not a TensorDict"),
+        (team(), lambda: TensorDict(x=torch.ones(3, 6)), "takes tensors, not a TensorDict"),
+        (team(), lambda: torch.Size([3, 6]), r"input_size=\(3, 6\)"),
+        (nn.Bilinear(2, 2, 2), lambda: (torch.ones(2),) * 2, "argument of its own"),
+        (nn.Linear(2, 2), lambda: [torch.ones(2)] * 9, r"given (\[2\],? ){4}and 5 more\."),
+        (Holder(_insists), lambda: torch.ones(2), "`raise AssertionError` at test_mistakes.py:"),
+    ],
+)
+def test_another_kind_of_input_is_explained(model, given, clue):
+    with pytest.raises(TraceError, match=clue):
+        summarize(model, given())
+
+
+def test_what_makes_an_environment_is_not_one():
+    with pytest.raises(TypeError, match="call it first"):
+        summarize(nn.Linear(2, 2), env=PendulumEnv)

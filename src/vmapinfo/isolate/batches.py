@@ -16,9 +16,15 @@ Completer = Callable[[nn.Module, Any, Any], Any]
 COMPLETERS: list[Completer] = []
 
 
+def is_env(value: object) -> bool:
+    return hasattr(type(value), "fake_tensordict")
+
+
 def step_of(env: Any) -> Any:
     """One step's data, made from the specs: the environment is neither reset nor stepped."""
-    if not hasattr(type(env), "fake_tensordict"):
+    if not is_env(env):
+        if callable(env) and not isinstance(env, nn.Module):
+            raise TypeError("env must be a TorchRL environment, not what makes one; call it first")
         raise TypeError(
             f"env must be a TorchRL environment, not {type(env).__name__}; "
             "wrap a Gym one in torchrl.envs.GymWrapper"

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from traceback import extract_tb
 from typing import TYPE_CHECKING
 
 from vmapinfo.errors import VmapinfoError
+from vmapinfo.layer import Shape
 from vmapinfo.trace.mistakes import misfit_input, missing_keys, wrong_kind_of_input
 
 if TYPE_CHECKING:
     from vmapinfo.trace.calls import Call
     from vmapinfo.trace.inputs import Inputs
 
+_MAX_SHAPES = 4
 # For failures that no layer's settings explain. These only add advice to torch's own words.
 _HINTS = {
     "Tensor, not tuple": "If that tuple is a shape, pass it as input_size=.",
@@ -41,13 +46,27 @@ def explain(
     path, place, misfit = "", "the model", None
     if where:
         call = where[1]
-        shapes = ", ".join(str(list(shape)) for shape in call.input_shapes) or "no tensor"
+        shapes = _shapes_text(call.input_shapes)
         path = call.node.path
         place = f"{path or place} ({type(call.module).__name__}), given {shapes}"
         misfit = None if is_ours else misfit_input(where[0], call.module, call.node)
     text = str(cause).strip()
-    hints = [] if is_ours else [wrong_kind_of_input(error, inputs), missing_keys(error, inputs)]
+    layer = where[1].module if where else None
+    hints = (
+        [] if is_ours else [wrong_kind_of_input(error, inputs, layer), missing_keys(error, inputs)]
+    )
     hint = next(filter(None, [*hints, *(h for clue, h in _HINTS.items() if clue in text)]), "")
     # Under vmap, torch's message for a misfit has what was wanted and given the wrong way round.
-    why = misfit or f"{type(cause).__name__}: {text.rstrip('.')}. {hint}".rstrip()
+    why = misfit or f"{type(cause).__name__}: {text.rstrip('.') or _origin(cause)}. {hint}".rstrip()
     return Failure(path, f"the forward failed in {place}. {why}", error)
+
+
+def _shapes_text(shapes: Sequence[Shape]) -> str:
+    listed = ", ".join(str(list(shape)) for shape in shapes[:_MAX_SHAPES]) or "no tensor"
+    return f"{listed} and {len(shapes) - _MAX_SHAPES} more" if shapes[_MAX_SHAPES:] else listed
+
+
+def _origin(error: BaseException) -> str:
+    """For an error without a message, such as a bare assert's."""
+    frames = extract_tb(error.__traceback__)[-1:]
+    return next((f"`{f.line}` at {Path(f.filename).name}:{f.lineno}" for f in frames), "no message")

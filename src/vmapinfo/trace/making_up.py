@@ -53,7 +53,8 @@ def as_arguments(
         if len(nested) != len(made):
             raise UnfitError(
                 f"input_size has {len(made)} shape(s), but the model reads the keys "
-                f"{in_keys or 'of a TensorDict'}. Give input_size={{key: shape}} for each."
+                f"{in_keys or 'of a TensorDict'}. Give input_size={{key: shape}} for each, "
+                "or pass a batch or env="
             )
         return (_tensordict(nested, made),), kwargs
     if any(isinstance(key, tuple) or "." in key for key in keys):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo.compat.tensordicts import is_tensordict, tensordict_leaves
+from vmapinfo.isolate.batches import is_env
 from vmapinfo.resolve.describe import is_tensordict_module, key_text
 from vmapinfo.resolve.node import Node
 from vmapinfo.trace.inputs import Inputs
@@ -126,17 +127,41 @@ def missing_keys(error: BaseException, inputs: Inputs | None) -> str | None:
     return f"{reads}, but was given only {given}. Add what is missing, or rename the keys."
 
 
-def wrong_kind_of_input(error: BaseException, inputs: Inputs | None) -> str | None:
+def wrong_kind_of_input(
+    error: BaseException, inputs: Inputs | None, layer: nn.Module | None
+) -> str | None:
+    """What was passed in place of what the model takes. ``layer`` is the one that failed."""
     args = inputs.args if inputs else ()
     if args and (_is_shape(args) or all(map(_is_shape, args)) or _is_shapes(args[0])):
         shape = args[0] if len(args) == 1 else args if _is_shape(args) else list(args)
+        shape = tuple(shape) if isinstance(shape, torch.Size) else shape
         return f"If that is a shape, pass it as input_size={shape!r}."
     forwards = list(_forwards(error))
     if args and type(args[0]) is dict and forwards and is_tensordict_module(forwards[-1][0]):
         return "The model takes a TensorDict, not a dict: pass TensorDict(data, batch_size)."
+    if any(map(is_env, args)):
+        return "Pass an environment as env=."
+    if args and is_tensordict(args[0]) and _got_tensordict_for_tensor(layer, forwards):
+        return (
+            "The model takes tensors, not a TensorDict: pass those or input_size=, or wrap the "
+            "model in a TensorDictModule."
+        )
+    # Python raises this before the forward has begun.
+    if isinstance(error, TypeError) and not forwards and "required positional" in str(error):
+        return (
+            "Pass each input as an argument of its own, as in summarize(model, x, y), or give "
+            "input_size= a list with a shape for each."
+        )
     if any(type(arg).__module__ == "numpy" for arg in args):
         return "If the model takes tensors, convert the array with torch.as_tensor."
     return None
+
+
+def _got_tensordict_for_tensor(layer: object, forwards: list[tuple[nn.Module, Any]]) -> bool:
+    home = type(layer).__module__
+    if home.startswith("torchrl.modules.models"):  # their forwards take *inputs
+        return all(module is layer for module, _ in forwards)
+    return home.startswith("torch.nn.") and bool(forwards) and is_tensordict(forwards[0][1])
 
 
 def _is_shape(value: Any) -> bool:
