@@ -319,3 +319,12 @@ def test_a_zipped_folder(tmp_path):
     net = team()
     dcp.save(net.state_dict(), checkpoint_id=tmp_path / "run", no_dist=True)
     assert is_same(net, shutil.make_archive(str(tmp_path / "packed"), "zip", tmp_path, "run"))
+
+
+@pytest.mark.parametrize("words", [10, 7])
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_says_that_a_head_may_be_tied(tmp_path, words):
+    net = nn.ModuleDict({"embed_tokens": nn.Embedding(10, 4), "lm_head": nn.Linear(4, words)})
+    dcp.save(net.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    ties = [note.message for note in summarize_checkpoint(tmp_path).notes if note.code == "tied"]
+    assert ["40 params are counted twice" in text for text in ties] == [True] * (words == 10)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from math import prod
@@ -24,6 +25,8 @@ from vmapinfo.resolve.encodings import dtype_name
 
 _METADATA = re.compile(r"(__\d+)?\.metadata")  # ranks that save without collectives write one each
 _RANK = re.compile(r"(^consolidated\.|[mp]p_rank_)\d+")  # as Llama and DeepSpeed name them
+_EMBEDDING = re.compile(r"(emb\w*|wte)\.weight$")
+_HEAD = re.compile(r"(head|output|decoder)\.weight$")
 
 
 @dataclass
@@ -77,7 +80,25 @@ def read_folder(folder: Folder, notes: list[Note]) -> Any:
         for step in steps:
             branch = branch.setdefault(step, {})
         branch[last] = value
+    notes += _possible_ties(described)
     return content
+
+
+def _possible_ties(described: dict[str, Record]) -> Iterator[Note]:
+    """The format saves a tied weight under each name, and most ties are of a language model."""
+    shapes = {
+        key: _shape(entry.state["size"])
+        for key, entry in described.items()
+        if entry.name.endswith("TensorStorageMetadata")
+    }
+    embeddings = {shape: key for key, shape in shapes.items() if _EMBEDDING.search(key)}
+    for key, shape in shapes.items():
+        if _HEAD.search(key) and shape in embeddings:
+            message = (
+                f"this format forgets ties. If {key} was tied to {embeddings[shape]}, "
+                f"{prod(shape):,} params are counted twice."
+            )
+            yield Note("tied", "", message)
 
 
 def _shape(size: Record | None) -> Shape:
