@@ -133,3 +133,21 @@ def test_another_kind_of_input_is_explained(model, given, clue):
 def test_what_makes_an_environment_is_not_one():
     with pytest.raises(TypeError, match="call it first"):
         summarize(nn.Linear(2, 2), env=PendulumEnv)
+
+
+@pytest.mark.parametrize("rows", [2, 100_000])
+def test_an_interrupt_inside_a_stack_is_no_failure(rows):
+    class Interrupted(nn.Module):
+        def forward(self, x):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        summarize(team(activation_class=Interrupted), input_size=(rows, 3, 6))
+
+
+def test_a_failure_while_the_caller_handles_an_interrupt_is_one():
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        with pytest.raises(TraceError, match="takes 6 features"):
+            summarize(team(), input_size=(2, 3, 7))

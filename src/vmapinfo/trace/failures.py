@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +42,7 @@ def explain(
     error: Exception, where: tuple[BaseException, Call] | None, inputs: Inputs | None = None
 ) -> Failure:
     """``where`` has the first error of the chain, and the innermost call that it passed through."""
+    _raise_hidden_interrupt(error)
     is_ours = isinstance(error, VmapinfoError)
     cause = error if is_ours or where is None or error.__cause__ is None else where[0]
     path, place, misfit = "", "the model", None
@@ -59,6 +61,16 @@ def explain(
     # Under vmap, torch's message for a misfit has what was wanted and given the wrong way round.
     why = misfit or f"{type(cause).__name__}: {text.rstrip('.') or _origin(cause)}. {hint}".rstrip()
     return Failure(path, f"the forward failed in {place}. {why}", error)
+
+
+def _raise_hidden_interrupt(error: BaseException) -> None:
+    """Ctrl-C is no failure, though it makes tensordict's ``with`` blocks raise a RuntimeError."""
+    earlier = sys.exc_info()[1]  # what our caller is handling, if anything
+    link = error.__context__
+    while link is not None and link is not earlier:
+        if isinstance(link, (KeyboardInterrupt, SystemExit)):
+            raise link from None
+        link = link.__context__
 
 
 def _shapes_text(shapes: Sequence[Shape]) -> str:
