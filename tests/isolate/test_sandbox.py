@@ -51,6 +51,30 @@ def test_only_a_filter_for_our_own_deprecations_reaches_into_the_sandbox(categor
             warn("vmapinfo.api")
 
 
+def test_settings_that_a_forward_changes_are_put_back():
+    cudnn = torch.backends.cudnn
+
+    def settings():
+        return [
+            *(cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
+            *(torch.get_default_dtype(), torch.get_float32_matmul_precision()),
+            *(torch.is_anomaly_enabled(), torch.are_deterministic_algorithms_enabled()),
+        ]
+
+    def run(_, x):
+        cudnn.enabled, cudnn.benchmark, cudnn.deterministic = False, True, True
+        torch.set_default_dtype(torch.float64)
+        torch.set_float32_matmul_precision("high")
+        torch.autograd.set_detect_anomaly(True)
+        torch.use_deterministic_algorithms(True)
+        assert all(now != old for now, old in zip(settings(), before, strict=True))
+        return x
+
+    before = settings()
+    summarize(Holder(run), torch.ones(1))
+    assert settings() == before
+
+
 class Drawing(nn.Linear):
     """Has another thread draw a number whenever it is described or run."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
@@ -13,6 +13,40 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 _C: Any = torch._C
+
+
+def _matmul_precision() -> str | None:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # it was set for each backend, and has no one value
+        return None
+
+
+# The settings that forwards are known to change and leave so: how to read each, and to set it.
+_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (_C._get_cudnn_enabled, _C._set_cudnn_enabled),
+    (_C._get_cudnn_benchmark, _C._set_cudnn_benchmark),
+    (_C._get_cudnn_deterministic, _C._set_cudnn_deterministic),
+    (_matmul_precision, lambda old: torch.set_float32_matmul_precision(old) if old else None),
+    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    (
+        torch.get_deterministic_debug_mode,  # 0 is off, 1 warns and 2 raises
+        lambda old: torch.use_deterministic_algorithms(old > 0, warn_only=old == 1),
+    ),
+)
+
+
+class settings_restored:
+    """Puts back those of torch's settings that the block has changed."""
+
+    def __enter__(self) -> None:
+        self._before = [read() for read, _ in _SETTINGS]
+
+    def __exit__(self, *_: object) -> None:
+        for (read, write), old in zip(_SETTINGS, self._before, strict=True):
+            if read() != old:
+                write(old)
 
 
 class eager:

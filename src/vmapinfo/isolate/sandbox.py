@@ -12,7 +12,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from vmapinfo.compat.switches import eager, is_inside_compile, is_inside_vmap, unoptimized_scripts
+from vmapinfo.compat.switches import (
+    eager,
+    is_inside_compile,
+    is_inside_vmap,
+    settings_restored,
+    unoptimized_scripts,
+)
 from vmapinfo.errors import UnfitError
 from vmapinfo.garbage import collection_paused
 from vmapinfo.isolate.control_flow import plain_control_flow
@@ -36,11 +42,12 @@ def sandbox(restore_generators: bool = True) -> Iterator[None]:
         )
     with _LOCK, collection_paused(), warnings.catch_warnings():
         _silence_warnings()
-        dtype, frames = torch.get_default_dtype(), sys.getrecursionlimit()
+        frames = sys.getrecursionlimit()
         sys.setrecursionlimit(frames + _EXTRA_FRAMES)
         try:
             with (
                 generators_restored() if restore_generators else nullcontext(),
+                settings_restored(),
                 torch.inference_mode(False),
                 torch.no_grad(),
                 eager(),
@@ -50,7 +57,6 @@ def sandbox(restore_generators: bool = True) -> Iterator[None]:
                 yield
         finally:
             sys.setrecursionlimit(frames)
-            torch.set_default_dtype(dtype)
 
 
 def _silence_warnings() -> None:
