@@ -139,7 +139,7 @@ def real_step(model, inputs, objective, make_optimizer=None):
         given = [x.clone(False) if isinstance(x, TensorDictBase) else x for x in inputs]
         batch = [x.to_dict() if isinstance(x, TensorDictBase) else x for x in inputs]
         state = list(optimizer.state.values()) if optimizer else []
-        before = stored_bytes(model.state_dict(), list(model.buffers()), batch, state)
+        before = stored_bytes(list(model.parameters()), list(model.buffers()), batch, state)
         with LiveBytes() as meter:
             loss = objective(model(*given))
             forward = meter.macs

@@ -118,10 +118,6 @@ class Totals(NamedTuple):
     saved_bytes: int = 0
     backward_uncounted: bool = False
 
-    def times(self, repeats: int) -> Totals:
-        scaled: list[Any] = [value if type(value) is bool else value * repeats for value in self]
-        return Totals(*scaled)
-
 
 def add_up(
     weights: tuple[Weight, ...] = (),

@@ -412,3 +412,33 @@ def test_routed_experts_at_a_batch_too_large_to_compute():
     block = transformers.MixtralModel(config).layers[0].mlp
     summary = summarize(block, input_size=(10**9, 16, 64), backward=True)
     assert (summary.macs, summary.notes) == (16 * 10**9 * (8 * 64 + 2 * 3 * 64 * 128), ())
+
+
+def test_a_template_that_takes_memory_counts_among_the_weights():
+    model = ensemble(mlp(6, 128, 2), copies=4)
+    assert summarize(model, observations(2)).memory.weights == 5 * 4 * (7 * 128 + 129 * 2)
+
+
+def test_hooks_that_would_step_within_the_backward_make_the_peak_a_lower_bound():
+    model = mlp(6, 2)
+    model[0].weight.register_post_accumulate_grad_hook(lambda weight: weight.grad.zero_())
+    assert codes(summarize(model, input_size=(3, 6), backward=True)) == ["uncounted-memory"]
+
+
+def test_numpy_in_a_backward_leaves_the_forward_exact():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: 2 * x)
+        backward = staticmethod(lambda _, grad: torch.from_numpy(2 * grad.numpy()))
+
+    model = Holder(lambda m, x: Doubled.apply(m.fc(x)), fc=nn.Linear(6, 2))
+    totals = summarize(model, torch.randn(3, 6), backward=True).root.totals
+    assert (totals.uncounted, totals.backward_uncounted) == (False, True)
+
+
+def test_values_are_not_computed_if_what_the_step_holds_would_not_fit(monkeypatch):
+    monkeypatch.setattr("vmapinfo.trace.skip.contents.device_memory", lambda _: 10**8)
+    net = nn.Sequential(nn.Linear(100, 100), *[nn.Tanh() for _ in range(30)])
+    model = Holder(lambda m, x: (y := m.net(x)) * y.sum().item(), net=net)
+    assert summarize(model, input_size=(10**4, 100)).macs == 10**8
+    with pytest.raises(TraceError, match=r"over 0\.1 GB"):
+        summarize(model, input_size=(10**4, 100), backward=True)

@@ -211,3 +211,9 @@ def test_only_weights_are_not_run():
         "spare.1",
         "spare.2",
     ]
+
+
+@ROWS
+def test_forward_mode_differentiation_is_exact(rows):
+    model = two(lambda m, x: torch.func.jvp(lambda y: m.b(m.a(y).tanh()), (x,), (x,))[1])
+    assert summarize(model, torch.randn(rows, 64)).notes == ()

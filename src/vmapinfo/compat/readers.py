@@ -9,6 +9,8 @@ import sys
 from types import FrameType
 
 CHECKING_MODULES = ["torch.distributions"]
+# Code whose conditions change no figure either way, so that they need not be computed.
+INDIFFERENT: list[str] = []
 
 
 def current_reader() -> str:
@@ -23,4 +25,8 @@ def current_reader() -> str:
 
 
 def only_checks(reader: str) -> bool:
-    return reader.startswith(tuple(CHECKING_MODULES))
+    return reader.startswith((*CHECKING_MODULES, *INDIFFERENT))
+
+
+def is_indifferent(reader: str) -> bool:
+    return reader in INDIFFERENT

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 _C: Any = torch._C
+_STRIDED = torch.strided
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _is_wrapped = _C._functorch.is_functorch_wrapped_tensor
 
@@ -38,7 +39,7 @@ def is_dense(tensor: Tensor) -> bool:
         own_dispatch = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
         if own_dispatch or is_lazy(tensor):
             return False
-    return tensor.layout is torch.strided and not (
+    return tensor.layout is _STRIDED and not (
         tensor.is_quantized or tensor.is_nested or _is_wrapped(tensor)
     )
 

@@ -39,6 +39,7 @@ class Isolation:
         self.copier = Copier(self.copy_tensor)
         self.borrowed: dict[int, list[Tensor]] = defaultdict(list)  # storage → our views of it
         self.moved: dict[int, torch.UntypedStorage] = {}  # storage → the copy that replaces it
+        self.storages: set[int] = set()  # of all the copy's tensors
         self._small_copies: dict[int, torch.UntypedStorage] = {}
         self._deferred: list[DeferredName] = []
 
@@ -69,20 +70,21 @@ class Isolation:
             name.fill(with_copy=False)
 
     def copy_tensor(self, tensor: Tensor) -> Tensor:
-        tensor = without_vmap(tensor)
         if type(tensor) is Tensor and tensor.is_meta and not tensor.requires_grad:
-            return tensor  # an emptied template's stand-in has nothing to protect
-        if is_lazy(tensor):
-            return lazy_copy(tensor)
+            return without_vmap(tensor)  # an emptied template's stand-in has nothing to protect
         if is_dense(tensor):
             duplicate = self._view_or_copy(tensor)
-        else:
-            duplicate = self._rewrap(tensor) if _is_wrapper(tensor) else tensor.detach().clone()
-            is_parameter = isinstance(tensor, nn.Parameter)
-            return nn.Parameter(duplicate, tensor.requires_grad) if is_parameter else duplicate
-        if tensor.__dict__:
-            duplicate.__dict__.update(tensor.__dict__)
-        return duplicate
+            if tensor.__dict__:
+                duplicate.__dict__.update(tensor.__dict__)
+            return duplicate
+        if is_lazy(tensor):
+            return lazy_copy(tensor)
+        if (usable := without_vmap(tensor)) is not tensor:
+            return usable
+        duplicate = self._rewrap(tensor) if _is_wrapper(tensor) else tensor.detach().clone()
+        self.storages.add(storage_id(duplicate))
+        is_parameter = isinstance(tensor, nn.Parameter)
+        return nn.Parameter(duplicate, tensor.requires_grad) if is_parameter else duplicate
 
     def _rewrap(self, wrapper: Any) -> Tensor:
         """Cloning would cost the weight's size, and some libraries dequantize for it."""
@@ -95,17 +97,23 @@ class Isolation:
         return duplicate
 
     def _view_or_copy(self, tensor: Tensor) -> Tensor:
-        key = storage_id(tensor)
-        data = alias(tensor)
+        storage = tensor.untyped_storage()
+        key, duplicate = storage._cdata, None
         if key not in self.borrowed and type(tensor) is Tensor and not tensor.is_meta:
-            storage = tensor.untyped_storage()
-            if storage.nbytes() <= _SMALL_BYTES:
-                self._small_copies[key] = storage.clone()
+            if (nbytes := storage.nbytes()) <= _SMALL_BYTES:
+                is_whole = (
+                    nbytes == tensor.nbytes and tensor.is_contiguous() and not tensor.is_conj()
+                )
+                duplicate = tensor.clone() if is_whole and not tensor.requires_grad else None
+                whole = storage.clone() if duplicate is None else duplicate.untyped_storage()
+                self._small_copies[key] = whole
         views = self.borrowed[key]
-        if key in self._small_copies:
-            return retype(on_storage(data, self._small_copies[key]), tensor)
-        views.append(retype(data, tensor))
-        return views[-1]
+        if (small := self._small_copies.get(key)) is not None:
+            self.storages.add(small._cdata)
+            return retype(on_storage(tensor, small), tensor) if duplicate is None else duplicate
+        self.storages.add(key)
+        views.append(duplicate := retype(alias(tensor), tensor))
+        return duplicate
 
     def before_write(self, key: int, tensor: Tensor) -> None:
         """Moves a borrowed storage to a copy, which all later operators then use."""

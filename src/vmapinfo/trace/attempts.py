@@ -124,6 +124,9 @@ def _confined_run(
         result = findings(run)
         if result.failure and skipper and skipper.has_skipped:
             _forget_frames(result.failure.error)
+    except BaseException as error:  # else Ctrl-C would have all that its frames hold computed
+        _forget_frames(error)
+        raise
     finally:
         run.release()
         del run

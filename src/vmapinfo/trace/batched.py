@@ -32,6 +32,7 @@ _WEIGHT_DIMS: dict[tuple[type, ...], int] = {
     (nn.Conv2d, nn.ConvTranspose2d): 4,
     (nn.Conv3d, nn.ConvTranspose3d): 5,
 }
+_NEVER_BATCHED = {nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.BatchNorm1d, nn.BatchNorm2d, nn.LayerNorm}
 
 
 class Use(Enum):
@@ -89,6 +90,8 @@ def is_torch_layer(node: Node) -> bool:
 
 def may_be_batched(slot: Slot, dims: int) -> bool:
     """Whether a weight has at least ``dims`` dimensions, and the first could list members."""
+    if type(slot.node.module) in _NEVER_BATCHED:  # their kernels refuse such a weight
+        return False
     tensor, outer = slot.tensor, sum(slot.axes)
     if is_lazy(tensor) or tensor.dim() - outer < dims:
         return False

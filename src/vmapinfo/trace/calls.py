@@ -153,7 +153,7 @@ class Recorder:
 
     def path(self) -> str:
         """The layer that the present operator belongs to."""
-        if running := self.running():
+        if running := self._main if len(self.stacks) == 1 else self.running():
             return running[-1].node.path
         if self.phase != "backward":
             return ""
@@ -275,7 +275,7 @@ class Recorder:
             return
         if not operator.is_view and (macs := count_macs(operator, args, kwargs, tensors, out)) != 0:
             self._count(self.record_at(self.path()), operator.label, macs)
-        running = self.running()
+        running = self._main if len(self.stacks) == 1 else self.running()
         if not running or self.phase != "forward":
             return
         call = running[-1]

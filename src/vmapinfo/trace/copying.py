@@ -13,8 +13,9 @@ from vmapinfo.compat.tensors import is_dense, is_lazy, storage_id
 from vmapinfo.isolate.copier import Copier
 from vmapinfo.isolate.isolation import Isolation
 from vmapinfo.resolve.node import Resolved
-from vmapinfo.trace.inputs import Arguments, Inputs, make_up
-from vmapinfo.trace.skip.bounds import bounds_of_values
+from vmapinfo.trace.inputs import Inputs
+from vmapinfo.trace.making_up import Arguments, make_up
+from vmapinfo.trace.skip.bounds import Bounds, bounds_of_values
 from vmapinfo.trace.skip.skipper import LARGE, Skipper
 from vmapinfo.trace.skip.specs import Spec, contiguous, spec_of
 
@@ -26,22 +27,21 @@ class RunCopy(Isolation):
     def __init__(self, resolved: Resolved) -> None:
         super().__init__()
         self.skipper: Skipper | None = None
-        self.storages: set[int] = set()  # of all copied tensors
-        devices = [slot.tensor.device for slot in resolved.slots]
-        real = [device for device in devices if device.type != "meta"]
-        self.has_meta_weights, self.is_all_meta = (
-            len(real) < len(devices),
-            bool(devices and not real),
-        )
-        self.device = real[0] if real else torch.device("cpu")
+        weights = [slot.tensor for slot in resolved.slots]
+        real = [tensor for tensor in weights if not tensor.is_meta]
+        self.has_meta_weights = len(real) < len(weights)
+        self.is_all_meta = self.has_meta_weights and not real
+        self.device = real[0].device if real else torch.device("cpu")
+        self._counted = set(map(id, weights))
+        self.uncounted: list[Tensor] = []  # the copies of all other tensors
 
     def copy_tensor(self, tensor: Tensor) -> Tensor:
         if self.has_meta_weights and self.skipper and tensor.is_meta and not is_lazy(tensor):
             duplicate = self._without_values(tensor, self.skipper)
         else:
-            duplicate = super().copy_tensor(tensor)
-        if not is_lazy(duplicate):
-            self.storages.add(storage_id(duplicate))
+            duplicate = Isolation.copy_tensor(self, tensor)
+        if id(tensor) not in self._counted and not tensor.is_meta and not is_lazy(tensor):
+            self.uncounted.append(duplicate)
         return duplicate
 
     def _without_values(self, tensor: Tensor, skipper: Skipper) -> Tensor:
@@ -51,6 +51,7 @@ class RunCopy(Isolation):
         if isinstance(tensor, nn.Parameter):
             duplicate._is_param = True  # how torch marks a subclass
         duplicate.__dict__.update(tensor.__dict__)
+        self.storages.add(storage_id(duplicate))
         return duplicate.requires_grad_(tensor.requires_grad)
 
     def copy_input(self, tensor: Tensor) -> Tensor:
@@ -71,8 +72,9 @@ class RunCopy(Isolation):
             spec = spec._replace(device=self.device)
         if prod(spec.shape) <= LARGE:
             return make_up(spec)
-        sample = make_up(contiguous((1,), spec.dtype, spec.device))
-        bounds = (0, 1) if spec.dtype.is_floating_point else bounds_of_values(sample)
+        bounds: Bounds = (0, 1)
+        if not spec.dtype.is_floating_point:  # all its values are the same
+            bounds = bounds_of_values(make_up(contiguous((1,), spec.dtype, spec.device)))
         return self.skipper.made_up(spec, partial(make_up, spec), bounds)
 
     def fill_in_rows(self, tensor: Tensor) -> Tensor:

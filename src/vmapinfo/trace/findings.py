@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from vmapinfo.compat.tensors import is_lazy
+from vmapinfo.compat.tensors import is_dense, is_lazy, storage_id
 from vmapinfo.layer import Note
 from vmapinfo.report import Memory
 from vmapinfo.resolve import registered_parameters
@@ -75,9 +75,14 @@ def _mark_unseen_work(run: Run) -> None:
             key in tracer.copied and tracer.is_ordinary(slot.tensor) and key not in tracer.consumed
         )
 
-    for path in set(tracer.signs.layers(run.resolved.nodes, records, is_unused, run.storage_of)):
+    for path in set(
+        tracer.signs.layers(
+            run.resolved.nodes, records, is_unused, lambda slot: run.storage_of[slot]
+        )
+    ):
         record = tracer.recorder.record_at(path)
-        record.uncounted += (UNSEEN,)
+        if path not in tracer.signs.only_in_backward:
+            record.uncounted += (UNSEEN,)
         record.uncounted_backward += (UNSEEN,) if run.step else ()
     if run.step and run.step.leaves_out_foreign:
         tracer.recorder.record_at("").uncounted_backward += (_FOREIGN_GRADIENTS,)
@@ -147,17 +152,27 @@ def _weights_outside(run: Run) -> Iterator[Note]:
         )
 
 
+def _weight_bytes(run: Run) -> int:
+    """The counted weights, the lazy ones that the run has made, and templates' own."""
+    resolved, tracer = run.resolved, run.tracer
+    others = [run.copy_of(s.tensor) for s in resolved.slots if not s.nbytes and is_lazy(s.tensor)]
+    if run.isolation.uncounted:  # those that the run has read are in ``tracer.others``
+        registered = registered_parameters(run.copy)
+        spare = (tensor for tensor in run.isolation.uncounted if id(tensor) in registered)
+        others += [tensor for tensor in spare if storage_id(tensor) not in tracer.expected]
+    return sum([slot.nbytes for slot in resolved.slots]) + held_bytes(filter(is_dense, others))
+
+
 def _memory(run: Run, notes: list[Note]) -> Memory:
     """Adds a note where the peak is a lower bound for a reason of its own."""
     tracer, cost = run.tracer, run.step.cost if run.step else StepCost()
-    dense, packed = [], 0
-    for slot in run.resolved.slots:
-        tensor = run.copy_of(slot.tensor) if is_lazy(slot.tensor) else slot.tensor
-        if slot.packed or not tracer.is_ordinary(tensor):
-            packed += slot.nbytes
-        else:
-            dense.append(tensor)
     doubts = list(dict.fromkeys(cost.doubts))
+    if run.step and any(
+        slot.tensor._post_accumulate_grad_hooks
+        for slot in run.resolved.slots
+        if slot.trainable and not is_lazy(slot.tensor)
+    ):
+        doubts.append("the hooks on the weights' gradients were not run")
     if tracer.unmeasured:
         doubts.append(f"the memory of what {tracer.unmeasured[0]} returns is not known")
     notes += [
@@ -168,7 +183,7 @@ def _memory(run: Run, notes: list[Note]) -> Memory:
     is_on_meta = run.isolation.is_all_meta and run.skipper is None
     known = Memory(
         peak=0,
-        weights=held_bytes(dense) + packed + sum(tracer.others.values()),
+        weights=_weight_bytes(run) + sum(tracer.others.values()),
         inputs=run.input_bytes,
         saved=cost.saved,
         gradients=cost.gradients,

@@ -42,13 +42,15 @@ class Meter:
         self.history: list[Allocation] = []
         self.moments: list[tuple[int, Phase, str]] = []
 
-    def allocate(self, storage: UntypedStorage, path: str) -> None:
+    def allocate(self, storage: UntypedStorage, path: str) -> int:
+        """Returns the storage's key."""
         made = Allocation(storage, self._freed)
         made.key, made.nbytes, made.path = storage._cdata, storage.nbytes(), path
         made.born, made.died, made.kind = len(self.moments), _NEVER, "temporary"
         self.alive[made.key] = made
         self.history.append(made)
         self.live_bytes += made.nbytes
+        return made.key
 
     def _freed(self, made: Allocation) -> None:
         if self.alive.get(made.key) is made:
@@ -56,10 +58,10 @@ class Meter:
             self.live_bytes -= made.nbytes
             made.died = len(self.moments)
 
-    def follow_resize(self, tensor: Tensor) -> bool:
+    def follow_resize(self, storage: UntypedStorage) -> bool:
         """A write may grow its target, as ``out=`` does. Says whether it did."""
-        made = self.alive.get(storage_id(tensor))
-        if made is None or (storage := made()) is None or storage.nbytes() == made.nbytes:
+        made = self.alive.get(storage._cdata)
+        if made is None or storage.nbytes() == made.nbytes:
             return False
         self._freed(made)
         self.allocate(storage, made.path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -47,7 +48,6 @@ class Run:
         self.isolation = RunCopy(resolved)
         self.skipper = Skipper(meter.alive, self.isolation.borrowed) if skips else None
         self.isolation.skipper = self.skipper
-        self.storage_of: dict[Slot, int] = {}  # in the copy
         self.step: Step | None = None
         self.error: Exception | None = None
         self.specs: list[Spec] = []
@@ -107,20 +107,23 @@ class Run:
         tracer.recorder.flow.inputs(named)
         given = [tensor for _, tensor in named if tracer.is_ordinary(tensor)]
         self.input_bytes, self.batch_size = held_bytes(given), _batch_size(arguments, given)
-        if any(
-            vars(module).get("batch_first") is False for module in tracer.recorder.places.modules
-        ):
+        if False in [vars(module).get("batch_first") for module in tracer.recorder.places.modules]:
             self.batch_size = _batch_size(arguments, [])  # the first dimension may be time
         keys = set(map(storage_id, given))
         if inputs.made_up:
             own = {storage_id(t) for _, t in survey(arguments[1])[1]} if inputs.kwargs else set()
             made = keys - own if not inputs.keys else keys
             tracer.steering.arbitrary.update(dict.fromkeys(made, "made-up inputs"))
-        for slot in self.resolved.slots:
-            if not is_lazy(tensor := self.copy_of(slot.tensor)):
-                self.storage_of[slot] = storage_id(tensor)
-        tracer.expected.update(keys, self.storage_of.values())
+        tracer.expected |= keys | self.isolation.storages
+        if others := set(map(storage_id, self.isolation.uncounted)) - keys:
+            tracer.expected -= others.difference(self.storage_of.values())
         return given
+
+    @functools.cached_property
+    def storage_of(self) -> dict[Slot, int]:
+        """Where each weight lies in the copy."""
+        copies = ((slot, self.copy_of(slot.tensor)) for slot in self.resolved.slots)
+        return {slot: storage_id(tensor) for slot, tensor in copies if not is_lazy(tensor)}
 
     def copy_of(self, tensor: Tensor) -> Tensor:
         """A weight in the copy. A view that a resolver has made stands for the tensor it views."""

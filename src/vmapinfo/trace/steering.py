@@ -43,20 +43,21 @@ class Steering:
         results: list[int],
         path: str,
     ) -> None:
-        role, arbitrary = role_of(operator), self.arbitrary
-        cause = None
+        role, arbitrary, cause = role_of(operator), self.arbitrary, None
         if role == "draws":
             cause = "random numbers"
-        elif role != "ignores":
+        elif arbitrary and role != "ignores":
             for key in keys:
-                cause = cause or arbitrary.get(key)
+                if cause := arbitrary.get(key):
+                    break
         if role == "reads" and cause:
             if operator.name != "index":
                 self.read(keys, path)
             elif selects_by_mask("index", args):
                 self.read(keys[1:], path)
         if cause:
-            arbitrary.update(dict.fromkeys(results, cause))
+            for key in results:
+                arbitrary[key] = cause
 
     def read(self, keys: list[int], path: str) -> None:
         cause = next((self.arbitrary[key] for key in keys if key in self.arbitrary), None)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,9 +19,10 @@ from vmapinfo.trace.copying import RunCopy
 from vmapinfo.trace.memory import Meter
 from vmapinfo.trace.skip.placeholder import CannotSkip, Placeholder, view_of_placeholder
 from vmapinfo.trace.skip.skipper import Skipper
-from vmapinfo.trace.steering import Steering, role_of
+from vmapinfo.trace.steering import Steering
 from vmapinfo.trace.unseen import Signs
 
+_STRIDED = torch.strided
 _BLANKS = frozenset(
     "empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros".split()
 )
@@ -65,15 +65,19 @@ class Tracer(Guard):
             if not self.is_open:  # a thread that has outlived the run
                 return op(*args, **kwargs)
             try:
-                if operator.is_view:
-                    return self._view(operator, args, kwargs, tensors)
-                return self._operator(operator, args, kwargs, tensors)
+                if not operator.is_view:
+                    return self._operator(operator, args, kwargs, tensors)
+                out = self._compute(operator, args, kwargs)
+                self.viewed.add(key := storage_id(args[0]))
+                if key not in self.expected and key not in self.meter.alive:
+                    self._meet_view(operator, args[0], key)
+                self.recorder.operator(operator, args, kwargs, tensors, out)
+                return out
             except Exception as error:
                 if error is not self._kernel_error and not isinstance(error, CannotSkip):
                     self.bug = self.bug or error
-                raise
-            finally:
                 self._kernel_error = None
+                raise
 
     def _compute(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
@@ -87,49 +91,42 @@ class Tracer(Guard):
             self._kernel_error = error
             raise
 
-    def _view(
-        self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]
-    ) -> Any:
-        out = self._compute(operator, args, kwargs)
-        source, recorder = args[0], self.recorder
-        self.viewed.add(key := storage_id(source))
-        if key not in self.expected and source.requires_grad and key not in self.meter.alive:
-            self._meet(source, key, recorder.path())
-        if operator.name == "lift_fresh" and key not in self.meter.alive and is_dense(source):
-            self.signs.arrived(source, recorder.path(), is_literal=True)
-            self._allocate(source, operator, recorder.path())
-        recorder.operator(operator, args, kwargs, tensors, out)
-        return out
+    def _meet_view(self, operator: Operator, source: Tensor, key: int) -> None:
+        if operator.name == "lift_fresh" and is_dense(source):  # torch.tensor, or from_numpy
+            self.signs.arrived(source, self.recorder.path(), is_literal=True)
+            self._allocate(source.untyped_storage(), self.recorder.path())
+        elif source.requires_grad:
+            self._meet(source, key, self.recorder.path())
 
     def _operator(
         self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]
     ) -> Any:
-        recorder, alive, blank = self.recorder, self.meter.alive, self.signs.blank
-        path, keys = recorder.path(), [storage_id(tensor) for tensor in tensors]
+        recorder, skipper, alive = self.recorder, self.skipper, self.meter.alive
+        path, keys = recorder.path(), list(map(storage_id, tensors))
         written = list(map(storage_id, operator.written(args, kwargs))) if operator.writes else []
-        for tensor, key in zip(tensors, keys, strict=True):
-            if key in alive:
-                if key in blank and role_of(operator) != "ignores":
-                    if key in written or kwargs.get("beta") == 0:
-                        del blank[key]
-                    else:
-                        self.signs.taken(key, path)
-            elif key not in self.expected:
-                self._meet(tensor, key, path)
+        for key in keys:
+            if key not in alive and key not in self.expected:
+                self._meet(tensors[keys.index(key)], key, path)
+        if self.signs.blank:
+            self.signs.operator(
+                operator, kwargs, [key for key in keys if key in alive], written, path
+            )
         self.consumed.update(keys)
-        if self.skipper is None:
+        if skipper is None:
             out = self._compute(operator, args, kwargs)
+        elif self.isolation.moved and not operator.rearranges:
+            out = self._run_redirected(skipper, operator, args, kwargs, tensors, keys)
         else:
-            out = self._skip_or_compute(self.skipper, operator, args, kwargs, tensors, keys)
-        created = self._account(operator, tensors, keys, out, path)
+            skipper.initializing = recorder.initializing
+            out = skipper.run(operator, args, kwargs, tensors, keys, self._compute)
+        created = self._account(operator, keys, out, path)
         if recorder.places.has_rivals:
             recorder.places.follow(operator.name, keys, created)
-        if self.steering.arbitrary or role_of(operator) == "draws":
-            self.steering.operator(operator, args, keys, created + written, path)
+        self.steering.operator(operator, args, keys, created + written, path)
         recorder.operator(operator, args, kwargs, tensors, out)
         return out
 
-    def _skip_or_compute(
+    def _run_redirected(
         self,
         skipper: Skipper,
         operator: Operator,
@@ -138,13 +135,13 @@ class Tracer(Guard):
         tensors: list[Tensor],
         keys: list[int],
     ) -> Any:
-        moved = self.isolation.moved
-        if moved and not operator.rearranges and not moved.keys().isdisjoint(keys):
+        """Recipes must read a weight that was written to from its copy."""
+        if not self.isolation.moved.keys().isdisjoint(keys):
             args, kwargs = map_tensors(self.isolation.redirect, (args, kwargs))
             tensors = tensors_in((*args, *kwargs.values()))
             keys = list(map(storage_id, tensors))
         skipper.initializing = self.recorder.initializing
-        return skipper.run(operator, args, kwargs, tensors, keys, partial(self._compute, operator))
+        return skipper.run(operator, args, kwargs, tensors, keys, self._compute)
 
     def _meet(self, tensor: Tensor, key: int, path: str) -> None:
         """A storage that the run did not make, and that is no counted weight and no input."""
@@ -162,26 +159,24 @@ class Tracer(Guard):
             if key not in self.copied:
                 self.signs.arrived(tensor, path, is_literal=False)
 
-    def _account(
-        self, operator: Operator, tensors: list[Tensor], keys: list[int], out: Any, path: str
-    ) -> list[int]:
+    def _account(self, operator: Operator, keys: list[int], out: Any, path: str) -> list[int]:
         """Notes the storages that an operator has made or grown, and returns the new ones."""
-        meter, created = self.meter, []
-        has_grown, may_be_older = False, operator.writes or operator.name == "set_"
-        for result in [out] if type(out) in (Tensor, Placeholder) else self._results(operator, out):
-            if (key := storage_id(result)) in keys:
-                has_grown = meter.follow_resize(result) or has_grown
+        meter, created, has_grown = self.meter, [], False
+        may_be_older = operator.writes or operator.name == "set_"
+        is_plain = type(out) is Placeholder or (type(out) is Tensor and out.layout is _STRIDED)
+        for result in (out,) if is_plain else self._results(operator, out):
+            storage = result.untyped_storage()
+            if (key := storage._cdata) in keys:
+                has_grown = meter.follow_resize(storage) or has_grown
             elif key in meter.alive or (may_be_older and self._is_known(key)):
                 continue
             elif self.recorder.initializing:  # a lazy layer's weights
                 self.expected.add(key)
-            elif type(result) is not Tensor or result.layout is torch.strided:
-                self._allocate(result, operator, path)
-                created.append(key)
             else:
-                for part in self._results(operator, [result]):
-                    if storage_id(part) not in meter.alive:
-                        self._allocate(part, operator, path)
+                self._allocate(storage, path)
+                created.append(key)
+                if operator.name in _BLANKS:
+                    self.signs.made(operator, result, key)
         if created or has_grown:
             meter.moments.append((meter.live_bytes, self.recorder.phase, path))
         return created
@@ -195,21 +190,17 @@ class Tracer(Guard):
 
     def _results(self, operator: Operator, out: Any) -> Iterator[Tensor]:
         for result in tensors_in([out]):
-            if self.is_ordinary(result) or result.is_quantized:
+            if type(result) is Placeholder or is_dense(result) or result.is_quantized:
                 yield result
             elif (parts := inner_tensors(result)) is not None:
                 yield from self._results(operator, parts)
             else:
                 self.unmeasured.append(operator.label)
 
-    def _allocate(self, tensor: Tensor, operator: Operator, path: str) -> None:
-        storage = tensor.untyped_storage()
-        self.meter.allocate(storage, path)
-        key = storage._cdata  # an earlier storage may have had it
-        self.steering.arbitrary.pop(key, None)
+    def _allocate(self, storage: torch.UntypedStorage, path: str) -> None:
+        key = self.meter.allocate(storage, path)
+        self.steering.arbitrary.pop(key, None)  # an earlier storage may have had this key
         self.signs.blank.pop(key, None)
-        if operator.name in _BLANKS:
-            self.signs.made(operator, tensor, key)
 
     def returned(self, tensors: list[Tensor]) -> None:
         """The forward's results, which count as used."""

@@ -159,8 +159,10 @@ class Step:
         self.stage, recorder.phase, recorder.is_counting = "backward pass", "backward", True
         # A weight from outside the model is the user's own, whose gradient must stay as it is.
         self.leaves_out_foreign = tracer.has_foreign_leaves
+        unseen_before = set(tracer.signs.certain)
         loss.backward(inputs=leaves if self.leaves_out_foreign else None)
         recorder.is_counting = False
+        tracer.signs.only_in_backward = tracer.signs.certain - unseen_before
         # Checkpoints and custom functions keep tensors out of sight, but let go of them now.
         for made in held:
             if made in savers or made() is None:
@@ -182,18 +184,19 @@ class Step:
         for optimizer in optimizers:
             self._step(optimizer, loss)
         self._label_gradients(weights)  # a step may replace them
-        survivors = (made for made in meter.alive.values() if made.born >= start)
-        cost.state = [made for made in survivors if made.kind != "gradients"]
-        cost.optimizer = self._state_size(optimizers)
-        if not all(
-            type(optimizer).__module__.startswith("torch.optim.") for optimizer in optimizers
-        ):
+        are_torchs = all(type(made).__module__.startswith("torch.optim.") for made in optimizers)
+        state = [t for o in optimizers for s in o.state.values() for t in tensors_in(s.values())]
+        meter.label(self._parts(state), "optimizer")
+        kinds = ("optimizer",) if are_torchs else ("optimizer", "temporary")  # kept in attributes
+        cost.state = [m for m in meter.alive.values() if m.born >= start and m.kind in kinds]
+        cost.optimizer = self._state_size(optimizers, state)
+        del state  # the next step may replace it
+        if not are_torchs:
             cost.rehearsal = range(start, len(meter.moments))
             for optimizer in optimizers:
                 self._step(optimizer, loss)
 
-    def _state_size(self, optimizers: list[Optimizer]) -> OptimizerState:
-        state = [t for o in optimizers for s in o.state.values() for t in tensors_in(s.values())]
+    def _state_size(self, optimizers: list[Optimizer], state: list[Tensor]) -> OptimizerState:
         given = [t for t in self._parts(state) if storage_id(t) not in self.tracer.meter.alive]
         return OptimizerState(
             " + ".join(type(optimizer).__name__ for optimizer in optimizers),

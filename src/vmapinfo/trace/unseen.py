@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vmapinfo.compat.operators import Operator
 from vmapinfo.resolve.node import Node, Slot
 from vmapinfo.trace.calls import Record
+from vmapinfo.trace.skip.skippable import ignores_values
 
 UNSEEN = "work outside of torch's operators"
 
@@ -26,13 +27,30 @@ class Signs:
         self.exported: dict[int, str] = {}  # storages whose memory left torch, and in which layer
         self.has_left = False  # whether a float tensor's values left torch
         self.certain: set[str] = set()
+        self.only_in_backward: set[str] = set()  # of the certain ones
         self.zeros_taken: set[str] = set()
         self.strangers: dict[str, set[int]] = {}  # the widths of tensors that came from nowhere
 
     def made(self, operator: Operator, tensor: Tensor, key: int) -> None:
         """A factory's result is blank until an operator writes to it."""
-        if tensor.is_floating_point() and tensor.numel() > 1:
+        if tensor.numel() > 1 and tensor.is_floating_point():
             self.blank[key] = "empty" in operator.name
+
+    def operator(
+        self,
+        operator: Operator,
+        kwargs: dict[str, Any],
+        keys: list[int],
+        written: list[int],
+        path: str,
+    ) -> None:
+        """An operator is about to read or write these storages of the run."""
+        for key in keys:
+            if key in self.blank and not ignores_values(operator):
+                if key in written or kwargs.get("beta") == 0:
+                    del self.blank[key]
+                else:
+                    self.taken(key, path)
 
     def taken(self, key: int, path: str) -> None:
         """A blank storage's values are used."""
@@ -52,14 +70,14 @@ class Signs:
 
     def layers(
         self, nodes: list[Node], records: dict[str, Record], is_unused: Callable[[Slot], bool],
-        key_of: dict[Slot, int],
+        key_of: Callable[[Slot], int],
     ) -> Iterator[str]:  # fmt: skip
         """The paths of the layers that did unseen work."""
         yield from self.certain
         if self.exported or self.strangers:
             slots = (slot for node in nodes for slot in node.slots)
             unused = [slot for slot in slots if _is_matrix(slot) and is_unused(slot)]
-            yield from (self.exported[key_of[s]] for s in unused if key_of[s] in self.exported)
+            yield from (self.exported[key_of(s)] for s in unused if key_of(s) in self.exported)
             sides = {side for slot in unused for side in slot.shape or ()}
             yield from (path for path, widths in self.strangers.items() if widths & sides)
         for node in nodes:

@@ -97,3 +97,13 @@ def test_what_stays_inside_the_copy_is_dropped_and_not_computed():
         summarize(model, input_size=(10**12, 7))
     assert caught.value.__cause__ is not None
     assert not placeholders()
+
+
+def test_an_interrupt_computes_nothing(monkeypatch):
+    def run(_, x):
+        doubled = x * 2
+        raise KeyboardInterrupt(doubled.shape)
+
+    monkeypatch.delattr("vmapinfo.trace.skip.contents.compute")
+    with pytest.raises(KeyboardInterrupt):
+        summarize(Holder(run), X)

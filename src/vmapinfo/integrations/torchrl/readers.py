@@ -1,5 +1,8 @@
-"""PPO reads its entropy to check that it is finite, and else estimates it from samples."""
+"""The values that TorchRL's losses read without being steered by them."""
 
-from vmapinfo.compat.readers import CHECKING_MODULES
+from vmapinfo.compat.readers import CHECKING_MODULES, INDIFFERENT
 
-CHECKING_MODULES.append("torchrl.objectives.ppo._get_entropy")
+# These check that an entropy, or the support of a distribution, is finite.
+CHECKING_MODULES += ["torchrl.objectives.ppo._get_entropy", "torchrl.objectives.dqn.forward"]
+# KLPENPPOLoss compares the divergence with its aim, only to scale a coefficient.
+INDIFFERENT.append("torchrl.objectives.ppo.forward")

@@ -19,6 +19,8 @@ from vmapinfo.trace.skip.specs import Spec, spec_of, storage_bytes
 
 # Computing holds several tensors as large as its largest.
 TENSORS_AT_ONCE = 6
+_SURELY_FITS = 2**24
+_new_tuple = tuple.__new__  # several times faster than a NamedTuple's own constructor
 
 
 class Entry(weakref.ref[UntypedStorage]):
@@ -53,21 +55,35 @@ class Contents:
         storage = tensor.untyped_storage()
         if (nbytes := storage.nbytes()) > self._largest_bytes:
             self.largest, self._largest_bytes = spec, nbytes
-        self.set(storage, recipe, product, is_placeholder=True)
+        entry = Entry(storage, self._forget_missing)
+        entry.key = key = storage._cdata
+        entry.recipe, entry.product, entry.is_placeholder = recipe, product, True
+        self.missing[key] = entry
         return tensor
 
-    def set(
-        self, storage: UntypedStorage, recipe: Recipe, product: int, is_placeholder: bool
-    ) -> None:
+    def rewrite(self, storage: UntypedStorage, recipe: Recipe, product: int) -> None:
+        """A write to a storage was skipped."""
         entry = self.missing.get(storage._cdata)
         if entry is None:
             entry = self.missing[storage._cdata] = Entry(storage, self._forget_missing)
-            entry.key, entry.is_placeholder = storage._cdata, is_placeholder
+            entry.key, entry.is_placeholder = storage._cdata, False
         entry.recipe, entry.product = recipe, product
 
-    def source(self, tensor: Tensor, key: int) -> Source:
-        entry = self.missing.get(key) or self._given.get(key) or self._give(tensor, key)
-        return Source(entry.recipe, entry.product, tensor.storage_offset())  # type: ignore[arg-type]
+    def read(self, tensors: list[Tensor], keys: list[int]) -> list[Source]:
+        """Where these tensors' values come from, for a recipe that will read them."""
+        sources = []
+        for tensor, key in zip(tensors, keys, strict=True):
+            entry = self.missing.get(key) or self._given.get(key) or self._give(tensor, key)
+            entry.recipe.readers += 1
+            sources.append(
+                _new_tuple(Source, (entry.recipe, entry.product, tensor.storage_offset()))
+            )
+        return sources
+
+    def source(self, tensor: Tensor) -> Source:
+        """For a tensor that lacks its data."""
+        entry = self.missing[storage_id(tensor)]
+        return Source(entry.recipe, entry.product, int(tensor.storage_offset()))
 
     def _give(self, tensor: Tensor, key: int) -> Entry:
         storage = tensor.untyped_storage()
@@ -88,16 +104,25 @@ class Contents:
 
     def obstacle(self, recipes: Iterable[Recipe]) -> str | None:
         """Why these recipes cannot be computed, or None if they can."""
+        sizes: dict[Recipe, int] = {}
         for recipe in ancestry(recipes):
             if recipe.products is not None:
                 continue
             signature, made_up = recipe.signature, recipe.made_up
             if made_up and made_up.make is None:
                 return "weights on the meta device have no values"
-            given = (made_up.spec,) if made_up else ()
-            for spec in (*signature.inputs, *signature.created) if signature else given:
+            made = signature.created if signature else (made_up.spec,) if made_up else ()
+            for spec in (*(signature.inputs if signature else ()), *made):
                 if reason := too_large(spec):
                     return reason
+                device = spec.device
+            sizes[recipe] = sum(map(storage_bytes, made))
+        if sum(sizes.values()) < _SURELY_FITS:
+            return None
+        # What the run still holds, as for its backward pass, stays in memory once it is computed.
+        alive = {entry.recipe for entry in list(self.missing.values())}
+        if 2 * (held := sum(sizes.get(recipe, 0) for recipe in alive)) > device_memory(device):
+            return f"computing it would need over {held / 1e9:,.1f} GB on {device}"
         return None
 
     def recipes_of(self, tensors: Iterable[Tensor]) -> list[Recipe]:
@@ -106,11 +131,9 @@ class Contents:
 
     def values(self, tensor: Tensor) -> Tensor:
         """A real tensor with the values that this one would have. It must not be written to."""
-        entry = self.missing.get(storage_id(tensor))
-        if entry is None:
+        if storage_id(tensor) not in self.missing:
             return tensor
-        self.compute(entry.recipe)
-        source = Source(entry.recipe, entry.product, tensor.storage_offset())  # type: ignore[arg-type]
+        self.compute((source := self.source(tensor)).recipe)
         return tensor_from(source, spec_of(tensor))
 
     def compute(self, recipe: Recipe) -> None:
@@ -128,7 +151,7 @@ def _forget(entries: dict[int, Entry], entry: Entry) -> None:
 def too_large(spec: Spec) -> str | None:
     """Says so if computing with a tensor like this would not fit into its device's memory."""
     nbytes = storage_bytes(spec)
-    if nbytes < 2**24 or nbytes * TENSORS_AT_ONCE <= device_memory(spec.device):
+    if nbytes < _SURELY_FITS or nbytes * TENSORS_AT_ONCE <= device_memory(spec.device):
         return None
     return f"computing it would need {nbytes / 1e9:,.1f} GB on {spec.device} for one tensor alone"
 

@@ -30,6 +30,8 @@ class Signature:
     created: tuple[Spec, ...]  # of the new tensors
     nbytes: int | None  # of the one new storage, where it is larger than its tensor
     with_grad: bool
+    elements: int  # of its largest tensor
+    is_plain: bool  # it writes to nothing, checks no values and is no factory
 
 
 class MadeUp(NamedTuple):

@@ -18,7 +18,7 @@ from vmapinfo.compat.dispatch import argument_names
 from vmapinfo.compat.operators import BATCH_NORMS, Operator
 from vmapinfo.compat.tensors import is_dense
 from vmapinfo.trace.macs import formula_for
-from vmapinfo.trace.skip.checks import selects_by_mask
+from vmapinfo.trace.skip.checks import CHECKING, selects_by_mask
 from vmapinfo.trace.skip.lstm import LSTM_RULES
 from vmapinfo.trace.skip.placeholder import Placeholder
 from vmapinfo.trace.skip.recipes import Signature
@@ -51,6 +51,8 @@ def predict(
         key = (operator, _key(args), options, torch.get_default_dtype(), torch.is_grad_enabled())
     except Doubt:
         return None
+    if (known := _KNOWN.get(key)) is not None:
+        return known
     if key not in _KNOWN:
         if len(_KNOWN) > _MAX_KNOWN:
             _KNOWN.clear()
@@ -65,11 +67,13 @@ def _key(values: Any) -> tuple[Any, ...]:
     parts: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind is list or kind is tuple:
+        if kind is Placeholder:
+            parts.append((value.shape, value.stride(), value.dtype, value.device))
+        elif kind is list or kind is tuple:
             parts.append(tuple(value) if value and type(value[0]) is int else _key(value))
         elif kind in ATOMS:
             parts.append((kind, value))  # 1, 1.0 and True are equal, but lead to other dtypes
-        elif kind is Placeholder or (isinstance(value, Tensor) and is_dense(value)):
+        elif isinstance(value, Tensor) and is_dense(value):
             parts.append((value.shape, value.stride(), value.dtype, value.device))
         else:
             raise Doubt
@@ -92,6 +96,8 @@ def _signature(
     nbytes = None
     if operator.name in _REDUCED_IN_PLACE and tensors[0].device.type == "cpu" and created:
         nbytes = prod(broadcast(*(t.shape for t in tensors[:2]))) * created[0].dtype.itemsize
+    elements = max([prod(spec.shape) for spec in (*inputs, *created)], default=0)
+    is_plain = not (written or base_name(operator) in CHECKING | FACTORIES)
     return Signature(
         operator,
         args,
@@ -102,6 +108,8 @@ def _signature(
         tuple(created),
         nbytes,
         torch.is_grad_enabled(),
+        elements,
+        is_plain,
     )
 
 

@@ -41,7 +41,7 @@ _CHEAP_MACS = 2**18
 _LARGE_PRODUCT = 2**22
 _ASSERTIONS = frozenset({"_is_all_true", "_assert_async", "_linalg_check_errors"})
 
-Compute = Callable[[Sequence[Any], dict[str, Any]], Any]
+Compute = Callable[[Operator, Sequence[Any], dict[str, Any]], Any]
 
 
 class Skipper:
@@ -80,13 +80,14 @@ class Skipper:
         is_unknown = not self.contents.missing.keys().isdisjoint(keys)
         if (is_unknown or _may_be_large(operator, args, tensors)) and is_skippable(operator):
             signature = predict(operator, args, kwargs, tensors)
-            if signature and self._may_skip(signature, args, kwargs, tensors, is_unknown):
-                return self._skip(signature, tensors, keys)
+            if signature and (is_unknown or signature.elements > LARGE):
+                if signature.is_plain or self._may_skip(signature, args, kwargs, tensors, keys):
+                    return self._skip(signature, tensors, keys)
         if is_unknown or Placeholder in map(type, tensors):
             return self._run_on_values(operator, args, kwargs, tensors, keys, compute)
         if operator.writes:
             self._before_real_writes(operator.written(args, kwargs))
-        return compute(args, kwargs)
+        return compute(operator, args, kwargs)
 
     def _may_skip(
         self,
@@ -94,26 +95,23 @@ class Skipper:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         tensors: list[Tensor],
-        is_unknown: bool,
+        keys: list[int],
     ) -> bool:
         operator, name = signature.operator, base_name(signature.operator)
         if name in FACTORIES:
             return not self.initializing and prod(signature.created[0].shape) > LARGE
-        if not is_unknown and not any(
-            prod(spec.shape) > LARGE for spec in (*signature.created, *signature.inputs)
-        ):
-            return False
         for at in signature.written:
             target = tensors[at]
-            if type(target) is not Placeholder and storage_id(target) not in self.contents.missing:
+            if type(target) is not Placeholder and keys[at] not in self.contents.missing:
                 # NumPy may share its memory, and some kernels read lengths behind our back.
-                is_shared = storage_id(target) in self.contents.allocated
+                is_shared = keys[at] in self.contents.allocated
                 is_shared = is_shared and not target.untyped_storage().resizable()
                 if is_shared or (
                     target.dtype in INDEX_DTYPES and self.verifier.can_compute(tensors)
                 ):
                     return False
-            if _overlaps(target, tensors):
+            may_overlap = 0 in signature.inputs[at].strides or keys.count(keys[at]) > 1
+            if may_overlap and _overlaps(target, tensors):
                 return False
         if name in CHECKING:
             if selects_by_mask(name, args):
@@ -129,12 +127,10 @@ class Skipper:
         if ignores_values(signature.operator):
             sources = [Source(_blank(spec), 0, 0) for spec in signature.inputs]
         else:
-            sources = list(map(contents.source, tensors, keys))
-        for source in sources:
-            source.recipe.readers += 1
+            sources = contents.read(tensors, keys)
         recipe = Recipe(signature, sources)
         for product, at in enumerate(signature.written):
-            contents.set(tensors[at].untyped_storage(), recipe, product, is_placeholder=False)
+            contents.rewrite(tensors[at].untyped_storage(), recipe, product)
             self._has_skipped_a_write = True
         result = signature.result
         if type(result) is Spec:
@@ -164,10 +160,10 @@ class Skipper:
         name, label = operator.name, operator.label
         if operator.rearranges or name in ("set_", "is_same_size", "is_pinned"):  # reads no data
             with without_dispatch():
-                return compute(args, kwargs)
+                return compute(operator, args, kwargs)
         if name in FACTORIES:  # a small one, which takes only its dtype and device from a tensor
             like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
-            return compute((like, *args[1:]), kwargs)
+            return compute(operator, (like, *args[1:]), kwargs)
         if name == "_is_all_true" and self.verifier.meets(Demand(args[0], 1, 1), label):
             return torch.ones((), dtype=torch.bool, device=args[0].device)
         if name == "_local_scalar_dense":
@@ -186,7 +182,7 @@ class Skipper:
         self._before_real_writes(targets)
         real = {id(tensor): self.verifier.values(tensor, label) for tensor in tensors}
         renewed = self._writable_values(targets, tensors, real, name)
-        out = compute(*map_tensors(lambda tensor: real[id(tensor)], (args, kwargs)))
+        out = compute(operator, *map_tensors(lambda tensor: real[id(tensor)], (args, kwargs)))
         if any(real[id(target)].shape != target.shape for target in renewed):
             self.verifier.give_up(f"{label} resizes a skipped result")
         originals = {id(real[id(target)]): target for target in renewed}
@@ -211,7 +207,7 @@ class Skipper:
             if (key := storage_id(target)) not in copies:
                 copies[key] = real[id(target)].untyped_storage().clone()
                 recipe = Recipe(products=[copies[key]])
-                self.contents.set(target.untyped_storage(), recipe, 0, is_placeholder=False)
+                self.contents.rewrite(target.untyped_storage(), recipe, 0)
         for tensor in tensors:
             if (key := storage_id(tensor)) in copies:
                 real[id(tensor)] = on_storage(tensor, copies[key])

@@ -7,7 +7,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from vmapinfo.compat.readers import current_reader, only_checks
+from vmapinfo.compat.readers import current_reader, is_indifferent, only_checks
 from vmapinfo.compat.tensors import on_storage, storage_id
 from vmapinfo.trace.skip.bounds import (
     ANYTHING,
@@ -59,7 +59,9 @@ class Verifier:
         """A flag such as ``x.isfinite().all()``, if it need not or cannot be computed."""
         if flag.dtype is not torch.bool or storage_id(flag) not in self.contents.missing:
             return None
-        is_check = only_checks(reader := current_reader())
+        if is_indifferent(reader := current_reader()):
+            return False
+        is_check = only_checks(reader)
         if not is_check and self.can_compute([flag]):
             return None
         low, high = self._proved_bounds(flag)
@@ -70,7 +72,7 @@ class Verifier:
         return bool(low)
 
     def _proved_bounds(self, tensor: Tensor) -> Bounds:
-        source = self.contents.source(tensor, storage_id(tensor))
+        source = self.contents.source(tensor)
         bounds = bounds_of(source, spec_of(tensor))
         is_sure = bounds == ANYTHING or tensor.dtype in INDEX_DTYPES
         return bounds if is_sure or has_finite_origins(source.recipe) else ANYTHING
