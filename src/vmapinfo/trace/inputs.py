@@ -19,9 +19,7 @@ from vmapinfo.layer import Shape
 from vmapinfo.resolve.describe import key_text
 from vmapinfo.resolve.node import Resolved
 from vmapinfo.trace.batching import batch_of, batches_in, resized, with_batch
-from vmapinfo.trace.making_up import Arguments as Arguments
-from vmapinfo.trace.making_up import as_arguments, guess_specs
-from vmapinfo.trace.making_up import make_up as make_up
+from vmapinfo.trace.making_up import Arguments, as_arguments, guess_specs
 from vmapinfo.trace.skip.specs import Spec
 
 _SIZE_FORMS = (
