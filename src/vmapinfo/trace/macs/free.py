@@ -65,6 +65,8 @@ _FAMILIES = re.compile(
 
 def is_free_of_products(operator: Operator) -> bool:
     namespace = operator.namespace
+    if namespace == "prims":  # torch's primitives, which forward-mode gradients reach
+        return not operator.name.startswith(("svd", "fft"))
     if namespace != "aten" and namespace not in _QUANTIZED_NAMESPACES:
         return namespace in _NAMESPACES
     if operator.is_view or operator.rearranges or operator.is_pointwise or operator.is_view_copy:
