@@ -50,7 +50,7 @@ class Meter:
         self.alive[made.key] = made
         self.history.append(made)
         self.live_bytes += made.nbytes
-        return made.key
+        return int(made.key)
 
     def _freed(self, made: Allocation) -> None:
         if self.alive.get(made.key) is made:
