@@ -80,4 +80,5 @@ if not _TYPE_CHECKING:
         return sorted({*globals(), *__all__})
 
     if "torch" in _sys.modules:  # then waiting saves nothing, and would slow the first call
-        __getattr__("summarize")
+        with _import_module(f"{__name__}.garbage").collection_paused():
+            __getattr__("summarize")

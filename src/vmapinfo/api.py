@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from vmapinfo.analysis.batched import Batched, find_batched, measure_members
-from vmapinfo.analysis.fitting import fit_batch
 from vmapinfo.analysis.freeze import Findings, freeze
 from vmapinfo.analysis.health import health_notes
 from vmapinfo.analysis.optimizer import inspect_optimizer
@@ -27,7 +26,6 @@ from vmapinfo.resolve.guesses import guess_notes
 from vmapinfo.resolve.loose import LooseStack
 from vmapinfo.resolve.models import example_inputs
 from vmapinfo.resolve.node import Resolved
-from vmapinfo.sizes import parse_bytes
 from vmapinfo.summary import Summary
 from vmapinfo.trace import Trace, trace
 from vmapinfo.trace.inputs import Inputs, parse_inputs
@@ -112,6 +110,9 @@ def largest_batch(model: Model, *inputs: Any, memory: int | str, **options: Any)
     Raises:
         ValueError: not even one row fits. The message says what takes the memory.
     """
+    from vmapinfo.analysis.fitting import fit_batch
+    from vmapinfo.sizes import parse_bytes  # slow to import
+
     limit = parse_bytes(memory)
     inspect.signature(summarize).bind(model, **options)  # raises for an unknown option
     compute = options.pop("compute", False)

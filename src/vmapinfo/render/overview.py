@@ -71,7 +71,8 @@ def _rows(
     """The rows, the top one first, and how many layers of each kind have none."""
     # What all blocks save, such as a position embedding, counts at the first. It should still fold.
     figures = [COLUMNS[key].figure for key in keys if key != "saved_bytes"]
-    for every_weightless in (False, True):
+
+    def without(every_weightless: bool) -> tuple[list[Row], dict[str, int]]:
         folded = {wrappers.WRAPPERS: 0, wrappers.WEIGHTLESS: 0}
         top = build_rows(report, None, expand=False, buffers="buffers" in keys)
         say_keys_once(top)
@@ -85,10 +86,19 @@ def _rows(
             levels = _DEEPEST if depth is None else min(depth, _DEEPEST)
             folded["deeper layers"] = budget.cut_at(top, levels)
             rows = top.flat()
-        if len(rows) <= most_rows:
-            return rows, folded
-    folded["smaller layers"] = budget.fit(top, most_rows)
-    return top.flat(), folded
+        return rows, folded
+
+    # Where many layers differ, even the shorter table seldom fits, which saves making the longer.
+    is_varied = len({layer.config for layer in report.root.walk()}) > most_rows // 3
+    shorter = without(every_weightless=True) if is_varied else None
+    if shorter is None or len(shorter[0]) <= most_rows:
+        if len((longer := without(every_weightless=False))[0]) <= most_rows:
+            return longer
+    rows, folded = shorter or without(every_weightless=True)
+    if len(rows) > most_rows:
+        folded["smaller layers"] = budget.fit(rows[0], most_rows)
+        rows = rows[0].flat()
+    return rows, folded
 
 
 def _lines(entries: list[Entry]) -> int:

@@ -38,7 +38,7 @@ class Meter:
 
     def __init__(self) -> None:
         self.alive: dict[int, Allocation] = {}
-        self.live_bytes = 0
+        self.live_bytes = self.allocated_bytes = 0
         self.history: list[Allocation] = []
         self.moments: list[tuple[int, Phase, str]] = []
 
@@ -50,6 +50,7 @@ class Meter:
         self.alive[made.key] = made
         self.history.append(made)
         self.live_bytes += made.nbytes
+        self.allocated_bytes += made.nbytes
         return int(made.key)
 
     def _freed(self, made: Allocation) -> None:
@@ -58,14 +59,12 @@ class Meter:
             self.live_bytes -= made.nbytes
             made.died = len(self.moments)
 
-    def follow_resize(self, storage: UntypedStorage) -> bool:
-        """A write may grow its target, as ``out=`` does. Says whether it did."""
+    def follow_resize(self, storage: UntypedStorage) -> None:
+        """A write may grow its target, as ``out=`` does."""
         made = self.alive.get(storage._cdata)
-        if made is None or storage.nbytes() == made.nbytes:
-            return False
-        self._freed(made)
-        self.allocate(storage, made.path)
-        return True
+        if made is not None and storage.nbytes() != made.nbytes:
+            self._freed(made)
+            self.allocate(storage, made.path)
 
     def label(self, tensors: Iterable[Tensor], kind: Kind) -> int:
         """Says what the run's storages under these tensors are for, and returns their bytes."""

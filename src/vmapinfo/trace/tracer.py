@@ -161,13 +161,13 @@ class Tracer(Guard):
 
     def _account(self, operator: Operator, keys: list[int], out: Any, path: str) -> list[int]:
         """Notes the storages that an operator has made or grown, and returns the new ones."""
-        meter, created, has_grown = self.meter, [], False
+        meter, created, before = self.meter, [], self.meter.allocated_bytes
         may_be_older = operator.writes or operator.name == "set_"
         is_plain = type(out) is Placeholder or (type(out) is Tensor and out.layout is _STRIDED)
         for result in (out,) if is_plain else self._results(operator, out):
             storage = result.untyped_storage()
             if (key := storage._cdata) in keys:
-                has_grown = meter.follow_resize(storage) or has_grown
+                meter.follow_resize(storage)
             elif key in meter.alive or (may_be_older and self._is_known(key)):
                 continue
             elif self.recorder.initializing:  # a lazy layer's weights
@@ -177,7 +177,7 @@ class Tracer(Guard):
                 created.append(key)
                 if operator.name in _BLANKS:
                     self.signs.made(operator, result, key)
-        if created or has_grown:
+        if meter.allocated_bytes > before:
             meter.moments.append((meter.live_bytes, self.recorder.phase, path))
         return created
 

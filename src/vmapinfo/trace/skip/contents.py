@@ -51,6 +51,8 @@ class Contents:
     def make(
         self, spec: Spec, recipe: Recipe, product: int = 0, nbytes: int | None = None
     ) -> Tensor:
+        if 0 in spec.shape:  # such as the statistics that a BatchNorm in eval mode does not save
+            return torch.empty_strided(spec[0], spec[1], dtype=spec.dtype, device=spec.device)
         tensor = dataless(Placeholder, *spec, nbytes)
         storage = tensor.untyped_storage()
         if (nbytes := storage.nbytes()) > self._largest_bytes:
