@@ -162,6 +162,19 @@ def test_the_peak_in_a_loss_function(name):
     assert_like_a_real_step(model, [torch.randn(256, 4), torch.randn(256, 512)])
 
 
+@pytest.mark.parametrize(
+    "name", ["mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"]
+)
+def test_a_loss_on_transposed_values_lays_out_its_gradient_as_for_real(name):
+    def run(m, x, y):
+        return getattr(F, name)((m.fc(x) / 100 + 0.5).permute(1, 2, 0), y.permute(1, 2, 0))
+
+    model, x, y = Holder(run, fc=nn.Linear(4, 64)), torch.randn(32, 16, 4), torch.rand(32, 16, 64)
+    assert summarize(model, x, y, backward=True) == summarize(
+        model, x, y, backward=True, compute=True
+    )
+
+
 def test_attention_counts_twice_its_forward():
     model = nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True)
     tokens = 16 * 32
@@ -443,3 +456,16 @@ def test_values_are_not_computed_if_what_the_step_holds_would_not_fit(monkeypatc
     assert summarize(model, input_size=(10**4, 100)).macs == 10**8
     with pytest.raises(TraceError, match=r"over 0\.1 GB"):
         summarize(model, input_size=(10**4, 100), backward=True)
+
+
+def test_a_result_at_the_address_of_a_freed_storage_is_counted():
+    class Wasteful(nn.LazyLinear):
+        cls_to_become = None
+
+        def initialize_parameters(self, x):
+            super().initialize_parameters(x)
+            self.weight.data += sum([torch.zeros(1) for _ in range(500)])
+
+    model = nn.Sequential(Wasteful(8), *(nn.BatchNorm1d(8).eval() for _ in range(20)))
+    timeline = summarize(model, torch.randn(16, 4)).memory.timeline
+    assert {moment.path for moment in timeline} == set(map(str, range(21)))

@@ -162,13 +162,12 @@ class Tracer(Guard):
     def _account(self, operator: Operator, keys: list[int], out: Any, path: str) -> list[int]:
         """Notes the storages that an operator has made or grown, and returns the new ones."""
         meter, created, before = self.meter, [], self.meter.allocated_bytes
-        may_be_older = operator.writes or operator.name == "set_"
         is_plain = type(out) is Placeholder or (type(out) is Tensor and out.layout is _STRIDED)
         for result in (out,) if is_plain else self._results(operator, out):
             storage = result.untyped_storage()
             if (key := storage._cdata) in keys:
                 meter.follow_resize(storage)
-            elif key in meter.alive or (may_be_older and self._is_known(key)):
+            elif key in meter.alive or self._is_older(operator, key):
                 continue
             elif self.recorder.initializing:  # a lazy layer's weights
                 self.expected.add(key)
@@ -181,8 +180,13 @@ class Tracer(Guard):
             meter.moments.append((meter.live_bytes, self.recorder.phase, path))
         return created
 
-    def _is_known(self, key: int) -> bool:
-        return key in self.expected or key in self.isolation.borrowed or bool(self._moved_from(key))
+    def _is_older(self, operator: Operator, key: int) -> bool:
+        """Whether a result's storage was there before, although no argument had it."""
+        # Only here may ``expected`` be asked: a new storage can have the key of one since freed.
+        if operator.name == "set_" and key in self.expected:
+            return True
+        may_be_older = bool(operator.writes) or operator.name == "set_"
+        return may_be_older and (key in self.isolation.borrowed or bool(self._moved_from(key)))
 
     def _moved_from(self, key: int) -> int | None:
         """The user's storage that this one has replaced at a write."""

@@ -32,8 +32,9 @@ _HALVES = (torch.float16, torch.bfloat16)
 # Where meta kernels and real ones disagree: on a channels-last layout, and on integer inputs.
 _LOSES_LAYOUT = ("pixel_", "channel_shuffle", "reflection_pad", "replication_pad")
 _FLOATS_ONLY = ("norm", "pool", "upsample", "attention", "rnn", "loss", "glu", "sigmoid")
-# On a CPU, their scalar result keeps the storage of the losses that it was reduced from.
-_REDUCED_IN_PLACE = ("mse_loss", "smooth_l1_loss", "binary_cross_entropy")
+# Some kernels' scalar result keeps the storage of the losses that it was reduced from, and some
+# lay the gradient out otherwise than their meta kernel does.
+_LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
 # What kernels raise for arguments that they do not take.
 _REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError, ArithmeticError)
 
@@ -91,11 +92,13 @@ def _signature(
         # It returns what it writes to, and a write cannot resize a placeholder.
         require([spec.shape for spec in created] == [target.shape for target in targets])
         result, created = written[0] if type(result) is Spec else written, []
+    nbytes = None
+    if operator.name in _LOSSES and created:
+        small = _run(operator.overload, *map_tensors(_miniature, (args, kwargs)))
+        if small.untyped_storage().nbytes() > small.nbytes:
+            nbytes = prod(broadcast(*(t.shape for t in tensors[:2]))) * small.itemsize
     args, kwargs = map_tensors(_meta, (args, kwargs))
     inputs = tuple(map(spec_of, tensors))
-    nbytes = None
-    if operator.name in _REDUCED_IN_PLACE and tensors[0].device.type == "cpu" and created:
-        nbytes = prod(broadcast(*(t.shape for t in tensors[:2]))) * created[0].dtype.itemsize
     elements = max([prod(spec.shape) for spec in (*inputs, *created)], default=0)
     is_plain = not (written or base_name(operator) in CHECKING | FACTORIES)
     return Signature(
@@ -143,6 +146,8 @@ def _result(
     if tensors and (operator.is_pointwise or name in ELEMENTWISE) and name != "normal":
         shape = broadcast(*(t.shape for t in tensors))
         return _enlarged(op, args, kwargs, shape)
+    if name.endswith("_backward") and name.removesuffix("_backward") in _LOSSES:
+        return _enlarged(op, args, kwargs, args[1].shape)
     if name in REDUCTIONS and len(tensors) == 1:
         return _reduction(op, args, kwargs)
     if name in ("cat", "stack") and tensors and not kwargs and all(t.numel() for t in tensors):
