@@ -28,11 +28,6 @@ class OnnxFile:
         return sum(node.op_type in ("Gemm", "MatMul", "Conv") for node in self.graph.node)
 
 
-def skip_on_torch_2_7(why):
-    if torch.__version__ < "2.8":
-        pytest.skip(f"torch 2.7 {why}")
-
-
 def act(policy, data):
     with torch.no_grad(), set_interaction_type(InteractionType.DETERMINISTIC):
         return policy(data.clone())

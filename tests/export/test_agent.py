@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from exported import OnnxFile, act, skip_on_torch_2_7
+from exported import OnnxFile, act
 from nets import CustomTeam, Holder, mlp, observations, team
 from oracles import mlp_params, snapshot
 from tensordict import TensorDict
@@ -13,6 +13,7 @@ from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequ
 from torch import nn
 from torch.testing import assert_close
 from torchrl import modules
+from versions import skip_on_torch_2_7
 
 from vmapinfo import export_onnx, export_torch
 

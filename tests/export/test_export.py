@@ -3,12 +3,13 @@ import traceback
 
 import pytest
 import torch
-from exported import OnnxFile, skip_on_torch_2_7
+from exported import OnnxFile
 from nets import Functional, Holder, TeamSpec, as_child, ensemble, mlp, observations, policy, team
 from oracles import snapshot
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import nn
 from torch.testing import assert_close
+from versions import skip_on_torch_2_7
 
 from vmapinfo import VmapinfoError, export_onnx, export_torch, extract
 
@@ -114,6 +115,8 @@ def test_a_failure_is_short_and_names_the_layer(tmp_path, capfd, forward, clue, 
 )
 @pytest.mark.filterwarnings("ignore:agent 1 needs")
 def test_a_failure_after_the_forward_names_the_layer(tmp_path, forward, agent):
+    if agent is not None:
+        skip_on_torch_2_7("fails in a pass that names no node")
     model = nn.Sequential(team(), Holder(forward, layer=nn.Linear(2, 2)))
     try:
         export_onnx(model, torch.ones(2, 3, 6), agent=agent, batch=2, to=tmp_path / "a.onnx")

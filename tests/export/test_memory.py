@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from exported import OnnxFile, act, skip_on_torch_2_7
+from exported import OnnxFile, act
 from nets import Holder, team
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
 from torchrl.modules import GRUModule, LSTMModule
+from versions import skip_on_torch_2_7
 
 from vmapinfo import VmapinfoError, export_onnx, export_torch
 

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.modules import MultiAgentMLP
+from versions import skip_on_torch_2_7
 
 from vmapinfo import summarize, summarize_checkpoint
 from vmapinfo.layer import Note
@@ -260,6 +261,8 @@ def test_a_checkpoint_shows_weights_not_ladders(tmp_path, compact):
 
 
 def test_blocks_fold_although_the_first_is_charged_for_what_all_save():
+    skip_on_torch_2_7("charges a saved tensor to the layer that made it")
+
     def run(m, x):
         x, scale = m.stem(x), torch.ones(2, 4)
         for block in m.blocks:

@@ -64,7 +64,7 @@ def test_other_containers_get_the_cure(model, clue):
 def test_an_exported_program_has_its_layers_and_its_example():
     net = nn.Sequential(mlp(6, 8, 2), nn.BatchNorm1d(2))
     program = torch.export.export(
-        net, (torch.randn(5, 6),), dynamic_shapes=({0: torch.export.Dim("rows")},)
+        net, (torch.randn(5, 6),), dynamic_shapes=({0: torch.export.Dim("rows")},), strict=False
     )
     before = str(program), snapshot(program.state_dict, program.example_inputs)
     summary = summarize(program)
@@ -79,7 +79,7 @@ def test_an_exported_program_with_a_reused_layer_and_a_tie():
     block = nn.Linear(6, 6)
     net = nn.Sequential(block, nn.ReLU(), block, nn.Linear(6, 6, bias=False))
     net[3].weight = block.weight
-    summary = summarize(torch.export.export(net, (torch.randn(5, 6),)))
+    summary = summarize(torch.export.export(net, (torch.randn(5, 6),), strict=False))
     assert (summary.params, summary.macs) == (42, 3 * 5 * 36)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from vmapinfo.compat.modules import registered_modules
+from vmapinfo.errors import VmapinfoError
 from vmapinfo.resolve.describe import type_name
 from vmapinfo.resolve.models import converted, example_inputs
 
@@ -19,7 +20,13 @@ def _unflatten(program: object) -> nn.Module | None:
         return None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        model = torch.export.unflatten(program)
+        try:
+            model = torch.export.unflatten(program)
+        except RuntimeError as error:
+            raise VmapinfoError(
+                f"torch cannot recover this program's modules ({error}). "
+                "Export it with strict=False, or summarize program.module()."
+            ) from error
     classes = {
         path: str(getattr(kind, "__name__", kind)).rpartition(".")[2]
         for node in program.graph.nodes
