@@ -1,5 +1,6 @@
 """Right answers that owe nothing to vmapinfo."""
 
+import gc
 import pickle
 import random
 import weakref
@@ -102,6 +103,17 @@ class LiveBytes(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.sizes, self.peak, self.macs = {}, 0, 0
+
+    def __enter__(self):
+        # Tensors in reference cycles would otherwise go whenever the collector happens to run.
+        self.was_collecting = gc.isenabled()
+        gc.disable()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        if self.was_collecting:
+            gc.enable()
+        return super().__exit__(*error)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))

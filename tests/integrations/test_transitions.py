@@ -9,7 +9,6 @@ from torch import nn
 from torchrl import modules, objectives
 from torchrl.envs import InitTracker, PendulumEnv, TransformedEnv, VmasEnv
 from torchrl.objectives.multiagent import QMixerLoss
-from versions import skip_on_torch_2_7
 
 from vmapinfo import TraceError, largest_batch, summarize
 from vmapinfo.trace.inputs import parse_inputs
@@ -136,8 +135,6 @@ def test_a_loss_needs_no_batch(name):
 
 @pytest.mark.parametrize("name", ["ppo", "ppo, discrete", "sac", "ddpg", "td3", "dqn", "qmix"])
 def test_the_largest_batch_of_a_loss_fits_a_real_step(name):
-    if name == "sac":
-        skip_on_torch_2_7("allocates 7% more in this step than the oracle sees")
     build, options = LOSSES[name]
     env = vmas(**options)
     loss, actor = build(env)
