@@ -82,6 +82,12 @@ def test_a_wrapper_written_by_hand():
     assert steps_logged(net, Wrapper(Wrapper(one)), 2) == [0, 1]
     with pytest.raises(TypeError, match="Pass the torch optimizers that it wraps"):
         watch(net, Wrapper(one, other), log=print)
+    assert (
+        summarize(net, optimizer=Wrapper(one)).optimizer == summarize(net, optimizer=one).optimizer
+    )
+    lookahead = Wrapper(one)
+    lookahead.param_groups, lookahead.state = one.param_groups, {0: {"slow": torch.zeros(14)}}
+    assert summarize(net, optimizer=lookahead).optimizer.nbytes == 14 * 4
 
 
 @pytest.mark.parametrize("loads_first", [True, False])
