@@ -83,17 +83,17 @@ def copies_among(nodes: Sequence[Node], says_copy: Callable[[str], bool]) -> dic
         return {}
     # The outermost layer wins, and the root only if no other fits.
     others = (node for node in (nodes[0], *nodes[:0:-1]) if node not in inside)
-    originals = {shapes: node for node in others if (shapes := _shapes(node, inside))}
+    originals = {shapes: node for node in others if (shapes := _weight_shapes(node, inside))}
     found = {}
     for copy in named:
         # A copy may have a wrapper, or lie in one part with the copies of other layers.
-        parts = [originals.get(shapes) for shapes in map(_shapes, copy.children) if shapes]
-        if original := originals.get(_shapes(copy)) or (parts and all(parts) and parts[0]):
+        parts = [originals.get(shapes) for shapes in map(_weight_shapes, copy.children) if shapes]
+        if original := originals.get(_weight_shapes(copy)) or (parts and all(parts) and parts[0]):
             found[copy] = original
     return found
 
 
-def _shapes(node: Node, without: Container[Node] = ()) -> tuple[Shape | None, ...]:
+def _weight_shapes(node: Node, without: Container[Node] = ()) -> tuple[Shape | None, ...]:
     """A copy may lack the buffers, or keep all its weights as buffers."""
     slots = [slot for _, slot in slots_by_name(node) if slot.node not in without]
     return tuple(slot.shape for slot in [s for s in slots if s.role != "buffer"] or slots)
