@@ -51,6 +51,8 @@ example_inputs: Hook[[object], tuple[tuple[Any, ...], dict[str, Any]] | None] = 
 is_env: Hook[[object], bool] = Hook(False)
 # (env, model or None): the batch that ``env=`` stands for. Raises TypeError for any other value.
 env_batch: Hook[[Any, nn.Module | None], Any] = Hook(None)
+# The optimizer inside a trainer's wrapper, which only passes the steps on.
+inner_optimizer: Hook[[Any], Any] = Hook(None)
 # Whether a layer takes only tensors although its forward accepts ``*inputs``. For error hints.
 takes_only_tensors: Hook[[object], bool] = Hook(False)
 

@@ -59,6 +59,33 @@ def test_a_trainers_wrapper(wrap):
     assert steps_logged(model, optimizer, 0) == [] and not inner._optimizer_step_pre_hooks
 
 
+@pytest.mark.parametrize("wrap", [by_accelerate, by_fabric, by_lightning])
+def test_a_trainers_wrapper_that_has_loaded_a_state(wrap):
+    net = mlp(6, 2)
+    _, optimizer = wrap(net, torch.optim.Adam(net.parameters()))
+    optimizer.load_state_dict(optimizer.state_dict())
+    state = summarize(net, torch.randn(4, 6), backward=True, optimizer=optimizer).optimizer
+    assert (state.type, state.nbytes) == ("Adam", 2 * 14 * 4 + 2 * 4)
+
+
+def test_what_a_wrapper_keeps_in_its_own_step_counts():
+    class Averaging(torch.optim.Optimizer):
+        param_groups = property(lambda self: self.inner.param_groups)
+        state = property(lambda self: self.inner.state)
+
+        def __init__(self, inner):
+            self.inner, self.average = inner, None
+
+        def step(self):
+            self.inner.step()
+            self.average = self.average or [w.clone() for w in self.param_groups[0]["params"]]
+
+    net = mlp(6, 2)
+    optimizer = Averaging(torch.optim.SGD(net.parameters()))
+    summary = summarize(net, torch.randn(4, 6), backward=True, optimizer=optimizer)
+    assert summary.optimizer.nbytes == 14 * 4
+
+
 def test_a_step_of_fabrics_model_in_mixed_precision():
     fabric = pytest.importorskip("lightning").Fabric(accelerator="cpu", precision="bf16-mixed")
     net, x = mlp(6, 2), torch.randn(4, 6)
@@ -82,12 +109,6 @@ def test_a_wrapper_written_by_hand():
     assert steps_logged(net, Wrapper(Wrapper(one)), 2) == [0, 1]
     with pytest.raises(TypeError, match="Pass the torch optimizers that it wraps"):
         watch(net, Wrapper(one, other), log=print)
-    assert (
-        summarize(net, optimizer=Wrapper(one)).optimizer == summarize(net, optimizer=one).optimizer
-    )
-    lookahead = Wrapper(one)
-    lookahead.param_groups, lookahead.state = one.param_groups, {0: {"slow": torch.zeros(14)}}
-    assert summarize(net, optimizer=lookahead).optimizer.nbytes == 14 * 4
 
 
 @pytest.mark.parametrize("loads_first", [True, False])

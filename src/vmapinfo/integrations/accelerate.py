@@ -1,4 +1,4 @@
-"""accelerate's offloading, which loads a layer's weights for each call."""
+"""accelerate: its wrapper of optimizers, and its offloading, which loads a layer for each call."""
 
 from __future__ import annotations
 
@@ -159,5 +159,11 @@ def _note_lost_ties(model: nn.Module, offloaded: set[str], plain: PlainCopy) -> 
         plain.notes.append(Note("tied", "", message))
 
 
+def _inner_optimizer(given: Any) -> Any:
+    is_wrapper = any(kind.__name__ == "AcceleratedOptimizer" for kind in type(given).__mro__)
+    return given.optimizer if is_wrapper else None
+
+
 def register() -> None:
+    hooks.inner_optimizer.add(_inner_optimizer)
     hooks.undo_for.add(_undo_for)

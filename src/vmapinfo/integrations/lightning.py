@@ -1,4 +1,4 @@
-"""Lightning and Fabric: a module's ``example_input_array``, and Fabric's wrapper of models."""
+"""Lightning and Fabric: a module's ``example_input_array``, and their wrappers."""
 
 from __future__ import annotations
 
@@ -22,6 +22,11 @@ def _example_input_array(model: Any) -> tuple[tuple[Any, ...], dict[str, Any]] |
     return tuple(example) if isinstance(example, (list, tuple)) else (example,), {}
 
 
+def _inner_optimizer(given: Any) -> Any:
+    kinds = {kind.__name__ for kind in type(given).__mro__}
+    return given.optimizer if kinds & {"LightningOptimizer", "_FabricOptimizer"} else None
+
+
 def _undo_for(module: nn.Module) -> Undo | None:
     return _allow_backward if type(module).__name__ == "_FabricModule" else None
 
@@ -33,5 +38,6 @@ def _allow_backward(module: nn.Module, _: PlainCopy) -> None:
 
 def register() -> None:
     hooks.undo_for.add(_undo_for)
+    hooks.inner_optimizer.add(_inner_optimizer)
     hooks.example_inputs.add(_example_input_array)
     hooks.CACHE_ATTRIBUTES.add("_hparams_initial")  # save_hyperparameters' copy of the arguments

@@ -10,17 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from vmapinfo.compat.containers import tensors_in
-from vmapinfo.compat.dispatch import runs_step_hooks
 from vmapinfo.compat.tensors import is_dense, span, storage_id, view_base
 from vmapinfo.layer import Note
 from vmapinfo.report import OptimizerState
 from vmapinfo.resolve.tree import Node, Resolved, Slot
-
-
-def innermost_optimizer(given: Optimizer) -> Optimizer:
-    """This optimizer, or the one to which it passes its steps, as a trainer's wrapper does."""
-    inner = {value for value in vars(given).values() if isinstance(value, Optimizer)}
-    return given if runs_step_hooks(given) or len(inner) != 1 else innermost_optimizer(inner.pop())
 
 
 def inspect_optimizer(

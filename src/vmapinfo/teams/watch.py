@@ -25,7 +25,6 @@ from vmapinfo.integrations import require_whole
 from vmapinfo.layer import Stack
 from vmapinfo.report import Team
 from vmapinfo.resolve import resolve
-from vmapinfo.resolve.optimizer import innermost_optimizer
 from vmapinfo.resolve.tree import Slot
 from vmapinfo.teams.find import Parts, find_teams
 from vmapinfo.teams.health import broken_members, non_finite_text
@@ -97,12 +96,15 @@ def check_every(every: int) -> None:
 
 def _stepping(optimizer: Optimizer) -> Optimizer:
     """The optimizer whose step runs hooks: this one, or the one that it wraps."""
-    if not runs_step_hooks(optimizer := innermost_optimizer(optimizer)):
+    if runs_step_hooks(optimizer):
+        return optimizer
+    inner = {value for value in vars(optimizer).values() if isinstance(value, Optimizer)}
+    if len(inner) != 1:
         raise TypeError(
             f"the step of {type(optimizer).__name__} runs no hooks, since it has not called "
             "Optimizer.__init__. Pass the torch optimizers that it wraps."
         )
-    return optimizer
+    return _stepping(inner.pop())
 
 
 def _steps_taken(optimizer: Optimizer) -> int:

@@ -24,8 +24,8 @@ from vmapinfo.compat.dispatch import (
 from vmapinfo.compat.tensordicts import is_tensor_collection
 from vmapinfo.compat.tensors import inner_tensors, physical
 from vmapinfo.errors import InvalidInputError
+from vmapinfo.hooks import inner_optimizer
 from vmapinfo.report import OptimizerState
-from vmapinfo.resolve.optimizer import innermost_optimizer
 from vmapinfo.trace.calls import Stage
 from vmapinfo.trace.copying import RunCopy
 from vmapinfo.trace.gpu.autocast import forget_casts
@@ -290,10 +290,8 @@ def _parts(tensors: list[Tensor]) -> list[Tensor]:
 def optimizers_in(given: Any) -> Iterator[Any]:
     """One optimizer, or those in lists and dicts, without trainers' wrappers."""
     parts = contents(given) if isinstance(given, (dict, list, tuple)) else None
-    if isinstance(given, Optimizer):
-        inner = innermost_optimizer(given)
-        # A wrapper with state of its own, such as a Lookahead, does work that counts.
-        yield given if "state" in vars(given) and given.state is not inner.state else inner
+    if (inner := inner_optimizer(given)) is not None:
+        yield from optimizers_in(inner)
     elif parts is None:
         yield given
     else:
