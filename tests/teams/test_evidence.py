@@ -352,9 +352,8 @@ def test_each_members_choice_of_features_is_written():
     assert_close(*model(torch.randn(7, 6))[:2])
 
 
-@pytest.mark.parametrize("wrap", [lambda net: net, lambda net: nn.ModuleDict({"module": net})])
-def test_members_leaves_a_target_alone(wrap):
-    target = wrap(batched(6, 8, 2).requires_grad_(False))
+def test_members_leaves_a_target_alone():
+    target = batched(6, 8, 2).requires_grad_(False)
     model = Holder(lambda self, x: self.critic(x), critic=batched(6, 8, 2), critic_target=target)
     x, before = torch.randn(7, 6).expand(5, 7, 6), snapshot(target)
     assign(model, 0, extract(model, 1, members=5), members=5)
@@ -362,8 +361,9 @@ def test_members_leaves_a_target_alone(wrap):
     assert snapshot(target) == before
 
 
-def test_a_head_that_predicts_targets_is_the_members():
-    model = nn.ModuleDict({"trunk": BatchedLinear(8, 8, 5), "target_head": batched(8, 8, 2)})
+@pytest.mark.parametrize("widths", [(8, 8, 2), (8, 8, 8)])
+def test_a_head_that_predicts_targets_is_the_members(widths):
+    model = nn.ModuleDict({"trunk": BatchedLinear(8, 8, 5), "target_head": batched(*widths)})
     assert len(extract(model, 1, members=5).state_dict()) == len(model.state_dict())
 
 

@@ -16,9 +16,8 @@ from vmapinfo.layer import AGENT_NETWORKS, ALL_MEMBERS, Shape, Stack, join_path
 from vmapinfo.paths import follow
 from vmapinfo.report import Team
 from vmapinfo.resolve import resolve
-from vmapinfo.resolve.candidates import is_raw
-from vmapinfo.resolve.names import says_target
-from vmapinfo.resolve.roles import copies_among
+from vmapinfo.resolve.candidates import is_raw, slots_by_name
+from vmapinfo.resolve.names import is_target, says_target
 from vmapinfo.resolve.tree import Node, Slot
 from vmapinfo.teams.find import Found, LiveTeam, find_teams
 from vmapinfo.teams.joining import are_separate_models, common_ancestor
@@ -312,8 +311,15 @@ def _position(node: Node, stack: Stack, pick: Any) -> int | None:
 
 
 def _targets_below(node: Node) -> Iterator[Node]:
+    """The layers that are named as targets, and are alike to another layer beside them."""
     for parent in node.walk():
-        yield from copies_among(parent.children, says_target)
+        if any(says_target(child.name) for child in parent.children):
+            shapes = {
+                child: {name: slot.shape or () for name, slot in slots_by_name(child)}
+                for child in parent.children
+            }
+            online = [own for child, own in shapes.items() if not says_target(child.name)]
+            yield from (c for c, own in shapes.items() if is_target(c.name, own, online))
 
 
 def _run_on_likely_input(model: nn.Module, root: Node) -> Trace | None:

@@ -5,13 +5,12 @@ Unused weights are left out by a second walk. Most models have none, and are wal
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Iterator
 
 from torch import Tensor, nn
 
 from vmapinfo.compat.tensors import is_blank, is_lazy, view_base
-from vmapinfo.layer import RAW_WEIGHTS, TARGET, TEMPLATE, Shape
-from vmapinfo.resolve.candidates import slots_by_name
+from vmapinfo.layer import RAW_WEIGHTS, TARGET, TEMPLATE
 from vmapinfo.resolve.names import Shapes, is_pair, is_target, leading_dims, says_target
 from vmapinfo.resolve.templates import swaps_weights
 from vmapinfo.resolve.tree import Node, Slot, TemplateGuess, is_trained_kind
@@ -65,38 +64,6 @@ def _tensors(node: Node) -> dict[str, Tensor]:
 
 def _shapes(node: Node) -> Shapes:
     return {key: () if is_lazy(t) else tuple(t.shape) for key, t in _tensors(node).items()}
-
-
-def copies_among(nodes: Sequence[Node], says_copy: Callable[[str], bool]) -> dict[Node, Node]:
-    """The layers that are named as a copy, each with another of ``nodes`` that has its shapes.
-
-    This is the rule for ordinary layers, whose weights stay params. Stores get the target tag.
-    ``nodes`` are in the order of a walk.
-    """
-    named: list[Node] = []
-    inside: set[Node] = set()
-    for node in nodes:
-        if node not in inside and says_copy(node.name):
-            named.append(node)
-            inside.update(node.walk())
-    if not named:
-        return {}
-    # The outermost layer wins, and the root only if no other fits.
-    others = (node for node in (nodes[0], *nodes[:0:-1]) if node not in inside)
-    originals = {shapes: node for node in others if (shapes := _weight_shapes(node, inside))}
-    found = {}
-    for copy in named:
-        # A copy may have a wrapper, or lie in one part with the copies of other layers.
-        parts = [originals.get(shapes) for shapes in map(_weight_shapes, copy.children) if shapes]
-        if original := originals.get(_weight_shapes(copy)) or (parts and all(parts) and parts[0]):
-            found[copy] = original
-    return found
-
-
-def _weight_shapes(node: Node, without: Container[Node] = ()) -> tuple[Shape | None, ...]:
-    """A copy may lack the buffers, or keep all its weights as buffers."""
-    slots = [slot for _, slot in slots_by_name(node) if slot.node not in without]
-    return tuple(slot.shape for slot in [s for s in slots if s.role != "buffer"] or slots)
 
 
 class Omissions:
