@@ -1,8 +1,7 @@
-"""Lazy reading: bytes and folders, on disk or inside a zip archive, and the tensors in them.
+"""Lazy reading of bytes and folders, on disk or inside a zip archive.
 
-A saved tensor is a meta tensor with the file's shape, strides and ties. Its values are read only
-on demand. No file stays open, and none is mapped: mapped pages count as the process's memory, and
-kill it if a training run rewrites the file.
+No file stays open, and none is mapped: mapped pages count as the process's memory, and kill it if
+a training run rewrites the file.
 """
 
 from __future__ import annotations
@@ -17,35 +16,21 @@ import tempfile
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property, partial
-from math import prod
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from tokenize import TokenError
 from typing import IO, Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.errors import InvalidInputError
-from vmapinfo.layer import Note
-from vmapinfo.resolve.tree import Encoding, dtype_name
-from vmapinfo.values.blocks import set_reader
-
-Box = tuple[slice, ...]
-"""A slice for each dimension of a tensor."""
 
 ZIP_MAGIC = b"PK\x03\x04"
 MAX_DEPTH = 100
 _MAX_JSON_BYTES = 2**28
 _SMALL_BYTES = 2**16
-_ONE_READ = 2**16  # elements; reading past a gap this small is quicker than seeking
 _MAC = "__MACOSX/"  # what the Finder adds to an archive
-_ENCODING = "_vmapinfo_encoding"
 _MALFORMED = (
     ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError, EOFError,
     SyntaxError, TokenError,  # NumPy parses an array's header as Python
@@ -75,11 +60,6 @@ def parsing(name: object) -> Iterator[None]:
         raise too_deep() from None
     except _MALFORMED as error:
         raise damaged(name, f"no {error}" if type(error) is KeyError else error) from error
-
-
-def parse_json(data: bytes) -> Any:
-    """For all JSON in checkpoints. Given bytes, json accepts a BOM, UTF-16 and UTF-32 itself."""
-    return json.loads(data)
 
 
 def free_name(name: Any, taken: Container[Any]) -> Any:
@@ -119,7 +99,7 @@ class Source:
         with parsing(self.name):
             if self.size > _MAX_JSON_BYTES:
                 raise ValueError("it is too large")
-            return parse_json(self.read())
+            return json.loads(self.read())  # given bytes, it accepts a BOM, UTF-16 and UTF-32
 
 
 class _Stream(io.RawIOBase):
@@ -159,17 +139,17 @@ def on_disk(path: Path) -> Source:
     return Source(str(path), first.st_size, fill)
 
 
+@dataclass
 class Folder:
     """A folder on disk. File names come from untrusted content, so none may lead out of it."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    path: Path
 
     def names(self) -> list[str]:
         return sorted(os.listdir(self.path), key=natural_key) if os.path.isdir(self.path) else []
 
     def folder(self, name: str) -> Folder:
-        return Folder(self._inside(name))
+        return replace(self, path=self._inside(name))
 
     def file(self, name: str) -> Source | None:
         path = self._inside(name)
@@ -244,127 +224,20 @@ class Archive:
             buffer[:] = self._spool.read(len(buffer))
 
 
+@dataclass
 class _ZipFolder(Folder):
-    def __init__(self, archive: Archive, path: Path) -> None:
-        self._archive, self.path = archive, path
+    archive: Archive
 
     def names(self) -> list[str]:
-        return sorted(self._archive.listing.get(self.path, ()), key=natural_key)
-
-    def folder(self, name: str) -> Folder:
-        return _ZipFolder(self._archive, self._inside(name))
+        return sorted(self.archive.listing.get(self.path, ()), key=natural_key)
 
     def file(self, name: str) -> Source | None:
-        info = self._archive.members.get(self._inside(name))
-        return self._archive.member(info) if info else None
+        info = self.archive.members.get(self._inside(name))
+        return self.archive.member(info) if info else None
 
 
 def unzipped(archive: Archive) -> Folder:
     """The archive's content; if that is one folder, as torch.save writes it, then that folder."""
-    top: Folder = _ZipFolder(archive, archive.root)
+    top = _ZipFolder(archive.root, archive)
     names = top.names()
     return top.folder(names[0]) if len(names) == 1 and top.folder(names[0]).names() else top
-
-
-def find_dtype(name: str) -> torch.dtype | None:
-    dtype = vars(torch).get(name.removeprefix("torch."))  # getattr would import submodules
-    return dtype if isinstance(dtype, torch.dtype) else None
-
-
-def dtype_named(name: str) -> torch.dtype:
-    if (dtype := find_dtype(name)) is None:
-        raise InvalidInputError(
-            f"the checkpoint has the dtype {name}, which this torch lacks; upgrade it"
-        )
-    return dtype
-
-
-def without_values(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty(tuple(shape), dtype=dtype, device="meta")
-
-
-def stored(source: Source, shape: Sequence[int], dtype: torch.dtype, swap: bool = False) -> Tensor:
-    """The row-major tensor at the start of ``source``. ``swap`` reverses the byte order."""
-    tensor = without_values(shape, dtype)
-    return set_reader(tensor, partial(_read_view, source.part(0, tensor.nbytes), swap))
-
-
-def _read_view(source: Source, swap: bool, view: Tensor) -> Tensor:
-    width, dims = view.element_size(), list(zip(view.stride(), view.shape, strict=True))
-    span = 1 + sum(stride * (size - 1) for stride, size in dims)
-    if not view.numel():
-        return torch.empty(view.shape, dtype=view.dtype, device="cpu")
-    if span > max(2 * view.numel(), _ONE_READ):
-        # Mostly gaps: split it along the dimension with the largest stride.
-        widest = max((dim for dim in range(view.dim()) if view.size(dim) > 1), key=view.stride)
-        step = max(1, min(_ONE_READ // view.stride(widest), view.size(widest) // 2))
-        values = torch.empty(view.shape, dtype=view.dtype, device="cpu")
-        for part, target in zip(view.split(step, widest), values.split(step, widest), strict=True):
-            target.copy_(_read_view(source, swap, part))
-        return values
-    # glibc often cannot reuse torch's aligned blocks, and memory would grow with the weight.
-    buffer = np.empty(span * width, np.uint8)
-    source.fill(int(view.storage_offset()) * width, buffer.data)
-    data = torch.from_numpy(buffer)
-    if swap:
-        data = data.view(-1, width // 2 if view.is_complex() else width).flip(1).flatten()
-    values = data.view(view.dtype).as_strided(view.shape, view.stride())
-    values = values.conj_physical() if view.is_conj() else values
-    return -values if view.is_neg() else values
-
-
-def computed(shape: Sequence[int], dtype: torch.dtype, read: Callable[[Box], Tensor]) -> Tensor:
-    """A tensor that is not stored in one run of bytes. ``read`` gives any box of its values."""
-    tensor = without_values(shape, dtype)
-    sizes = tuple(tensor.shape)
-
-    def fill(offset: int, buffer: memoryview) -> None:
-        target, start = torch.frombuffer(buffer, dtype=dtype), offset // dtype.itemsize
-        for box in _boxes(sizes, start, start + len(target)):
-            values = read(box)
-            target[: values.numel()].view(values.shape).copy_(values)
-            target = target[values.numel() :]
-
-    return stored(Source("a weight", tensor.nbytes, fill), shape, dtype)
-
-
-def _boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
-    """Covers the elements ``start:stop`` of a row-major tensor with a few boxes."""
-    if not shape:
-        yield ()
-        return
-    each = prod(shape[1:])
-    while start < stop:
-        row, skipped = divmod(start, each)
-        if not skipped and (rows := (stop - start) // each):
-            yield (slice(row, row + rows), *(slice(0, size) for size in shape[1:]))
-            start += rows * each
-        else:
-            end = min(each, stop - row * each)
-            yield from ((slice(row, row + 1), *box) for box in _boxes(shape[1:], skipped, end))
-            start = row * each + end
-
-
-def encoded(
-    values: Tensor,
-    dtype: str,
-    nbytes: int,
-    *,
-    stored_values: int | None = None,
-    note: Note | None = None,
-) -> Tensor:
-    """Records how a weight is stored, for ``values`` and every view of them."""
-    encoding = Encoding(tuple(values.shape), dtype, nbytes, None, stored_values, note)
-    setattr(values.untyped_storage(), _ENCODING, encoding)
-    return values
-
-
-def saved_encoding(tensor: Tensor) -> Encoding | None:
-    found = None if is_lazy(tensor) else getattr(tensor.untyped_storage(), _ENCODING, None)
-    return found._replace(shape=tuple(tensor.shape)) if found else None
-
-
-def is_quantized(tensor: Tensor) -> bool:
-    """Whether it is stored in another dtype than the one that its values are read in."""
-    encoding = saved_encoding(tensor)
-    return encoding is not None and encoding.dtype != dtype_name(tensor.dtype)

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import nn
 
-from vmapinfo.checkpoint.io import free_name, saved_encoding
+from vmapinfo.checkpoint.io import free_name
 from vmapinfo.checkpoint.stand_ins import SavedModel
+from vmapinfo.checkpoint.tensors import saved_encoding
 from vmapinfo.compat.modules import is_registered_store
 from vmapinfo.compat.tensors import is_blank
 from vmapinfo.layer import Note, join_path

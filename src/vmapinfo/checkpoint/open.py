@@ -12,17 +12,17 @@ from vmapinfo.checkpoint.agents import mark_listed_agents
 from vmapinfo.checkpoint.formats import Reader
 from vmapinfo.checkpoint.formats.arrays import NUMPY, SAFETENSORS
 from vmapinfo.checkpoint.formats.huggingface import HUGGING_FACE
-from vmapinfo.checkpoint.formats.quantized import BITSANDBYTES, QUANTO, TORCH_QUANTIZATION, TORCHAO
 from vmapinfo.checkpoint.formats.tensordict import CONSOLIDATED_TENSORDICT, TENSORDICT, TORCHRL
 from vmapinfo.checkpoint.formats.torch_distributed import TORCH_DISTRIBUTED
 from vmapinfo.checkpoint.formats.torch_save import STABLE_BASELINES3, TORCH_SAVE
 from vmapinfo.checkpoint.formats.torchscript import TORCHSCRIPT
-from vmapinfo.checkpoint.io import parsing, saved_encoding
+from vmapinfo.checkpoint.io import parsing
 from vmapinfo.checkpoint.models import resolve_models
 from vmapinfo.checkpoint.optimizer import SavedOptimizer
 from vmapinfo.checkpoint.presumed import presumed_param_notes
 from vmapinfo.checkpoint.select import Entries, select_model
 from vmapinfo.checkpoint.stand_ins import SavedModel
+from vmapinfo.checkpoint.tensors import saved_encoding
 from vmapinfo.checkpoint.tree import TreeBuilder
 from vmapinfo.checkpoint.unpickle import Skipped
 from vmapinfo.compat.tensors import storage_id
@@ -47,11 +47,6 @@ FORMATS = (
     TENSORDICT,
     TORCH_SAVE,
     CONSOLIDATED_TENSORDICT,  # the last to read files, since it has no mark at its start
-    # These are layouts of weights inside the files above.
-    BITSANDBYTES,
-    QUANTO,
-    TORCH_QUANTIZATION,
-    TORCHAO,
 )
 
 _LIMITS = (
@@ -90,10 +85,10 @@ def open_saved(file: str | os.PathLike[str], agents: int | None = None) -> Saved
     content = reader.read(path)
     load_integrations()
     with parsing(path):
-        entries = select_model(content, reader)
+        entries = select_model(content, reader.notes)
         _require_a_model(entries, path)
         models, keys, model_notes = resolve_models(entries.models)
-    builder = TreeBuilder(entries, None if agents is None else int(agents), reader.is_buffer)
+    builder = TreeBuilder(entries, None if agents is None else int(agents))
     root = builder.build(models)
     keys = keys | builder.keys
     if agents is not None and not (builder.used_agents or _has_stack_of(agents, root)):

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vmapinfo.checkpoint.formats import Reader
 from vmapinfo.checkpoint.io import MAX_DEPTH, free_name, too_deep
 from vmapinfo.checkpoint.models import resolve_models
 from vmapinfo.checkpoint.optimizer import SavedOptimizer, take_optimizers
+from vmapinfo.checkpoint.quantized import join_parts
 from vmapinfo.checkpoint.stand_ins import SavedModel
 from vmapinfo.checkpoint.unpickle import Skipped
 from vmapinfo.compat.containers import ATOMS, contents
@@ -66,17 +66,17 @@ class Entries:
         return {storage_id(t) for t in (*self.tensors.values(), *held) if not is_lazy(t)}
 
 
-def select_model(content: Any, reader: Reader) -> Entries:
+def select_model(content: Any, notes: list[Note]) -> Entries:
     is_pair = isinstance(content, tuple) and len(content) == 2
     if is_pair and all(isinstance(part, dict) and _is_flat(part) for part in content):
         if content[0].keys().isdisjoint(content[1]):  # from stack_module_state, not two agents
             content = {**content[0], **content[1]}
     entries = Entries()
-    tree = _opened(content, "", entries, reader, 0)
+    tree = _opened(content, "", entries, notes, 0)
     is_model = isinstance(tree, SavedModel)
     found = {"": tree} if is_model else _by_path(_state_dicts(tree, "", entries.left_out))
     models = {path: part for path, part in found.items() if _has_weights(part)}
-    models = _without_repeats(models, reader.notes)
+    models = _without_repeats(models, notes)
     entries.left_out += [path for path in found if models and path not in models]
     kept = models or found
     entries.state_dicts = list(kept) if len(kept) > 1 else []
@@ -141,7 +141,7 @@ def _words(path: str) -> set[str]:
     return set(re.findall(r"[^\W\d_]+|\d+", path.lower()))
 
 
-def _opened(value: Any, path: str, entries: Entries, reader: Reader, depth: int) -> Any:
+def _opened(value: Any, path: str, entries: Entries, notes: list[Note], depth: int) -> Any:
     """The tree or the whole model in a value. Optimizers and skipped objects go to ``entries``."""
     if is_layer(value):
         model = SavedModel(value)
@@ -152,14 +152,14 @@ def _opened(value: Any, path: str, entries: Entries, reader: Reader, depth: int)
         if not value.attributes:
             entries.skipped[free_name(path, entries.skipped)] = value
         value = value.attributes
-    return _tensor_tree(value, path, entries, reader, depth) if contents(value) else {}
+    return _tensor_tree(value, path, entries, notes, depth) if contents(value) else {}
 
 
 def _may_hold_weights(skipped: Skipped) -> bool:
     return bool(skipped.may_be_weights or skipped.weights or skipped.modules)
 
 
-def _tensor_tree(value: Any, path: str, entries: Entries, reader: Reader, depth: int) -> Tree:
+def _tensor_tree(value: Any, path: str, entries: Entries, notes: list[Note], depth: int) -> Tree:
     items = contents(value) or ()
     if not isinstance(value, dict):  # such as a long history of losses
         items = [(at, item) for at, item in items if type(item) not in ATOMS]
@@ -169,7 +169,7 @@ def _tensor_tree(value: Any, path: str, entries: Entries, reader: Reader, depth:
     for optimizer in take_optimizers(state, path):
         entries.optimizers.append(optimizer)
         entries.left_out.append(optimizer.path)
-    reader.rewrite_state(state)
+    join_parts(state, notes)
     tree: Tree = {}
     # Newer tensordict keeps its batch sizes in the state dict's metadata.
     for key, about in contents(getattr(value, "_metadata", None)) or ():
@@ -180,7 +180,7 @@ def _tensor_tree(value: Any, path: str, entries: Entries, reader: Reader, depth:
             tree[key] = item
         elif not key.endswith("_extra_state"):
             here = join_path(path, key)
-            if below := _opened(item, here, entries, reader, depth + 1 + key.count(".")):
+            if below := _opened(item, here, entries, notes, depth + 1 + key.count(".")):
                 tree[key] = below
     return tree
 

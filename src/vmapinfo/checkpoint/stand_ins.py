@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vmapinfo.checkpoint.io import is_quantized
+from vmapinfo.checkpoint.tensors import is_quantized
 from vmapinfo.checkpoint.unpickle import Decoder, Record, Skipped, module_state
 from vmapinfo.compat.containers import ATOMS, contents
 from vmapinfo.compat.modules import MODULE_TABLES, loose_attributes

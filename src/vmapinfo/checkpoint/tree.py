@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
 from torch import Tensor
 
-from vmapinfo.checkpoint.io import is_quantized
+from vmapinfo.checkpoint.formats.huggingface import is_mask_or_table
+from vmapinfo.checkpoint.quantized import is_scale
 from vmapinfo.checkpoint.select import Entries
+from vmapinfo.checkpoint.tensors import is_quantized
 from vmapinfo.compat.tensors import is_lazy, storage_id
 from vmapinfo.layer import ALL_MEMBERS, TARGET, Note, Role, Shape, Stack, join_path
 from vmapinfo.resolve import names as rules
@@ -21,19 +23,13 @@ from vmapinfo.values.blocks import is_readable
 
 
 class TreeBuilder:
-    """Makes the nodes for a file's entries. ``is_buffer`` is the formats' rule for buffers."""
+    """Makes the nodes for a file's entries."""
 
-    def __init__(
-        self,
-        entries: Entries,
-        agents: int | None,
-        is_buffer: Callable[[str, Tensor, dict[str, Tensor]], bool],
-    ) -> None:
+    def __init__(self, entries: Entries, agents: int | None) -> None:
         self.entries, self.agents = entries, agents
         self.notes: list[Note] = []
         self.used_agents = False
         self.keys: dict[Node, str] = {}
-        self._is_format_buffer = is_buffer
         self._walk = Walk()
         self._unused_templates: set[str] = set()
         self._followed: dict[str, _Branch] = {}
@@ -106,7 +102,8 @@ class TreeBuilder:
             is_buffer = (
                 rules.is_buffer(name, shape, node.name, siblings)
                 or not (is_number or "weight" in name)
-                or (name in shaped and self._is_format_buffer(name, tensor, shaped))
+                or (name in shaped and is_scale(name, tensor, shaped))
+                or (name in shaped and is_mask_or_table(name, tensor, shaped))
             )
             key = join_path(branch.key, name)
             tensor = self._detached.get(key, tensor)

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 from torch import Tensor, nn
 
-from vmapinfo.checkpoint.io import find_dtype, free_name
+from vmapinfo.checkpoint.io import free_name
+from vmapinfo.checkpoint.tensors import find_dtype
 from vmapinfo.compat.containers import contents
 
 _WEIGHTS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_qtensor")
@@ -71,8 +72,6 @@ ANY_MODULE = "a module"
 """Among the names of rebuilds, it stands for every subclass of ``nn.Module``."""
 Rebuild = Callable[[Record, "Decoder"], Any]
 """Makes a tensor or plain data of a record. It is given the decoder for the record's parts."""
-SubclassReader = Callable[[str, Tensor, dict[str, Any]], Tensor | None]
-"""Given a tensor subclass's name, a meta tensor of its shape, and its attributes: its values."""
 
 
 # The C unpickler trusts a damaged file's memo numbers, and allocates gigabytes for them.
@@ -102,20 +101,11 @@ def load_records(stream: IO[bytes], persistent: Callable[[Any], Any] | None = No
 
 
 class Decoder:
-    """Turns records into saved tensors and plain data. Each is made once, which keeps ties.
+    """Turns records into saved tensors and plain data. Each is made once, which keeps ties."""
 
-    ``storages`` has the tensor for each of the pickle's storage records, by the record's id.
-    """
-
-    def __init__(
-        self,
-        rebuilds: Mapping[str, Rebuild],
-        subclass_readers: Sequence[SubclassReader],
-        storages: Mapping[int, Tensor],
-    ) -> None:
-        self.subclass_readers = subclass_readers
+    def __init__(self, rebuilds: Mapping[str, Rebuild]) -> None:
         self._rebuilds = {**_PYTHON_REBUILDS, **rebuilds}
-        self._made: dict[int, Any] = dict(storages)
+        self._made: dict[int, Any] = {}
         self._seen: list[Any] = []  # kept alive, so that their ids are not reused
 
     def __call__(self, value: Any) -> Any:
@@ -177,26 +167,16 @@ def _mapping(found: Record, decode: Decoder) -> Any:
 
 def ignore_setting(found: Record, decode: Decoder) -> None:
     """Drops a number or the like. Unlike a skipped object, it gets no note."""
-    return
 
 
-def _deque(found: Record, decode: Decoder) -> Any:
-    return decode(found.elements)
-
-
+_SETTINGS = ("set", "frozenset", "bytes", "bytearray", "complex", "slice", "range")
 _PYTHON_REBUILDS: dict[str, Rebuild] = {
     "collections.OrderedDict": _mapping,
     "collections.defaultdict": _mapping,
     "collections.Counter": _mapping,
-    "collections.deque": _deque,
-    "builtins.set": ignore_setting,
-    "builtins.frozenset": ignore_setting,
-    "builtins.bytes": ignore_setting,
-    "builtins.bytearray": ignore_setting,
-    "builtins.complex": ignore_setting,
-    "builtins.slice": ignore_setting,
-    "builtins.range": ignore_setting,
+    "collections.deque": lambda found, decode: decode(found.elements),
     "_codecs.encode": ignore_setting,
+    **{f"builtins.{name}": ignore_setting for name in _SETTINGS},
 }
 
 

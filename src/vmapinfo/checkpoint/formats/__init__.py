@@ -10,10 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from vmapinfo.checkpoint.io import ZIP_MAGIC, Archive, Folder, Source, on_disk, parsing, unzipped
-from vmapinfo.checkpoint.unpickle import Decoder, Rebuild, SubclassReader
+from vmapinfo.checkpoint.unpickle import Decoder, Rebuild
 from vmapinfo.errors import InvalidInputError
 from vmapinfo.layer import Note
 from vmapinfo.words import listed
@@ -35,7 +33,7 @@ _HINTS = {
 class Format:
     """All that one format contributes. Every part is optional.
 
-    The first four return nested dicts of saved tensors, or NotImplemented for another format.
+    The readers return nested dicts of saved tensors, or NotImplemented for another format.
     """
 
     read_archive: Callable[[Archive, Reader], Any] | None = None
@@ -48,12 +46,6 @@ class Format:
     """Sees the file that the user named before ``read_file``: it may be an index or a shard."""
     rebuilds: Mapping[str, Rebuild] = field(default_factory=dict)
     """What to make of a pickle's classes and functions, by their names."""
-    read_subclass: SubclassReader | None = None
-    """Reads a pickled tensor subclass, or returns None for another library's."""
-    rewrite_state: Callable[[dict[str, Any], list[Note]], None] | None = None
-    """Rewrites a state dict in place, for example to join the parts of a quantized weight."""
-    is_buffer: Callable[[str, Tensor, dict[str, Tensor]], bool] | None = None
-    """Recognizes a buffer by its name, its shape and the other tensors of its layer."""
 
 
 class Reader:
@@ -63,7 +55,6 @@ class Reader:
         self.notes: list[Note] = []
         self._formats = formats
         self._rebuilds = {name: make for f in formats for name, make in f.rebuilds.items()}
-        self._subclass_readers = [f.read_subclass for f in formats if f.read_subclass]
 
     def read(self, path: Path) -> Any:
         """The content of a file or folder, as nested dicts of saved tensors."""
@@ -92,16 +83,11 @@ class Reader:
             raise InvalidInputError(f"{source.name} is not a checkpoint, that is, {_KINDS}.{hint}")
         return content
 
-    def decode(self, records: Any, storages: Mapping[int, Tensor]) -> Any:
-        return Decoder(self._rebuilds, self._subclass_readers, storages)(records)
+    def decode(self, records: Any) -> Any:
+        return Decoder(self._rebuilds)(records)
 
-    def rewrite_state(self, state: dict[str, Any]) -> None:
-        for each in self._formats:
-            if each.rewrite_state:
-                each.rewrite_state(state, self.notes)
-
-    def is_buffer(self, name: str, tensor: Tensor, siblings: dict[str, Tensor]) -> bool:
-        return any(f.is_buffer(name, tensor, siblings) for f in self._formats if f.is_buffer)
+    def note(self, code: str, message: str) -> None:
+        self.notes.append(Note(code, "", message))
 
     def _read_archive(self, archive: Archive) -> Any:
         name = archive.source.name
@@ -126,9 +112,7 @@ class Reader:
             )
         return content
 
-    def _first(
-        self, readers: Iterable[Callable[..., Any] | None], name: object, *arguments: Any
-    ) -> Any:
+    def _first(self, readers: Iterable[Any], name: object, *arguments: Any) -> Any:
         with parsing(name):
             for read in filter(None, readers):
                 if (content := read(*arguments, self)) is not NotImplemented:

@@ -14,21 +14,10 @@ from numpy.lib import format as npy
 from torch import Tensor
 
 from vmapinfo.checkpoint.formats import Format, Reader
-from vmapinfo.checkpoint.formats.quantized import unpack_4bit
-from vmapinfo.checkpoint.io import (
-    Archive,
-    Source,
-    dtype_named,
-    encoded,
-    find_dtype,
-    free_name,
-    natural_key,
-    parsing,
-    stored,
-    without_values,
-)
+from vmapinfo.checkpoint.io import Archive, Source, free_name, natural_key, parsing
+from vmapinfo.checkpoint.quantized import unpack_4bit
+from vmapinfo.checkpoint.tensors import dtype_named, encoded, find_dtype, stored, without_values
 from vmapinfo.checkpoint.unpickle import Decoder, Record, Skipped
-from vmapinfo.layer import Note
 
 _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64",
@@ -52,7 +41,7 @@ def _read_safetensors(source: Source, reader: Reader) -> Any:
     header = source.part(8, length).json()
     if "DCP_SHARDING_INFO" in (header.pop("__metadata__", None) or ()):
         message = f"{source.name} may hold only one rank's slices; consolidate the checkpoint."
-        reader.notes.append(Note("uncounted-weights", "", message))
+        reader.note("uncounted-weights", message)
     content = {}
     for name in sorted(header, key=natural_key):
         start, stop = header[name]["data_offsets"]
@@ -78,10 +67,9 @@ def _read_npz(archive: Archive, reader: Reader) -> Any:
         return NotImplemented
     content: dict[str, Any] = {}
     for info in sorted(archive.files, key=lambda info: list(map(natural_key, _steps(info)))):
+        key = free_name(".".join(_steps(info)) or "_", content)
         with parsing(f"{info.filename} in {archive.source.name}"):
-            content[free_name(".".join(_steps(info)) or "_", content)] = _array(
-                archive.member(info)
-            )
+            content[key] = _array(archive.member(info))
     return content
 
 
@@ -117,8 +105,5 @@ def _scalar(found: Record, decode: Decoder) -> Any:
 SAFETENSORS = Format(read_file=_read_safetensors)
 NUMPY = Format(
     read_archive=_read_npz,
-    rebuilds={
-        "numpy.core.multiarray.scalar": _scalar,
-        "numpy._core.multiarray.scalar": _scalar,
-    },
+    rebuilds={"numpy.core.multiarray.scalar": _scalar, "numpy._core.multiarray.scalar": _scalar},
 )

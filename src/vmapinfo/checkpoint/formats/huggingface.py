@@ -12,7 +12,6 @@ from torch import Tensor
 from vmapinfo.checkpoint.formats import Format, Reader
 from vmapinfo.checkpoint.io import Folder, free_name, natural_key
 from vmapinfo.errors import InvalidInputError
-from vmapinfo.layer import Note
 from vmapinfo.words import listed
 
 _SHARD = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\..*)")
@@ -26,11 +25,7 @@ _NUMBERED = re.compile(r"model_\d+")
 _STEM = re.compile(r"(adapter_|diffusion_)?model|model_\d+")  # accelerate numbers several models
 _OPTIMIZER = re.compile(r"(optimizer(_\d+)?)\.(pt|bin)")
 _WEIGHTLESS = re.compile(r"Tokenizer|Scheduler|Processor|Extractor|Guid|Pooling|Normalize|Dropout")
-_PACKED = re.compile(r"(^|\.)(qweight|weight_packed|\w+_proj_blocks|W_q)$")
-_SCALE = re.compile(r"weight_(global_)?scale(_inv|_2)?|weight_shape|weight_zero_point")
-_ADAPTER = Note(
-    "uncounted-weights", "", "this is an adapter; the model that it adapts is elsewhere."
-)
+_ADAPTER = "this is an adapter; the model that it adapts is elsewhere."
 
 
 def _read_folder(folder: Folder, reader: Reader) -> Any:
@@ -47,23 +42,21 @@ def _read_folder(folder: Folder, reader: Reader) -> Any:
     read = {*chosen.values(), *(components or ())}
     read.update(shard for name in chosen.values() for shard in _shards(folder, name))
     names = [name for name in folder.names() if name not in read]
-    if unread := [
-        file for name in names for file in _weight_files(folder, name) if file not in read
-    ]:
-        message = f"not read, and not counted: {listed(unread, 20)}."
-        reader.notes.append(Note("left-out", "", message))
+    files = (file for name in names for file in _weight_files(folder, name))
+    if unread := [file for file in files if file not in read]:
+        reader.note("left-out", f"not read, and not counted: {listed(unread, 20)}.")
     numbered = list(filter(_NUMBERED.fullmatch, chosen))
     if numbered and not folder.file("random_states_0.pkl"):  # which accelerate always writes
         message = f"counted as further models, but may be snapshots of one: {listed(numbered)}."
-        reader.notes.append(Note("presumed-params", "", message))
+        reader.note("presumed-params", message)
     if list(parts) == ["adapter_model"]:
-        reader.notes.append(_ADAPTER)
+        reader.note("uncounted-weights", _ADAPTER)
     for found in filter(None, map(_OPTIMIZER.fullmatch, names)):
         try:
             optimizer = reader.read_file(folder.require(found[0]))
             parts[free_name(found[1], parts)] = _without_order(optimizer)
         except InvalidInputError as error:
-            reader.notes.append(Note("left-out", "", f"an optimizer was not read: {error}."))
+            reader.note("left-out", f"an optimizer was not read: {error}.")
     return parts if len(parts) > 1 else parts.popitem()[1]
 
 
@@ -87,7 +80,7 @@ def _read_component(folder: Folder, name: str, kind: str, reader: Reader) -> Any
         reason = "its weights are missing from the folder"
     except InvalidInputError as error:
         reason = str(error)
-    reader.notes.append(Note("uncounted-weights", "", f"{name} is not counted: {reason}."))
+    reader.note("uncounted-weights", f"{name} is not counted: {reason}.")
     return NotImplemented
 
 
@@ -206,9 +199,7 @@ def _read_model(folder: Folder, name: str, reader: Reader) -> Any:
     for source in filter(None, sources.values()):
         content |= reader.read_file(source)
     if missing := missing or [key for key in where if key not in content]:
-        reader.notes.append(
-            Note("uncounted-weights", "", f"missing from the folder: {listed(missing)}.")
-        )
+        reader.note("uncounted-weights", f"missing from the folder: {listed(missing)}.")
     return {key: content[key] for key in sorted(content, key=natural_key)}
 
 
@@ -218,9 +209,9 @@ def _read_in_folder(folder: Folder, name: str, reader: Reader) -> Any:
     shard = _SHARD.fullmatch(name)
     if (shard and int(shard[3]) > 1) or _is_indexed_with_others(folder, name):
         message = f"{name} is one of several shards. For the whole model, give its folder."
-        reader.notes.append(Note("uncounted-weights", "", message))
+        reader.note("uncounted-weights", message)
     elif name.startswith("adapter_model."):
-        reader.notes.append(_ADAPTER)
+        reader.note("uncounted-weights", _ADAPTER)
     return NotImplemented
 
 
@@ -232,33 +223,11 @@ def _is_indexed_with_others(folder: Folder, name: str) -> bool:
     return any({name} < set(where.values()) for where in maps)
 
 
-def _note_packed(state: dict[str, Any], notes: list[Note]) -> None:
-    """GPTQ, AWQ, HQQ, MXFP4 and compressed-tensors keep their bit widths outside of the weights."""
-    if found := [key for key in state if _PACKED.search(key)]:
-        message = f"each element of {listed(found, 2)} packs several weights, and counts as one."
-        notes.append(Note("uncounted-weights", "", message))
+def is_mask_or_table(name: str, tensor: Tensor, siblings: dict[str, Tensor]) -> bool:
+    """Older models saved their causal masks and rotary tables."""
+    if name == "bias" and "weight" not in siblings and tensor.dim() == 4:
+        return tensor.shape[:3] == (1, 1, tensor.shape[3])
+    return name in ("masked_bias", "inv_freq", "cos_cached", "sin_cached", "final_logits_bias")
 
 
-def _is_buffer(name: str, tensor: Tensor, siblings: dict[str, Tensor]) -> bool:
-    """Older models saved their causal masks and rotary tables, and quantized ones save scales."""
-    shape = tensor.shape
-    is_mask = len(shape) == 4 and shape[:2] == (1, 1) and shape[2] == shape[3]
-    return (
-        (name == "bias" and is_mask and "weight" not in siblings)
-        or name in ("masked_bias", "inv_freq", "cos_cached", "sin_cached", "final_logits_bias")
-        or (name in ("scales", "qzeros") and "qweight" in siblings)
-        or (name == "input_scale" and "weight_scale" in siblings)
-        or (bool(_SCALE.fullmatch(name)) and _is_quantized(siblings))
-    )
-
-
-def _is_quantized(layer: dict[str, Tensor]) -> bool:
-    return "weight_packed" in layer or ("weight" in layer and layer["weight"].element_size() == 1)
-
-
-HUGGING_FACE = Format(
-    read_folder=_read_folder,
-    read_in_folder=_read_in_folder,
-    rewrite_state=_note_packed,
-    is_buffer=_is_buffer,
-)
+HUGGING_FACE = Format(read_folder=_read_folder, read_in_folder=_read_in_folder)

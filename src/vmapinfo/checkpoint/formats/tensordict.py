@@ -11,19 +11,10 @@ import torch
 from torch import Tensor
 
 from vmapinfo.checkpoint.formats import Format, Reader
-from vmapinfo.checkpoint.io import (
-    MAX_DEPTH,
-    Folder,
-    Source,
-    damaged,
-    dtype_named,
-    parsing,
-    stored,
-    too_deep,
-    without_values,
-)
+from vmapinfo.checkpoint.io import MAX_DEPTH, Folder, Source, damaged, parsing, too_deep
 from vmapinfo.checkpoint.select import BATCH_SIZE
 from vmapinfo.checkpoint.stand_ins import stand_in
+from vmapinfo.checkpoint.tensors import dtype_named, stored, without_values
 from vmapinfo.checkpoint.unpickle import Decoder, Record, Skipped
 from vmapinfo.compat.tensordicts import SavedTensorDict
 from vmapinfo.values.blocks import fetch

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from math import prod
@@ -14,20 +13,11 @@ import torch
 from torch import Tensor
 
 from vmapinfo.checkpoint.formats import Format, Reader
-from vmapinfo.checkpoint.io import (
-    Box,
-    Folder,
-    Source,
-    computed,
-    damaged,
-    dtype_named,
-    encoded,
-    without_values,
-)
+from vmapinfo.checkpoint.io import Folder, Source, damaged
+from vmapinfo.checkpoint.tensors import Box, computed, dtype_named, without_values
 from vmapinfo.checkpoint.unpickle import Record, Skipped, load_records
 from vmapinfo.errors import InvalidInputError
-from vmapinfo.layer import Note, Shape
-from vmapinfo.resolve.tree import dtype_name
+from vmapinfo.layer import Shape
 from vmapinfo.values.blocks import fetch
 
 _METADATA = re.compile(r"(__\d+)?\.metadata")  # ranks that save without collectives write one each
@@ -75,12 +65,14 @@ def _read_folder(folder: Folder, reader: Reader) -> Any:
             for chunk in (entry.state or {}).get("chunks", ()):
                 boxes[key][_shape(chunk.state["offsets"])] = _shape(chunk.state["sizes"])
     content: dict[Any, Any] = {}
+    shapes: dict[str, Shape] = {}
     for key, entry in described.items():
         if entry.name.endswith("TensorStorageMetadata"):
             chunks = [
                 _Chunk(at, sizes, sources[key, at], reader) for at, sizes in boxes[key].items()
             ]
             value: Any = _tensor(entry.state, chunks)
+            shapes[key] = value.shape
         else:
             source = sources[key, ()]
             value = reader.read_file(source) if source else Skipped("transformed bytes")
@@ -89,25 +81,17 @@ def _read_folder(folder: Folder, reader: Reader) -> Any:
         for step in steps:
             branch = branch.setdefault(step, {})
         branch[last] = value
-    reader.notes += _possible_ties(described)
+    _note_possible_ties(shapes, reader)
     return content
 
 
-def _possible_ties(described: dict[str, Record]) -> Iterator[Note]:
+def _note_possible_ties(shapes: dict[str, Shape], reader: Reader) -> None:
     """The format saves a tied weight under each name, and most ties are of a language model."""
-    shapes = {
-        key: _shape(entry.state["size"])
-        for key, entry in described.items()
-        if entry.name.endswith("TensorStorageMetadata")
-    }
     embeddings = {shape: key for key, shape in shapes.items() if _EMBEDDING.search(key)}
     for key, shape in shapes.items():
         if _HEAD.search(key) and shape in embeddings:
-            message = (
-                f"this format forgets ties. If {key} was tied to {embeddings[shape]}, "
-                f"{prod(shape):,} params are counted twice."
-            )
-            yield Note("tied", "", message)
+            twice = f"If {key} was tied to {embeddings[shape]}, {prod(shape):,} params"
+            reader.note("tied", f"this format forgets ties. {twice} are counted twice.")
 
 
 def _shape(size: Record | None) -> Shape:
@@ -121,9 +105,8 @@ def _source(folder: Folder, place: dict[str, Any]) -> Source | None:
 
 def _tensor(entry: dict[str, Any], chunks: list[_Chunk]) -> Tensor:
     shape, properties = _shape(entry["size"]), entry["properties"].state
-    dtype = dtype_named(
-        (properties["dtype"] if isinstance(properties, dict) else properties[0]).name
-    )
+    saved_dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    dtype = dtype_named(saved_dtype.name)
     is_whole = sum(prod(chunk.sizes) for chunk in chunks) >= prod(shape)
     if is_whole and all(chunk.source for chunk in chunks):
         return computed(shape, dtype, partial(_assemble, chunks, dtype))
@@ -151,25 +134,8 @@ def _read_in_folder(folder: Folder, name: str, reader: Reader) -> Any:
     rank_free = _RANK.sub(r"\1", name)
     if rank_free != name and sum(_RANK.sub(r"\1", n) == rank_free for n in folder.names()) > 1:
         message = f"{name} is one of several ranks' files, and may hold only that rank's part."
-        reader.notes.append(Note("uncounted-weights", "", message))
+        reader.note("uncounted-weights", message)
     return _read_folder(folder, reader) if _METADATA.fullmatch(name) else NotImplemented
 
 
-def _read_dtensor(name: str, claimed: Tensor, attributes: dict[str, Any]) -> Tensor | None:
-    """One rank's ``torch.save`` has the whole shape, but all values only of what is replicated."""
-    if not name.endswith(".DTensor"):
-        return None
-    local: Tensor = attributes["_local_tensor"]
-    if local.shape == claimed.shape:
-        return local
-    message = (
-        "the figures are the whole model's, but this file has only one rank's slices, so their "
-        "values are not read. torch.distributed.checkpoint saves all of them."
-    )
-    note = Note("sharded", "", message)
-    return encoded(claimed, dtype_name(claimed.dtype), claimed.nbytes, note=note)
-
-
-TORCH_DISTRIBUTED = Format(
-    read_folder=_read_folder, read_in_folder=_read_in_folder, read_subclass=_read_dtensor
-)
+TORCH_DISTRIBUTED = Format(read_folder=_read_folder, read_in_folder=_read_in_folder)

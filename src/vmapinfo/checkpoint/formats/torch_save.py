@@ -12,12 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo.checkpoint.formats import Format, Reader
-from vmapinfo.checkpoint.io import Folder, Source, dtype_named, encoded, stored, without_values
+from vmapinfo.checkpoint.io import Folder, Source
+from vmapinfo.checkpoint.quantized import dequantized, torchao_weight
 from vmapinfo.checkpoint.stand_ins import stand_in
+from vmapinfo.checkpoint.tensors import dtype_named, encoded, stored, without_values
 from vmapinfo.checkpoint.unpickle import (
     ANY_MODULE,
     Decoder,
     Record,
+    Skipped,
     ignore_setting,
     load_records,
     skipped,
@@ -26,7 +29,6 @@ from vmapinfo.compat.containers import tensors_in
 from vmapinfo.compat.tensors import negated_view
 from vmapinfo.errors import InvalidInputError
 from vmapinfo.layer import Note
-from vmapinfo.resolve.tree import dtype_name
 
 _LEGACY_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 _STORAGE_DTYPES = {
@@ -35,31 +37,31 @@ _STORAGE_DTYPES = {
     "Bool": "bool", "ComplexDouble": "complex128", "ComplexFloat": "complex64", "Untyped": "uint8",
     "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "QUInt4x2": "uint8", "QUInt2x4": "uint8",
 }  # fmt: skip
+_QTENSOR_BITS = {"quint4x2": 4, "quint2x4": 2}
+_ONE_RANK = (
+    "the figures are the whole model's, but this file has only one rank's slices, so their "
+    "values are not read. torch.distributed.checkpoint saves all of them."
+)
 
 
-class StorageRecord(Record):
-    """A storage that the pickle refers to; ``args`` are its kind and its length."""
+class _Storage(Record):
+    """A storage that the pickle refers to. It gets its tensor once its bytes are found."""
 
-    @property
-    def kind(self) -> str:
-        return str(self.args[0])
+    name = "a storage"
+    tensor: Tensor
 
-    @property
-    def length(self) -> Any:
-        return self.args[1]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return dtype_named(_STORAGE_DTYPES.get(self.kind, self.kind))
+    def __init__(self, kind: str, length: int) -> None:
+        self.kind, self.length = kind, length
+        self.dtype = dtype_named(_STORAGE_DTYPES.get(kind, kind))
 
 
-class _Storages(dict[str, StorageRecord]):
+class _Storages(dict[str, _Storage]):
     def refer(self, reference: Any) -> Any:
         if reference[0] == "module":  # the old format keeps a class's source beside it
             return reference[1]
         _, kind, key, _, length, *_ = reference
         kind = kind.name.rpartition(".")[2].removesuffix("Storage")
-        return self.setdefault(key, StorageRecord(kind, length))
+        return self.setdefault(key, _Storage(kind, length))
 
 
 def _read_archive(folder: Folder, reader: Reader) -> Any:
@@ -70,19 +72,19 @@ def _read_archive(folder: Folder, reader: Reader) -> Any:
         )
     if not folder.file("data.pkl"):
         return NotImplemented
-    return reader.decode(*load_archived(folder, "data"))
+    return reader.decode(load_archived(folder, "data"))
 
 
-def load_archived(folder: Folder, name: str) -> tuple[Any, dict[int, Tensor]]:
-    """The records of one pickle in an archive, and its storages for the decoder."""
+def load_archived(folder: Folder, name: str) -> Any:
+    """The records of one pickle in an archive."""
     order = folder.file("byteorder")
     swap = (order.read().decode() if order else "little") != sys.byteorder
     storages = _Storages()
     content = load_records(folder.require(f"{name}.pkl").stream(), storages.refer)
-    return content, {
-        id(storage): stored(folder.require(f"{name}/{key}"), [storage.length], storage.dtype, swap)
-        for key, storage in storages.items()
-    }
+    for key, storage in storages.items():
+        data = folder.require(f"{name}/{key}")
+        storage.tensor = stored(data, [storage.length], storage.dtype, swap)
+    return content
 
 
 def _read_legacy(source: Source, reader: Reader) -> Any:
@@ -92,16 +94,16 @@ def _read_legacy(source: Source, reader: Reader) -> Any:
     _magic, _version, _system, content, keys = (
         load_records(stream, storages.refer) for _ in range(5)
     )
-    known, position = {}, stream.tell()
+    position = stream.tell()
     for storage in (storages[key] for key in keys):
         size = storage.length * storage.dtype.itemsize
         data = source.part(position + 8, size)  # its length comes first
-        known[id(storage)] = stored(data, [storage.length], storage.dtype, sys.byteorder == "big")
+        storage.tensor = stored(data, [storage.length], storage.dtype, sys.byteorder == "big")
         position += 8 + size
-    return reader.decode(content, known)
+    return reader.decode(content)
 
 
-def view_of(storage: Tensor, offset: int, shape: Any, strides: Any) -> Tensor:
+def _view_of(storage: Tensor, offset: int, shape: Any, strides: Any) -> Tensor:
     last = offset + sum(step * (size - 1) for step, size in zip(strides, shape, strict=True))
     if all(shape) and last >= storage.numel():
         raise ValueError("a tensor reaches past its data")
@@ -113,11 +115,26 @@ def _tensor(found: Record, decode: Decoder) -> Tensor:
     if found.name.endswith("v3"):
         dtype = dtype_named(found.args[6].name)
         storage = storage.view(dtype) if len(storage) else without_values((0,), dtype)
-    tensor = view_of(storage, offset, shape, strides)
+    tensor = _view_of(storage, offset, shape, strides)
     flags = found.args[-1] if isinstance(found.args[-1], dict) else {}
     tensor = tensor.conj() if flags.get("conj") else tensor
     tensor = negated_view(tensor) if flags.get("neg") else tensor
     return tensor.detach().requires_grad_() if found.args[4:5] == (True,) else tensor
+
+
+def _qtensor(found: Record, decode: Decoder) -> Tensor:
+    storage, offset, shape, strides, (_, scale, zero, *axis) = map(decode, found.args[:5])
+    dtype = found.args[0].kind.lower()
+    if bits := _QTENSOR_BITS.get(dtype):
+        weight = without_values(shape, torch.float32)
+        return encoded(weight, dtype, weight.numel() * bits // 8)
+    data = _view_of(storage, offset, shape, strides)
+    scale, zero = (
+        part if isinstance(part, Tensor) else torch.tensor(part, device="cpu")
+        for part in (scale, zero)
+    )
+    along = [size if [dim] == axis else 1 for dim, size in enumerate(shape)]
+    return encoded(dequantized(data, scale.view(along), zero.view(along)), dtype, data.nbytes)
 
 
 def _parameter(found: Record, decode: Decoder) -> Any:
@@ -126,19 +143,17 @@ def _parameter(found: Record, decode: Decoder) -> Any:
 
 
 def _lazy(found: Record, decode: Decoder) -> Tensor:
-    return (
-        nn.UninitializedBuffer() if found.name.endswith("Buffer") else nn.UninitializedParameter()
-    )
-
-
-def _size(found: Record, decode: Decoder) -> torch.Size:
-    return torch.Size(*found.args)
+    is_buffer = found.name.endswith("Buffer")
+    return nn.UninitializedBuffer() if is_buffer else nn.UninitializedParameter()
 
 
 def _meta(found: Record, decode: Decoder) -> Tensor:
-    return without_values(decode(found.args[1]), decode(found.args[0])).requires_grad_(
-        found.args[3]
-    )
+    dtype, shape, _, requires_grad = map(decode, found.args[:4])
+    return without_values(shape, dtype).requires_grad_(requires_grad)
+
+
+def _script_object(found: Record, decode: Decoder) -> Skipped:
+    return Skipped("packed weights", may_be_weights=True)
 
 
 def first_argument(found: Record, decode: Decoder) -> Any:
@@ -155,8 +170,8 @@ def _sparse(found: Record, decode: Decoder) -> Tensor:
     values = tensors_in(parts)[-1]
     shape = next(part for part in parts if isinstance(part, tuple))
     note = Note("sparse", "", "only the stored values of a sparse weight are counted.")
-    claimed, dtype = without_values(shape, values.dtype), dtype_name(values.dtype)
-    return encoded(claimed, dtype, values.nbytes, stored_values=values.numel(), note=note)
+    claimed = without_values(shape, values.dtype)
+    return encoded(claimed, values.dtype, values.nbytes, stored_values=values.numel(), note=note)
 
 
 def _subclass(found: Record, decode: Decoder) -> Any:
@@ -168,13 +183,16 @@ def _subclass(found: Record, decode: Decoder) -> Any:
     parts = decode(state)
     parts = parts if isinstance(parts, tuple) else (parts,)  # a __dict__, and perhaps __slots__
     attributes = {k: v for part in parts if isinstance(part, dict) for k, v in part.items()}
-    known = (read(kind.name, claimed, attributes) for read in decode.subclass_readers)
-    if (weight := next((tensor for tensor in known if tensor is not None), None)) is not None:
-        return weight
-    nbytes = sum(part.nbytes for part in tensors_in(attributes.values()))
+    inner = tensors_in(attributes.values())
+    if kind.name.startswith("torchao.") and inner:
+        return torchao_weight(kind.name, claimed, attributes)
+    if kind.name.endswith(".DTensor"):  # a rank has all values only of what is replicated
+        if (local := attributes["_local_tensor"]).shape == claimed.shape:
+            return local
+        return encoded(claimed, claimed.dtype, claimed.nbytes, note=Note("sharded", "", _ONE_RANK))
     message = f"a {kind.name} counts with the shape that it claims; its values are not read."
     note = Note("tensor-subclass", "", message)
-    return encoded(claimed, dtype_name(claimed.dtype), nbytes, note=note)
+    return encoded(claimed, claimed.dtype, sum(part.nbytes for part in inner), note=note)
 
 
 def _read_stable_baselines3(folder: Folder, reader: Reader) -> Any:
@@ -191,9 +209,11 @@ TORCH_SAVE = Format(
     read_file=_read_legacy,
     rebuilds={
         ANY_MODULE: stand_in,
+        _Storage.name: lambda found, _: vars(found)["tensor"],
         "torch._utils._rebuild_tensor": _tensor,
         "torch._utils._rebuild_tensor_v2": _tensor,
         "torch._utils._rebuild_tensor_v3": _tensor,
+        "torch._utils._rebuild_qtensor": _qtensor,
         "torch.nn.parameter.Parameter": _parameter,  # as torch 0.4 saved it
         "torch._utils._rebuild_parameter": _parameter,
         "torch._utils._rebuild_parameter_with_state": _parameter,
@@ -208,7 +228,9 @@ TORCH_SAVE = Format(
         "torch.nn.parameter.UninitializedBuffer": _lazy,
         "tensordict.utils._BatchedUninitializedParameter": _lazy,
         "tensordict.utils._BatchedUninitializedBuffer": _lazy,
-        "torch.Size": _size,
+        "torch.ScriptObject": _script_object,
+        "torch._C.ScriptObject": _script_object,
+        "torch.Size": lambda found, _: torch.Size(*found.args),
         "torch.device": ignore_setting,
     },
 )

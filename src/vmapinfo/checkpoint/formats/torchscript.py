@@ -19,27 +19,24 @@ from vmapinfo.checkpoint.formats.torch_save import first_argument, load_archived
 from vmapinfo.checkpoint.io import Folder
 from vmapinfo.checkpoint.stand_ins import SCRIPT_PREFIX, SavedModel
 from vmapinfo.checkpoint.unpickle import Record, Skipped
-from vmapinfo.layer import Note
 
 _MANGLED = re.compile(r"___torch_mangle_\d+\.")
 _MODULE_CLASS = re.compile(r"^class (\w+)\(Module\):\n((?:  .*\n)*)", re.MULTILINE)
 _DECLARED = re.compile(r"^  (\w+)(?: : Final\[.*?\])? = (.*)$", re.MULTILINE)
-_FROZEN = Note(
-    "presumed-params",
-    "",
+_FROZEN = (
     "freezing or tracing turned the weights into nameless constants, and may have merged some. All "
-    "count as frozen params, although some may be buffers.",
+    "count as frozen params, although some may be buffers."
 )
 
 
 def _read_archive(folder: Folder, reader: Reader) -> Any:
     if not folder.file("constants.pkl"):
         return NotImplemented
-    root, storages = load_archived(folder, "data")
+    root = load_archived(folder, "data")
     _Layout(folder).as_module(root)
-    module = reader.decode(root, storages)
+    module = reader.decode(root)
     if isinstance(module, nn.Module):
-        constants = reader.decode(*load_archived(folder, "constants"))
+        constants = reader.decode(load_archived(folder, "constants"))
         is_frozen = isinstance(root.state, dict) and "training" not in root.state
         # Beside named weights, a constant is as likely a table as a weight from outside.
         are_weights = is_frozen or not SavedModel(module).weights
@@ -50,7 +47,7 @@ def _read_archive(folder: Folder, reader: Reader) -> Any:
                 continue
             elif are_weights:
                 module._parameters[name] = nn.Parameter(value, requires_grad=False)
-                reader.notes.append(_FROZEN)
+                reader.note("presumed-params", _FROZEN)
             else:
                 vars(module)[name] = Skipped("a constant of the script", may_be_weights=True)
     return module

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,30 +12,49 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from vmapinfo.checkpoint.formats import Format
-from vmapinfo.checkpoint.formats.torch_save import view_of
-from vmapinfo.checkpoint.io import (
-    Box,
-    computed,
-    encoded,
-    parse_json,
-    saved_encoding,
-    without_values,
-)
-from vmapinfo.checkpoint.unpickle import Decoder, Record, Skipped
+from vmapinfo.checkpoint.tensors import Box, computed, encoded, saved_encoding, without_values
 from vmapinfo.compat.containers import tensors_in
 from vmapinfo.layer import Note
 from vmapinfo.resolve.tree import Encoding, dtype_name
 from vmapinfo.values.blocks import fetch, is_readable
+from vmapinfo.words import listed
 
 _BITSANDBYTES_MARK = ".quant_state.bitsandbytes__"
 _BITSANDBYTES_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
-_QTENSOR_BITS = {"quint4x2": 4, "quint2x4": 2}
+_QUANTO_SCALES = {"input_scale", "output_scale"}
 _TORCHAO_4BIT = re.compile(r"NF4|NVFP4|Int4")  # only the class says that these are packed
 _TORCHAO_AFFINE = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor")
+_PACKED = re.compile(r"(^|\.)(qweight|weight_packed|\w+_proj_blocks|W_q)$")
+_SCALE = re.compile(r"weight_(global_)?scale(_inv|_2)?|weight_shape|weight_zero_point")
 
 
-def _dequantized(
+def join_parts(state: dict[str, Any], notes: list[Note]) -> None:
+    """Rewrites a state dict in place, so that each quantized weight is one entry."""
+    # GPTQ, AWQ, HQQ, MXFP4 and compressed-tensors keep their bit widths outside of the weights.
+    if found := [key for key in state if _PACKED.search(key)]:
+        message = f"each element of {listed(found, 2)} packs several weights, and counts as one."
+        notes.append(Note("uncounted-weights", "", message))
+    _join_bitsandbytes(state)
+    _join_quanto(state)
+    _rename_packed_params(state)
+    _join_torchao(state, notes)
+
+
+def is_scale(name: str, tensor: Tensor, siblings: dict[str, Tensor]) -> bool:
+    """Whether a quantizer saved this tensor beside the other tensors of its layer."""
+    weight = siblings.get("weight")
+    if name == "scale":  # torch.ao
+        return "zero_point" in siblings or (weight is not None and bool(saved_encoding(weight)))
+    if _SCALE.fullmatch(name):
+        return "weight_packed" in siblings or (weight is not None and weight.element_size() == 1)
+    return (
+        (name in ("scales", "qzeros") and "qweight" in siblings)
+        or (name == "input_scale" and "weight_scale" in siblings)
+        or (name in _QUANTO_SCALES and siblings.keys() >= _QUANTO_SCALES and not tensor.dim())
+    )
+
+
+def dequantized(
     data: Tensor, scale: Tensor, zero: Tensor | None = None, block: Sequence[int] = ()
 ) -> Tensor:
     """``(data - zero) * scale``, where one scale serves each ``block`` of the data."""
@@ -74,56 +94,44 @@ def unpack_4bit(data: Tensor, table: Tensor, count: int, shifts: tuple[int, int]
     return computed((count,), torch.float32, read)
 
 
-# bitsandbytes: a weight's bytes, with its scales and its real shape under keys beside it.
+def _mapped(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    return computed(tensor.shape, torch.float32, lambda box: change(fetch(tensor[box])))
 
 
-def _join_bitsandbytes(state: dict[str, Any], notes: list[Note]) -> None:
+def _join_bitsandbytes(state: dict[str, Any]) -> None:
+    """bitsandbytes: a weight's bytes, with its scales and its real shape under keys beside it."""
     for key in list(state):
         name, is_4bit, _ = key.partition(_BITSANDBYTES_MARK)
         if is_4bit and {name, f"{name}.absmax", f"{name}.quant_map"} <= state.keys():
-            settings = parse_json(bytes(fetch(state.pop(key)).tolist()))
+            settings = json.loads(bytes(fetch(state.pop(key)).tolist()))
             parts = {part: state.pop(f"{name}.{part}", None) for part in _BITSANDBYTES_PARTS}
             state[name] = _bitsandbytes_4bit(state[name], settings, parts)
         elif key.rpartition(".")[2] == "SCB" and (name := f"{key[:-3]}weight") in state:
             state.pop(f"{name}_format", None)
-            state[name] = _bitsandbytes_8bit(state[name], state.pop(key))
-
-
-def _bitsandbytes_8bit(data: Tensor, largest: Tensor) -> Tensor:
-    step = computed(largest.shape, torch.float32, lambda box: fetch(largest[box]) / 127)
-    return encoded(_dequantized(data, step[:, None]), "int8", data.nbytes + largest.nbytes)
+            data, largest = state[name], state.pop(key)
+            weight = dequantized(data, _mapped(largest, lambda values: values / 127)[:, None])
+            state[name] = encoded(weight, "int8", data.nbytes + largest.nbytes)
 
 
 def _bitsandbytes_4bit(data: Tensor, settings: dict[str, Any], parts: dict[str, Any]) -> Tensor:
     largest = parts["absmax"]
     if parts["nested_absmax"] is not None:  # the scales are quantized too
-        table, indices = parts["nested_quant_map"], largest
-        codes = computed(
-            indices.shape, torch.float32, lambda box: fetch(table)[fetch(indices[box]).int()]
-        )
-        centred = _dequantized(codes, parts["nested_absmax"], block=[settings["nested_blocksize"]])
-        largest = computed(
-            codes.shape, torch.float32, lambda box: fetch(centred[box]) + settings["nested_offset"]
-        )
+        codes = _mapped(largest, lambda indices: fetch(parts["nested_quant_map"])[indices.int()])
+        centred = dequantized(codes, parts["nested_absmax"], block=[settings["nested_blocksize"]])
+        largest = _mapped(centred, lambda values: values + settings["nested_offset"])
     count = prod(settings["shape"])
     values = unpack_4bit(data.flatten().view(torch.uint8), parts["quant_map"], count, (4, 0))
-    weight = _dequantized(values, largest, block=[settings["blocksize"]]).view(settings["shape"])
+    weight = dequantized(values, largest, block=[settings["blocksize"]]).view(settings["shape"])
     nbytes = sum(part.nbytes for part in (data, *parts.values()) if part is not None)
     return encoded(weight, settings["quant_type"], nbytes)
 
 
-BITSANDBYTES = Format(rewrite_state=_join_bitsandbytes)
-
-
-# optimum-quanto: weight._data with its _scale, and below 8 bits a _shift.
-
-
-def _join_quanto(state: dict[str, Any], notes: list[Note]) -> None:
+def _join_quanto(state: dict[str, Any]) -> None:
+    """optimum-quanto: weight._data with its _scale, and below 8 bits a _shift."""
     for name in [key.removesuffix("._scale") for key in state if key.endswith("weight._scale")]:
         if f"{name}._data" in state:
             data, scale = state.pop(f"{name}._data"), state.pop(f"{name}._scale")
-            nbytes = data.nbytes + scale.nbytes
-            state[name] = encoded(_dequantized(data, scale), dtype_name(data.dtype), nbytes)
+            state[name] = encoded(dequantized(data, scale), data.dtype, data.nbytes + scale.nbytes)
         elif {f"{name}._data._data", f"{name}._shift"} <= state.keys():
             parts = [state.pop(f"{name}.{part}") for part in ("_data._data", "_scale", "_shift")]
             state[name] = _quanto_packed(parts, state.get(f"{name.removesuffix('weight')}bias"))
@@ -149,38 +157,8 @@ def _quanto_packed(parts: list[Tensor], bias: Tensor | None) -> Tensor:
     return encoded(weight, f"int{bits}", sum(part.nbytes for part in parts))
 
 
-def _is_activation_scale(name: str, tensor: Tensor, siblings: dict[str, Tensor]) -> bool:
-    names = {"input_scale", "output_scale"}
-    return name in names and names <= siblings.keys() and not tensor.dim()
-
-
-QUANTO = Format(rewrite_state=_join_quanto, is_buffer=_is_activation_scale)
-
-
-# torch.ao.quantization: quantized tensors, and layers that save them packed.
-
-
-def _qtensor(found: Record, decode: Decoder) -> Tensor:
-    storage, offset, shape, strides, (_, scale, zero, *axis) = map(decode, found.args[:5])
-    dtype = found.args[0].kind.lower()
-    if bits := _QTENSOR_BITS.get(dtype):
-        weight = without_values(shape, torch.float32)
-        return encoded(weight, dtype, weight.numel() * bits // 8)
-    data = view_of(storage, offset, shape, strides)
-    scale, zero = (
-        part if isinstance(part, Tensor) else torch.tensor(part, device="cpu")
-        for part in (scale, zero)
-    )
-    along = [size if [dim] == axis else 1 for dim, size in enumerate(shape)]
-    return encoded(_dequantized(data, scale.view(along), zero.view(along)), dtype, data.nbytes)
-
-
-def _script_object(found: Record, decode: Decoder) -> Skipped:
-    return Skipped("packed weights", may_be_weights=True)
-
-
-def _rename_packed_params(state: dict[str, Any], notes: list[Note]) -> None:
-    """Gives a packed layer's weight and bias their usual names."""
+def _rename_packed_params(state: dict[str, Any]) -> None:
+    """torch.ao: gives a packed layer's weight and bias their usual names."""
     if not any("_packed_params." in key for key in state):
         return
     for key in list(state):  # each is put back, to keep their order
@@ -192,43 +170,19 @@ def _rename_packed_params(state: dict[str, Any], notes: list[Note]) -> None:
             state[f"{layer}weight" if rest == "_packed_weight" else key] = value
 
 
-def _is_output_scale(name: str, tensor: Tensor, siblings: dict[str, Tensor]) -> bool:
-    weight = siblings.get("weight")
-    is_quantized = "zero_point" in siblings or (weight is not None and saved_encoding(weight))
-    return name == "scale" and bool(is_quantized)
-
-
-TORCH_QUANTIZATION = Format(
-    rebuilds={
-        "torch._utils._rebuild_qtensor": _qtensor,
-        "torch.ScriptObject": _script_object,
-        "torch._C.ScriptObject": _script_object,
-    },
-    rewrite_state=_rename_packed_params,
-    is_buffer=_is_output_scale,
-)
-
-
-# torchao: tensor subclasses that hold quantized data and its scales.
-
-
-def _read_torchao(name: str, claimed: Tensor, attributes: dict[str, Any]) -> Tensor | None:
-    if not name.startswith("torchao.") or not tensors_in(attributes.values()):
-        return None
+def torchao_weight(kind: str, claimed: Tensor, attributes: dict[str, Any]) -> Tensor:
+    """torchao pickles a tensor subclass that holds the quantized data and its scales."""
     # Tied weights are saved as two wrappers around the same data.
     data = tensors_in(attributes.values())[0]
     made: WeakValueDictionary[object, Tensor] = vars(data.untyped_storage()).setdefault(
         "_vmapinfo_wrappers", WeakValueDictionary()
     )
     key = (data.storage_offset(), data.stride(), claimed.shape)
-    return made.setdefault(
-        key, _torchao_weight(attributes, claimed, name.endswith(_TORCHAO_AFFINE), name)
-    )
+    weight = _from_parts(attributes, claimed, kind.endswith(_TORCHAO_AFFINE), kind)
+    return made.setdefault(key, weight)
 
 
-def _torchao_weight(
-    parts: dict[str, Any], claimed: Tensor, is_affine: bool, kind: str = ""
-) -> Tensor:
+def _from_parts(parts: dict[str, Any], claimed: Tensor, is_affine: bool, kind: str = "") -> Tensor:
     sizes = [
         saved_encoding(part) or Encoding(part.shape, dtype_name(part.dtype), part.nbytes)
         for part in tensors_in(parts.values())
@@ -237,7 +191,7 @@ def _torchao_weight(
     data, scale, zero = (parts.get(name) for name in ("qdata", "scale", "zero_point"))
     weight = without_values(claimed.shape, torch.float32)
     if is_affine and data is not None and scale is not None and data.shape == claimed.shape:
-        weight = _dequantized(data, scale, zero)
+        weight = dequantized(data, scale, zero)
     dtype = narrow[0].lower() if (narrow := _TORCHAO_4BIT.search(kind)) else largest.dtype
     return encoded(weight, dtype, sum(size.nbytes for size in sizes))
 
@@ -252,10 +206,7 @@ def _join_torchao(state: dict[str, Any], notes: list[Note]) -> None:
         parts = {k[len(start) :]: state.pop(k) for k in list(state) if k.startswith(start)}
         data, path = parts["qdata"], layer + dot + name[1:-1]
         is_plain = data.element_size() == 1 and data.dtype.is_signed
-        state[path] = _torchao_weight(parts, data, is_plain)
+        state[path] = _from_parts(parts, data, is_plain)
         if not is_plain:
             message = "it may pack several values into an element, which counts as one."
             notes.append(Note("uncounted-weights", "", f"{path}: {message}"))
-
-
-TORCHAO = Format(read_subclass=_read_torchao, rewrite_state=_join_torchao)
