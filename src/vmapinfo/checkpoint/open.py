@@ -91,7 +91,7 @@ def open_saved(file: str | os.PathLike[str], agents: int | None = None) -> Saved
     builder = TreeBuilder(entries, None if agents is None else int(agents))
     root = builder.build(models)
     keys = keys | builder.keys
-    if agents is not None and not (builder.used_agents or _has_stack_of(agents, root)):
+    if agents is not None and not _has_stack_of(agents, root):
         _find_listed_agents(root, int(agents), entries, keys, path)
     nodes, slots = list(root.walk()), list(root.all_slots())
     for slot in slots:
@@ -107,9 +107,12 @@ def open_saved(file: str | os.PathLike[str], agents: int | None = None) -> Saved
 
 
 def _has_stack_of(agents: int, root: Node) -> bool:
-    """Whether a whole model, which knows its own stacks, has one for so many."""
-    stacks = (node.stack for node in root.walk() if node.binding or node.scope)
-    return any(agents in (stack.size, stack.shared_by) for stack in stacks if stack)
+    """Whether it has a stack of so many agents. In a whole model, any stack of that size counts."""
+    return any(
+        agents in (stack.size, stack.shared_by)
+        for node in root.walk()
+        if (stack := node.stack) and (stack.noun == "agents" or node.binding or node.scope)
+    )
 
 
 def _find_listed_agents(
@@ -151,11 +154,11 @@ def _left_out_notes(entries: Entries) -> list[Note]:
 
     hidden, others = list[str](), list[str]()
     for key, skipped in entries.skipped.items():
-        is_in_place = key.rpartition(".")[2] in ("weight", "bias")
-        (hidden if is_in_place or hides_weights(skipped) else others).append(_named(key, skipped))
+        is_hidden = key.rpartition(".")[2] in ("weight", "bias") or hides_weights(skipped)
+        (hidden if is_hidden else others).append(f"{key} ({skipped.what})")
     for path, model in entries.models.items():  # their options are not worth a note
         inside = model.skipped.items()
-        hidden += [_named(join_path(path, key), s) for key, s in inside if hides_weights(s)]
+        hidden += [f"{join_path(path, key)} ({s.what})" for key, s in inside if hides_weights(s)]
     source = f"read from {entries.found_under!r}; " if entries.found_under else ""
     lists = (
         ("uncounted-weights", "not opened, and may hold weights", hidden),
@@ -163,7 +166,3 @@ def _left_out_notes(entries: Entries) -> list[Note]:
         ("left-out", "skipped, and never opened", others),
     )
     return [Note(code, "", f"{why}: {listed(names, 8)}.") for code, why, names in lists if names]
-
-
-def _named(key: str, skipped: Skipped) -> str:
-    return f"{key} ({skipped.what})"

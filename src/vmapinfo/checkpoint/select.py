@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo.checkpoint.io import MAX_DEPTH, free_name, too_deep
-from vmapinfo.checkpoint.models import resolve_models
 from vmapinfo.checkpoint.optimizer import SavedOptimizer, take_optimizers
 from vmapinfo.checkpoint.quantized import join_parts
 from vmapinfo.checkpoint.stand_ins import SavedModel
 from vmapinfo.checkpoint.unpickle import Skipped
 from vmapinfo.compat.containers import ATOMS, contents
-from vmapinfo.compat.modules import is_layer
+from vmapinfo.compat.modules import is_layer, packed_weights, registered_modules
 from vmapinfo.compat.tensors import is_lazy, storage_id
 from vmapinfo.integrations.torchrl.modules import copies_of_the_actor
 from vmapinfo.layer import Note, Shape, join_path
@@ -99,7 +98,8 @@ def select_model(content: Any, notes: list[Note]) -> Entries:
 def _by_path(items: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, item in items:
-        found[free_name(_key_text(key), found)] = item
+        name = ".".join(map(str, key)) if isinstance(key, tuple) else str(key)
+        found[free_name(name, found)] = item
     return found
 
 
@@ -130,10 +130,12 @@ def _without_repeats(models: dict[str, Any], notes: list[Note]) -> dict[str, Any
 
 def _layout(model: SavedModel) -> set[tuple[str, Shape]]:
     """The keys and shapes that its weights have in a state dict."""
-    root = resolve_models({"": model})[0]
-    slots = [s for s in root.all_slots() if s.role == "param"] if root else []
     return {
-        (_WRAPPERS.sub("", s.key or ""), s.tensor.shape) for s in slots if not is_lazy(s.tensor)
+        (_WRAPPERS.sub("", prefix + name), tensor.shape)
+        for prefix, layer in registered_modules(model.module)
+        if not prefix.endswith("_packed_params.")  # its layer has these weights too
+        for name, tensor in (packed_weights(layer) or layer._parameters).items()
+        if tensor is not None and not is_lazy(tensor)
     }
 
 
@@ -183,10 +185,6 @@ def _tensor_tree(value: Any, path: str, entries: Entries, notes: list[Note], dep
             if below := _opened(item, here, entries, notes, depth + 1 + key.count(".")):
                 tree[key] = below
     return tree
-
-
-def _key_text(key: Any) -> str:
-    return ".".join(map(str, key)) if isinstance(key, tuple) else str(key)
 
 
 def _state_dicts(tree: Tree, path: str, left_out: list[str]) -> Iterator[tuple[str, Any]]:

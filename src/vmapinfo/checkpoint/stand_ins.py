@@ -83,7 +83,8 @@ def stand_in(found: Record, decode: Decoder) -> nn.Module:
     if unpacked := _unpack(state.get("_packed_params") if state else found, decode):
         state = {**state, "_packed_params": None, "_unpacked": None}
     bases = dict.fromkeys(base for mark, base in _BASES.items() if mark in state)
-    module = _empty(found.name, tuple(bases))
+    module: nn.Module = object.__new__(_class_for(found.name, tuple(bases)))
+    nn.Module.__init__(module)
     decode.remember(found, module)  # its layers may point back at it
     own = vars(module)
     for name, value in state.items():
@@ -108,12 +109,6 @@ def stand_in(found: Record, decode: Decoder) -> nn.Module:
         own["_unpacked"] = unpacked
     elif not state:
         own["state"] = Skipped(found.name, may_be_weights=True)
-    return module
-
-
-def _empty(name: str, bases: tuple[type, ...]) -> nn.Module:
-    module: nn.Module = object.__new__(_class_for(name, bases))
-    nn.Module.__init__(module)
     return module
 
 

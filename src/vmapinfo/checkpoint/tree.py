@@ -28,27 +28,24 @@ class TreeBuilder:
     def __init__(self, entries: Entries, agents: int | None) -> None:
         self.entries, self.agents = entries, agents
         self.notes: list[Note] = []
-        self.used_agents = False
         self.keys: dict[Node, str] = {}
-        self._walk = Walk()
-        self._unused_templates: set[str] = set()
-        self._followed: dict[str, _Branch] = {}
+        self._top = _branches_of(entries.tensors)
+        self._followed = _find_followed(self._top)
+        self._unused_templates = _find_unused_templates(self._top, self._followed)
         self._detached: dict[str, Tensor] = {}  # by key: the weight that it is a saved copy of
         self._holders: dict[str, Node] = {}  # by path: the dicts that hold whole models too
+        self._walk = Walk()
 
     def build(self, beside: Node | None = None) -> Node:
         """``beside`` is the root of the file's whole models, which gets these nodes too."""
-        top = _branches_of(self.entries.tensors)
-        self._followed = _find_followed(top)
-        self._unused_templates = _find_unused_templates(top, self._followed)
-        for store in top.inner_stores():
+        for store in self._top.inner_stores():
             if store.key in self._followed and not rules.says_target(store.name):
                 self._tie_detached(store, self._followed[store.key])
         if beside is None:
-            return self._add(None, "", "", top, 0, "param")
+            return self._add(None, "", self._top, "param")
         self._holders = {n.path: n for n in beside.walk() if isinstance(n.module, Models)}
-        self._add_slots(beside, top, "param")
-        self._add_children(beside, top, 0, "param")
+        self._add_slots(beside, self._top, "param")
+        self._add_children(beside, self._top, "param")
         return beside
 
     def _tie_detached(self, store: _Branch, stack: _Branch) -> None:
@@ -58,22 +55,14 @@ class TreeBuilder:
             message = f"presumed by its name to be a detached view of {stack.key}, and not counted."
             self.notes.append(Note("detached-copy", store.key, message))
 
-    def _add(
-        self,
-        parent: Node | None,
-        name: str,
-        stored_as: str,
-        branch: _Branch,
-        known: int,
-        role: Role,
-    ) -> Node:
-        """``known`` is the number of leading dimensions that enclosing stacks account for."""
-        stack_shape, doubt = self._stack_shape(
-            stored_as, branch, known, in_stack=bool(parent and parent.stacks)
-        )
-        stacks = self._stacks(stored_as, stack_shape)
-        if stacks and name == stored_as:
-            name = rules.agents_name(stored_as) or name
+    def _add(self, parent: Node | None, name: str, branch: _Branch, role: Role) -> Node:
+        stack_shape, doubt = self._stack_shape(branch, parent.stacks if parent else ())
+        stacks = rules.stacks_for(branch.name, stack_shape)
+        agents_name = rules.agents_name(branch.name)
+        if self.agents:
+            stacks = rules.as_agents(stacks, self.agents, shared=bool(agents_name)) or stacks
+        if stacks and name == branch.name:
+            name = agents_name or name
         holder = None if stacks else self._holders.get(branch.key)
         top = node = holder or self._walk.add_node(parent, name or ("_" if parent else ""))
         for stack in stacks:
@@ -89,7 +78,7 @@ class TreeBuilder:
         if doubt and role != "target" and branch.key not in self._followed:
             self.notes.append(Note("ambiguous-stack", top.path, doubt))
         self._add_slots(node, branch, role)
-        self._add_children(node, branch, known + len(stack_shape), role)
+        self._add_children(node, branch, role)
         return top
 
     def _add_slots(self, node: Node, branch: _Branch, role: Role) -> None:
@@ -111,7 +100,7 @@ class TreeBuilder:
                 tensor = tensor.detach().requires_grad_()
             node.slots.append(Slot(node, name, tensor, "buffer" if is_buffer else role, axes, key))
 
-    def _add_children(self, node: Node, branch: _Branch, known: int, role: Role) -> None:
+    def _add_children(self, node: Node, branch: _Branch, role: Role) -> None:
         templates = self._templates(node, branch)
         stores = [name for name in branch.branches if rules.agents_name(name)]
         for stored_as, child in branch.branches.items():
@@ -133,7 +122,7 @@ class TreeBuilder:
                     or rules.is_target(stored_as, child.shapes(), online)
                 )
             )
-            top = self._add(node, name, stored_as, child, known, "target" if is_target else role)
+            top = self._add(node, name, child, "target" if is_target else role)
             if is_target:
                 top.tags += (TARGET,)
 
@@ -162,13 +151,12 @@ class TreeBuilder:
         message = f"the file also holds the template of {store}, which is not counted."
         self.notes.append(Note("unused-template", join_path(node.path, name), message))
 
-    def _stack_shape(
-        self, name: str, branch: _Branch, known: int, in_stack: bool
-    ) -> tuple[Shape, str]:
-        """The stack dimensions that this branch adds, and any doubt about them."""
-        is_store = rules.is_store(name) or not branch.key
-        if in_stack and not is_store:
+    def _stack_shape(self, branch: _Branch, around: tuple[Stack, ...]) -> tuple[Shape, str]:
+        """The stack dimensions that a branch adds to those around it, and any doubt about them."""
+        is_store = rules.is_store(branch.name) or not branch.key
+        if around and not is_store:
             return (), ""
+        known = sum(stack.shared_by is None for stack in around)
         shapes = {key: shape[known:] for key, shape in branch.shapes().items()}
         common = _common_prefix(list(shapes.values()))
         recorded = self.entries.batch_sizes.get(branch.key)
@@ -180,19 +168,16 @@ class TreeBuilder:
         from_biases = _stacks_from_biases(shapes)
         stack_shape = _common_prefix([common, *from_biases]) if from_biases else ()
         if branch.inner_stores():
-            if not rules.is_store(name) or recorded is not None:
+            if not rules.is_store(branch.name) or recorded is not None:
                 return (), ""
-            return self._outer_stack_shape(name, stack_shape)
+            return self._outer_stack_shape(branch.name, stack_shape)
         if from_biases or not is_store or recorded is not None:
             is_one_stack = is_store or len(from_biases) == 1
             return stack_shape if is_one_stack else (), ""
         if self.agents is not None and common[:1] == (self.agents,):
             return (self.agents,), ""
-        if (
-            common[:1] > (1,)
-            and all(len(shape) > 2 for shape in shapes.values())
-            and (branch.key or len(shapes) > 1)
-        ):
+        may_be_stacked = common[:1] > (1,) and all(len(shape) > 2 for shape in shapes.values())
+        if may_be_stacked and (branch.key or len(shapes) > 1):
             return (), (
                 f"every weight here begins with {common[0]}, which may be a stack dimension, but "
                 f"nothing in the file says so. If it is, pass agents={common[0]}."
@@ -201,25 +186,12 @@ class TreeBuilder:
 
     def _outer_stack_shape(self, name: str, stack_shape: Shape) -> tuple[Shape, str]:
         """The dimensions that belong to a loss's store, and not to the multi-agent net in it."""
-        if not stack_shape:
-            return (), ""
-        if len(stack_shape) > 1:
+        if len(stack_shape) != 1:
             return stack_shape[:1], ""
         if self.agents is not None:
             return (() if stack_shape == (self.agents,) else stack_shape), ""
-        if rules.is_usually_stacked(name):
-            return (
-                stack_shape,
-                f"read as {stack_shape[0]} critics, but they could be agents; agents= settles it.",
-            )
-        return (), ""
-
-    def _stacks(self, name: str, stack_shape: Shape) -> tuple[Stack, ...]:
-        stacks = rules.stacks_for(name, stack_shape)
-        may_be_shared = rules.agents_name(name) is not None
-        named = self.agents and rules.as_agents(stacks, self.agents, may_be_shared)
-        self.used_agents |= bool(named)
-        return named or stacks
+        doubt = f"read as {stack_shape[0]} critics, but they could be agents; agents= settles it."
+        return (stack_shape, doubt) if rules.is_usually_stacked(name) else ((), "")
 
 
 @dataclass
