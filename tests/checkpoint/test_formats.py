@@ -1,24 +1,25 @@
 """Each file is written by its own library, and held against the model that it came from."""
 
 import json
-import os
 import shutil
 import struct
-import subprocess
-import sys
 import zipfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tensordict
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from nets import mlp, team
 from oracles import codes
 from safetensors.torch import save_file
 from tensordict import TensorDict
 from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from vmapinfo import diff, extract, summarize_checkpoint
 from vmapinfo.values import blocks
@@ -173,39 +174,44 @@ def test_archives_get_their_cause_and_cure(tmp_path):
         summarize_checkpoint(tmp_path / "a.npz")
 
 
-TWO_RANKS = """
-import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
-from torch.distributed.tensor import Shard, distribute_tensor
-rank = int(sys.argv[1])
-dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
-mesh = dist.init_device_mesh("cpu", (2,))
-state = {
-    name: distribute_tensor(whole, mesh, [Shard(at % whole.dim())])
-    for at, (name, whole) in enumerate(torch.load("whole.pt").items(), 2)
-}
-dcp.save({"model": state, "step": 3}, checkpoint_id="run")
-torch.save(state, f"rank{rank}.pt")
-dist.barrier()
-dist.destroy_process_group()
-"""
+@contextmanager
+def as_rank(rank):
+    """The mesh of one of two ranks, in a group whose collectives do nothing."""
+    dist.init_process_group("fake", rank=rank, world_size=2, store=FakeStore())
+    try:
+        yield dist.init_device_mesh("cpu", (2,))
+    finally:
+        dist.destroy_process_group()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+def save_as_two_ranks(whole, folder):
+    """The steps of ``dcp.save``, for one rank after the other, so that neither has to wait."""
+    ranks, plans = [], []
+    for rank in range(2):
+        planner, writer = dcp.DefaultSavePlanner(), dcp.FileSystemWriter(folder / "run")
+        with as_rank(rank) as mesh:
+            state = {
+                name: distribute_tensor(t, mesh, [Shard(at % t.dim())], src_data_rank=None)
+                for at, (name, t) in enumerate(whole.items(), 2)
+            }
+            torch.save(state, folder / f"rank{rank}.pt")
+            planner.set_up_planner({"model": state, "step": 3}, is_coordinator=rank == 0)
+            writer.set_up_storage_writer(rank == 0)
+            plans.append(writer.prepare_local_plan(planner.create_local_plan()))
+        ranks.append((planner, writer))
+    first_planner, first_writer = ranks[0]
+    plans, metadata = first_planner.create_global_plan(plans)
+    plans = first_writer.prepare_global_plan(plans)
+    written = [
+        writer.write_data(planner.finish_plan(plan), planner).wait()
+        for (planner, writer), plan in zip(ranks, plans, strict=True)
+    ]
+    first_writer.finish(metadata, written)
+
+
 def test_what_two_ranks_saved(tmp_path, monkeypatch):
     net = team()
-    torch.save(
-        {k: v for k, v in net.state_dict().items() if torch.is_tensor(v)}, tmp_path / "whole.pt"
-    )
-    local = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", TWO_RANKS, rank], cwd=tmp_path, env=local)
-        for rank in "01"
-    ]
-    try:
-        assert [rank.wait(180) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    save_as_two_ranks({k: v for k, v in net.state_dict().items() if torch.is_tensor(v)}, tmp_path)
     for most in (5, 1000):
         monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", most)
         assert is_same(net, tmp_path / "run")

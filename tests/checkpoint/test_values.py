@@ -151,7 +151,8 @@ def test_only_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch, is_terminal)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_does_not_follow_the_size_of_a_weight(tmp_path):
-    torch.save({"weight": torch.zeros(2, 2**25)}, tmp_path / "a.pt")  # 268 MB
+    with torch.serialization.skip_data():  # 268 MB of zeros, as a hole in the file
+        torch.save({"weight": torch.empty(2, 2**25)}, tmp_path / "a.pt")
     code = (
         "import re, sys; from vmapinfo import summarize_checkpoint\n"
         "peak = lambda: int(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])\n"
