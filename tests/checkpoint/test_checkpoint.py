@@ -151,6 +151,26 @@ def test_the_model_is_found_among_other_things(tmp_path, wrap, params):
     assert (summary.params, "left-out" in codes(summary)) == (params, params == 20)
 
 
+@pytest.mark.parametrize(
+    ("wrap", "params", "named"),
+    [
+        (lambda net, t: {"model": net.state_dict(), "weights": t}, 25, "weights"),
+        (lambda net, t: {"model": net, "bias": t, "memory": {"obs": t + 1}}, 30, "bias, memory"),
+        (lambda net, t: {"run": {"model": net.state_dict(), "weight": t}}, 25, "run.weight"),
+        (lambda net, t: {**net.state_dict(), "memory": {"obs": t}}, 25, "memory"),
+        (lambda net, t: {"model": net.state_dict(), "weights": nn.Parameter(t)}, 25, None),
+        (lambda net, t: {**net.state_dict(), "weights": t}, 25, None),
+        (lambda net, t: {**net.state_dict(), "replay_buffer": {"obs": t}}, 20, None),
+        (lambda net, t: TensorDict(model=TensorDict.from_module(net), weights=t), 25, None),
+    ],
+)
+def test_what_counts_only_for_lying_beside_weights_is_named(tmp_path, wrap, params, named):
+    torch.save(wrap(mlp(4, 4), torch.ones(5)), tmp_path / "a.pt")
+    summary = summarize_checkpoint(tmp_path / "a.pt")
+    doubts = [n.message.rpartition(": ")[2] for n in summary.notes if n.code == "presumed-params"]
+    assert (summary.params, doubts) == (params, [f"{named}."] if named else [])
+
+
 @pytest.mark.parametrize("form", ["torch", "memmap", "directory", "archive"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")  # TorchRL's own
 def test_checkpoints_of_torchrls_trainer(tmp_path, monkeypatch, form):
@@ -208,6 +228,7 @@ def observed():
     [
         (lambda: mlp(6, 8).state_dict(prefix="q_net_target."), "q_net_target"),
         (lambda: mlp(6, 8).state_dict(prefix="ema.module."), "ema"),
+        (lambda: nn.Sequential(mlp(6, 8), mlp(3, 3)).state_dict(prefix="ema."), "ema"),
         (lambda: {f"obs_rms.{name}": torch.ones(6) for name in ("mean", "std")}, "obs_rms.std"),
         (lambda: {"buffer.obs": torch.ones(9, 6)}, "buffer.obs"),
         (lambda: mlp(8, 2).state_dict(prefix="optimizer."), "optimizer.0.weight"),
@@ -224,6 +245,12 @@ def test_what_may_be_no_params_is_named(tmp_path, more, named):
     notes = [n for n in summarize_checkpoint(tmp_path / "a.pt").notes if n.code != "checkpoint"]
     assert [note.code for note in notes] == (["presumed-params"] if named else [])
     assert not named or named == notes[0].path or named in notes[0].message
+
+
+def test_a_copy_of_a_model_that_has_targets_is_shaped_like_that_model(tmp_path):
+    torch.save({"loss": team_sac().state_dict(), "ema": team_sac().state_dict()}, tmp_path / "a.pt")
+    (note,) = (n for n in summarize_checkpoint(tmp_path / "a.pt").notes if n.path == "ema")
+    assert "shaped like loss. " in note.message
 
 
 def test_one_channel_is_no_stack(tmp_path):

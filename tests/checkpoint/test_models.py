@@ -13,8 +13,9 @@ from types import FunctionType
 import numpy as np
 import pytest
 import torch
-from nets import mlp, normed, team
+from nets import Holder, mlp, normed, team
 from oracles import codes
+from tensordict import TensorDict
 from torch import nn
 from zoo import ZOO
 
@@ -263,6 +264,25 @@ def test_a_model_beside_a_copy_of_its_state(tmp_path, make, each, models, states
     summary = summarize_checkpoint(saved(content, tmp_path))
     assert summary.params == copies * each
     assert {"left-out", "presumed-params"} & set(codes(summary)) == {code} - {None}
+
+
+@pytest.mark.parametrize("name", ["tdmpc2_world_model", "functional_list_item_and_mangled_names"])
+def test_stacks_count_once_beside_a_copy_of_their_state(tmp_path, name):
+    model = ZOO[name](1).model
+    file = saved({"model": model, "state_dict": deepcopy(model.state_dict())}, tmp_path)
+    assert summarize_checkpoint(file).params == summarize(model).params
+
+
+@pytest.mark.parametrize("copy", [deepcopy, lambda state: state])
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_state_dict_does_not_replace_a_stack_that_it_lacks(tmp_path, copy, trains):
+    model = Holder(base=mlp(6, 8, 2).to("meta"))
+    model.stack = TensorDict.from_modules(*(mlp(6, 8, 2) for _ in range(4))).data
+    model.stack.requires_grad_(trains)
+    file = saved({"model": model, "state_dict": copy(model.state_dict())}, tmp_path)
+    summary = summarize_checkpoint(file)
+    assert summary.params >= 4 * 74
+    assert "state_dict may be the state dict of model" in str(summary.notes)
 
 
 @pytest.mark.parametrize("keep", [lambda y: y, lambda y: [y], lambda y: {"last": y}])

@@ -9,7 +9,7 @@ from torch import nn
 
 from vmapinfo.checkpoint.io import free_name
 from vmapinfo.checkpoint.stand_ins import SavedModel
-from vmapinfo.checkpoint.tensors import saved_encoding
+from vmapinfo.checkpoint.tensors import saved_encoding, storages_of
 from vmapinfo.compat.modules import is_registered_store
 from vmapinfo.compat.tensors import is_blank
 from vmapinfo.layer import Note, join_path
@@ -42,6 +42,12 @@ def resolve_models(
     notes = [note for note in resolved.notes if (note.code, note.path) not in places]
     notes += [*guess_notes(resolved.guesses, None), *_doubts(resolved.slots, loose)]
     return resolved.root, keys, notes
+
+
+def has_params_only_in(model: SavedModel, storages: set[int]) -> bool:
+    """Unlike ``is_within``, it resolves the model, and so knows a frozen stack for params."""
+    slots = _resolve(model.module).slots
+    return storages_of(slot.tensor for slot in slots if slot.role == "param") <= storages
 
 
 def _resolve(model: nn.Module) -> Resolved:

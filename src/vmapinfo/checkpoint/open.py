@@ -85,7 +85,7 @@ def open_saved(file: str | os.PathLike[str], agents: int | None = None) -> Saved
     content = reader.read(path)
     load_integrations()
     with parsing(path):
-        entries = select_model(content, reader.notes)
+        entries = select_model(content)
         _require_a_model(entries, path)
         models, keys, model_notes = resolve_models(entries.models)
     builder = TreeBuilder(entries, None if agents is None else int(agents))
@@ -98,7 +98,8 @@ def open_saved(file: str | os.PathLike[str], agents: int | None = None) -> Saved
         slot.encoding = saved_encoding(slot.tensor)
     ledger.count(slots)
     limits = _LIMITS if entries.tensors else _LIMITS_OF_MODELS
-    notes = [Note("checkpoint", "", limits), *reader.notes, *builder.notes, *model_notes]
+    notes = [Note("checkpoint", "", limits), *reader.notes, *entries.notes]
+    notes += [*builder.notes, *model_notes]
     notes += [*lazy_notes(slots), *tie_notes(nodes), *presumed_param_notes(nodes)]
     notes += [slot.encoding.note for slot in slots if slot.encoding and slot.encoding.note]
     notes += _left_out_notes(entries)

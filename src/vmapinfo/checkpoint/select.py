@@ -11,15 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo.checkpoint.io import MAX_DEPTH, free_name, too_deep
+from vmapinfo.checkpoint.models import has_params_only_in
 from vmapinfo.checkpoint.optimizer import SavedOptimizer, take_optimizers
 from vmapinfo.checkpoint.quantized import join_parts
 from vmapinfo.checkpoint.stand_ins import SavedModel
+from vmapinfo.checkpoint.tensors import storages_of
 from vmapinfo.checkpoint.unpickle import Skipped
 from vmapinfo.compat.containers import ATOMS, contents
-from vmapinfo.compat.modules import is_layer, packed_weights, registered_modules
-from vmapinfo.compat.tensors import is_lazy, storage_id
+from vmapinfo.compat.modules import is_layer
+from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.integrations.torchrl.modules import copies_of_the_actor
 from vmapinfo.layer import Note, Shape, join_path
+from vmapinfo.words import listed
 
 BATCH_SIZE = "__batch_size"
 """The key under which a reader puts the leading dimensions that a dict's tensors share."""
@@ -55,6 +58,7 @@ class Entries:
     """The key of the one state dict that the model was found in."""
     state_dicts: list[str] = field(default_factory=list)
     """The keys of the state dicts, if there are several."""
+    notes: list[Note] = field(default_factory=list)
 
     @property
     def has_weights(self) -> bool:
@@ -62,20 +66,20 @@ class Entries:
 
     def storages(self) -> set[int]:
         held = (tensor for model in self.models.values() for tensor in model.tensors)
-        return {storage_id(t) for t in (*self.tensors.values(), *held) if not is_lazy(t)}
+        return storages_of((*self.tensors.values(), *held))
 
 
-def select_model(content: Any, notes: list[Note]) -> Entries:
+def select_model(content: Any) -> Entries:
     is_pair = isinstance(content, tuple) and len(content) == 2
     if is_pair and all(isinstance(part, dict) and _is_flat(part) for part in content):
         if content[0].keys().isdisjoint(content[1]):  # from stack_module_state, not two agents
             content = {**content[0], **content[1]}
     entries = Entries()
-    tree = _opened(content, "", entries, notes, 0)
+    tree = _opened(content, "", entries, 0)
     is_model = isinstance(tree, SavedModel)
-    found = {"": tree} if is_model else _by_path(_state_dicts(tree, "", entries.left_out))
+    found = {"": tree} if is_model else _by_path(_state_dicts(tree, "", entries))
     models = {path: part for path, part in found.items() if _has_weights(part)}
-    models = _without_repeats(models, notes)
+    models = _without_repeats(models, entries.notes)
     entries.left_out += [path for path in found if models and path not in models]
     kept = models or found
     entries.state_dicts = list(kept) if len(kept) > 1 else []
@@ -103,47 +107,48 @@ def _by_path(items: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     return found
 
 
-def _without_repeats(models: dict[str, Any], notes: list[Note]) -> dict[str, Any]:
+def _without_repeats(parts: dict[str, Any], notes: list[Note]) -> dict[str, Any]:
     """Drops a whole model that was saved beside its own state dict."""
-    leaves = (leaf for _, leaf in _leaves(models, ""))
-    named = {storage_id(t) for t in leaves if isinstance(t, Tensor) and not is_lazy(t)}
-    whole = {path: part for path, part in models.items() if isinstance(part, SavedModel)}
-    repeats = {path for path, model in whole.items() if named and model.is_within(named)}
-    taken = {storage_id(t) for path in repeats for t in whole[path].weights if not is_lazy(t)}
-    layouts = {path: _layout(model) for path, model in whole.items() if named}
-    for key, part in models.items() if layouts else ():
-        state = {n: t for n, t in _leaves(part, "") if isinstance(t, Tensor) and not is_lazy(t)}
-        if not taken.isdisjoint(map(storage_id, state.values())):
+    whole = {path: part for path, part in parts.items() if isinstance(part, SavedModel)}
+    states = {key: state for key, part in parts.items() if whole and (state := _state_of(part))}
+    if not states:
+        return parts
+    named = storages_of(t for state in states.values() for t in state.values())
+    repeats = {p for p, m in whole.items() if m.is_within(named) and has_params_only_in(m, named)}
+    taken = storages_of(t for path in repeats for t in whole[path].weights)
+    params = {path: model.registered_params() for path, model in whole.items()}
+    layouts = {path: _layout(own) for path, own in params.items() if own}
+    for key, state in states.items():
+        if not taken.isdisjoint(storages_of(state.values())):
             continue
-        shapes = {(_WRAPPERS.sub("", name), tensor.shape) for name, tensor in state.items()}
-        alike = [p for p, own in layouts.items() if own and own <= shapes and p not in repeats]
+        layout = _layout(state)
+        alike = [path for path, own in layouts.items() if own <= layout and path not in repeats]
         # "state_dict" or "actor_state" is the actor's own, but "critic_2" is another net's.
-        if own := [path for path in alike if _words(key) - _SAYS_NO_ROLE <= _words(path)]:
-            repeats.add(own[0])
-            message = f"presumed by names and shapes to be the state dict of {own[0]}: {key}."
+        own = next((path for path in alike if _words(key) - _SAYS_NO_ROLE <= _words(path)), None)
+        # A state dict lacks a stack that the model has not registered.
+        if own is not None and has_params_only_in(whole[own], storages_of(params[own].values())):
+            repeats.add(own)
+            message = f"presumed by names and shapes to be the state dict of {own}: {key}."
             notes.append(Note("left-out", "", message))
         elif alike:
-            message = f"{key} may be the state dict of {alike[0]}, but both count as params."
+            message = f"{key} may be the state dict of {own or alike[0]}, but both count as params."
             notes.append(Note("presumed-params", "", message))
-    return {path: part for path, part in models.items() if path not in repeats}
+    return {path: part for path, part in parts.items() if path not in repeats}
 
 
-def _layout(model: SavedModel) -> set[tuple[str, Shape]]:
-    """The keys and shapes that its weights have in a state dict."""
-    return {
-        (_WRAPPERS.sub("", prefix + name), tensor.shape)
-        for prefix, layer in registered_modules(model.module)
-        if not prefix.endswith("_packed_params.")  # its layer has these weights too
-        for name, tensor in (packed_weights(layer) or layer._parameters).items()
-        if tensor is not None and not is_lazy(tensor)
-    }
+def _state_of(part: Any) -> dict[str, Tensor]:
+    return {key: t for key, t in _leaves(part, "") if isinstance(t, Tensor) and not is_lazy(t)}
+
+
+def _layout(state: dict[str, Tensor]) -> set[tuple[str, Shape]]:
+    return {(_WRAPPERS.sub("", key), tensor.shape) for key, tensor in state.items()}
 
 
 def _words(path: str) -> set[str]:
     return set(re.findall(r"[^\W\d_]+|\d+", path.lower()))
 
 
-def _opened(value: Any, path: str, entries: Entries, notes: list[Note], depth: int) -> Any:
+def _opened(value: Any, path: str, entries: Entries, depth: int) -> Any:
     """The tree or the whole model in a value. Optimizers and skipped objects go to ``entries``."""
     if is_layer(value):
         model = SavedModel(value)
@@ -154,14 +159,14 @@ def _opened(value: Any, path: str, entries: Entries, notes: list[Note], depth: i
         if not value.attributes:
             entries.skipped[free_name(path, entries.skipped)] = value
         value = value.attributes
-    return _tensor_tree(value, path, entries, notes, depth) if contents(value) else {}
+    return _tensor_tree(value, path, entries, depth) if contents(value) else {}
 
 
 def _may_hold_weights(skipped: Skipped) -> bool:
     return bool(skipped.may_be_weights or skipped.weights or skipped.modules)
 
 
-def _tensor_tree(value: Any, path: str, entries: Entries, notes: list[Note], depth: int) -> Tree:
+def _tensor_tree(value: Any, path: str, entries: Entries, depth: int) -> Tree:
     items = contents(value) or ()
     if not isinstance(value, dict):  # such as a long history of losses
         items = [(at, item) for at, item in items if type(item) not in ATOMS]
@@ -171,7 +176,7 @@ def _tensor_tree(value: Any, path: str, entries: Entries, notes: list[Note], dep
     for optimizer in take_optimizers(state, path):
         entries.optimizers.append(optimizer)
         entries.left_out.append(optimizer.path)
-    join_parts(state, notes)
+    join_parts(state, entries.notes)
     tree: Tree = {}
     # Newer tensordict keeps its batch sizes in the state dict's metadata.
     for key, about in contents(getattr(value, "_metadata", None)) or ():
@@ -182,12 +187,12 @@ def _tensor_tree(value: Any, path: str, entries: Entries, notes: list[Note], dep
             tree[key] = item
         elif not key.endswith("_extra_state"):
             here = join_path(path, key)
-            if below := _opened(item, here, entries, notes, depth + 1 + key.count(".")):
+            if below := _opened(item, here, entries, depth + 1 + key.count(".")):
                 tree[key] = below
     return tree
 
 
-def _state_dicts(tree: Tree, path: str, left_out: list[str]) -> Iterator[tuple[str, Any]]:
+def _state_dicts(tree: Tree, path: str, entries: Entries) -> Iterator[tuple[str, Any]]:
     """Searches a training checkpoint, which holds state dicts beside other things."""
     parts = {name: part for name, part in tree.items() if any(True for _ in _names_in(part))}
     own_weights = any(isinstance(p, Tensor) and _WEIGHT_NAME.search(n) for n, p in parts.items())
@@ -195,6 +200,9 @@ def _state_dicts(tree: Tree, path: str, left_out: list[str]) -> Iterator[tuple[s
     if own_weights or is_tensordict or _is_flat(parts):
         if parts:
             yield path, tree
+        if strays := [] if is_tensordict else [join_path(path, name) for name in _strays(parts)]:
+            message = f"counted, but may be other data saved beside the model: {listed(strays)}."
+            entries.notes.append(Note("presumed-params", "", message))
         return
     models = [name for name, part in parts.items() if _has_weights(part)]
     for name, part in parts.items():
@@ -207,9 +215,21 @@ def _state_dicts(tree: Tree, path: str, left_out: list[str]) -> Iterator[tuple[s
             or name in copies_of_the_actor(models)
             or (NOT_THE_MODEL.search(name) and not (name in models and _has_layers(part)))
         ):
-            left_out.append(here)
+            entries.left_out.append(here)
         else:
-            yield from _state_dicts(part, here, left_out)
+            yield from _state_dicts(part, here, entries)
+
+
+def _strays(parts: Tree) -> list[str]:
+    """What counts only because it lies in one dict with a tensor that is named like a weight."""
+    has_inner_model = any(_has_weights(p) for p in parts.values() if not isinstance(p, Tensor))
+    is_wrapper = has_inner_model and not any("." in name for name in parts)
+    return [
+        name
+        for name, part in parts.items()
+        if (isinstance(part, dict) or (is_wrapper and isinstance(part, Tensor)))
+        and not (_has_weights(part) or _TRAINING_STATE.match(f"{name}."))
+    ]
 
 
 def _has_layers(part: Tree) -> bool:

@@ -6,21 +6,24 @@ A stand-in has the saved attributes and the name of its class, but none of its c
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from vmapinfo.checkpoint.tensors import is_quantized
+from vmapinfo.checkpoint.tensors import is_quantized, storages_of
 from vmapinfo.checkpoint.unpickle import Decoder, Record, Skipped, module_state
-from vmapinfo.compat.containers import ATOMS, contents
-from vmapinfo.compat.modules import MODULE_TABLES, loose_attributes
+from vmapinfo.compat.containers import ATOMS, contents, tree_leaves
+from vmapinfo.compat.modules import (
+    MODULE_TABLES,
+    loose_attributes,
+    packed_weights,
+    registered_modules,
+)
 from vmapinfo.compat.tensordicts import SavedLoss, SavedTensorDict, SavedTensorDictModule
-from vmapinfo.compat.tensors import is_lazy, storage_id
+from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.layer import join_path
 from vmapinfo.resolve.tree import is_trained_kind
 from vmapinfo.words import shape_text
@@ -138,20 +141,12 @@ def _unpack(packed: Any, decode: Decoder) -> tuple[Tensor, Tensor | None] | None
     """torch.ao saves a packed layer as nested tuples, in which the bias follows the weight."""
     if not isinstance(packed, Record) or not isinstance(packed.state, tuple):
         return None
-    items: list[Any] = [*_flat(decode(packed.state)), None]
+    items: list[Any] = [*tree_leaves(decode(packed.state)), None]
     places = [at for at, t in enumerate(items) if isinstance(t, Tensor) and is_quantized(t)]
     if len(places) != 1:
         return None
     weight, bias = items[places[0] : places[0] + 2]
     return weight, bias if isinstance(bias, Tensor) else None
-
-
-def _flat(value: Any) -> Iterator[Any]:
-    if isinstance(value, (list, tuple)) and not isinstance(value, torch.Size):
-        for item in value:
-            yield from _flat(item)
-    else:
-        yield value
 
 
 @dataclass(eq=False)
@@ -182,7 +177,17 @@ class SavedModel:
 
     def is_within(self, storages: set[int]) -> bool:
         """Whether all its weights lie in these storages."""
-        return all(is_lazy(t) or storage_id(t) in storages for t in self.weights)
+        return storages_of(self.weights) <= storages
+
+    def registered_params(self) -> dict[str, Tensor]:
+        """The params that its state dict would have, by their keys."""
+        return {
+            prefix + name: tensor
+            for prefix, layer in registered_modules(self.module)
+            if not prefix.endswith("_packed_params.")  # its layer has these weights too
+            for name, tensor in (packed_weights(layer) or layer._parameters).items()
+            if tensor is not None and not is_lazy(tensor)
+        }
 
 
 def _parts(value: Any) -> list[tuple[Any, Any]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vmapinfo.checkpoint.io import Source
-from vmapinfo.compat.tensors import is_lazy, span
+from vmapinfo.compat.tensors import is_lazy, span, storage_id
 from vmapinfo.errors import InvalidInputError
 from vmapinfo.resolve.tree import Encoding, dtype_name
 from vmapinfo.values.blocks import set_reader
@@ -35,6 +35,10 @@ def dtype_named(name: str) -> torch.dtype:
             f"the checkpoint has the dtype {name}, which this torch lacks; upgrade it"
         )
     return dtype
+
+
+def storages_of(tensors: Iterable[Tensor]) -> set[int]:
+    return {storage_id(tensor) for tensor in tensors if not is_lazy(tensor)}
 
 
 def without_values(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
