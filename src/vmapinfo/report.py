@@ -8,6 +8,7 @@ from math import prod
 from typing import Any, Literal, Protocol, TypeVar
 
 from vmapinfo.errors import InvalidInputError
+from vmapinfo.flow import RawEdge, RawVertex, VertexKind, fold_operators
 from vmapinfo.layer import TARGET, Layer, Note, Role, Shape, Stack, join_path, unpickle_grown
 from vmapinfo.paths import find
 
@@ -18,7 +19,7 @@ Phase = Literal["forward", "backward", "optimizer step"]
 class Vertex:
     """A point that data flows through."""
 
-    kind: Literal["layer", "input", "output", "op"]
+    kind: VertexKind
     """A layer, an input, an output, or operators between the layers of a module."""
     path: str
     """The layer, or the module that ran the operators."""
@@ -40,14 +41,33 @@ class Edge:
     """The TensorDict key that it travels under."""
 
 
+class _Recording:
+    __slots__ = ("_recorded",)
+
+
 @dataclass(frozen=True, slots=True)
-class Flow:
+class Flow(_Recording):
     """The way that data took through the model."""
 
     vertices: tuple[Vertex, ...]
     """In the order in which the run reached them."""
     edges: tuple[Edge, ...]
     """The tensors between them."""
+
+    def __getattr__(self, name: str) -> Any:
+        """Only pictures and files read a flow, so a recorded one gets its fields at first use."""
+        if name in ("vertices", "edges"):
+            vertices, edges = fold_operators(*self._recorded)
+            object.__setattr__(self, "vertices", tuple(Vertex(*vertex) for vertex in vertices))
+            object.__setattr__(self, "edges", tuple(Edge(*edge) for edge in edges))
+        return object.__getattribute__(self, name)
+
+
+def recorded_flow(vertices: list[RawVertex], edges: list[RawEdge]) -> Flow:
+    """A flow that still has a vertex for each operator."""
+    flow = object.__new__(Flow)
+    object.__setattr__(flow, "_recorded", (vertices, edges))
+    return flow
 
 
 @dataclass(frozen=True, slots=True)

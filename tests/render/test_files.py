@@ -1,12 +1,14 @@
 import json
 import os
+import pickle
 from pathlib import Path
 
 import pytest
 from made_up import routed_step
 from nets import team
+from torch import nn
 
-from vmapinfo import Summary, summarize
+from vmapinfo import Summary, report, summarize
 from vmapinfo import serialize as json_format
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "summary_v1.json"
@@ -28,6 +30,24 @@ def test_a_version_1_file_opens_whole():
         ("agent_networks", 74)
     ]
     assert rewritten == stored | {"version": 3}
+
+
+def test_a_flow_is_folded_only_when_it_is_read(monkeypatch):
+    folds = []
+    fold = report.fold_operators
+    monkeypatch.setattr(report, "fold_operators", lambda *raw: folds.append(raw) or fold(*raw))
+    net = nn.Sequential(nn.Linear(3, 4), nn.ReLU())
+    first, second, third = (summarize(net, input_size=(2, 3)) for _ in range(3))
+    assert "Linear" in str(first) + first.table()
+    assert not folds
+    assert [(e.source, e.target, e.shape) for e in first.flow.edges] == [
+        (0, 1, (2, 3)),
+        (1, 2, (2, 4)),
+        (2, 3, (2, 4)),
+    ]
+    assert [vertex.kind for vertex in first.flow.vertices] == ["input", "layer", "layer", "output"]
+    assert len(folds) == 1
+    assert pickle.loads(pickle.dumps(second)) == first == Summary.from_json(third.to_json())
 
 
 def test_version_2_keeps_every_new_field():

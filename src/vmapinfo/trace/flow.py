@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections import defaultdict
 from typing import NamedTuple
 
 from torch import Tensor
 
 from vmapinfo.compat.tensors import physical
+from vmapinfo.flow import RawEdge, RawVertex, VertexKind
 from vmapinfo.layer import Shape
-from vmapinfo.report import Edge, Flow, Vertex
+from vmapinfo.report import Flow, recorded_flow
 from vmapinfo.trace.skip.placeholder import Placeholder
 from vmapinfo.trace.values import Named, shape_of
 
@@ -43,12 +43,12 @@ class FlowRecorder:
     """Builds the ``Flow`` of one run from its inputs, layers, operators and outputs."""
 
     def __init__(self) -> None:
-        self._vertices: list[tuple[str, str, str]] = []
+        self._vertices: list[RawVertex] = []
         self._layers: dict[str, int] = {}
-        self._edges: dict[tuple[int, int, Shape, str], None] = {}
+        self._edges: dict[RawEdge, None] = {}
         self._marked: list[weakref.ref[Tensor]] = []
 
-    def _vertex(self, kind: str, path: str, label: str) -> int:
+    def _vertex(self, kind: VertexKind, path: str, label: str) -> int:
         self._vertices.append((kind, path, label))
         return len(self._vertices) - 1
 
@@ -78,9 +78,9 @@ class FlowRecorder:
     def layer(self, path: str, sources: Arrivals, results: list[Tensor]) -> None:
         if path not in self._layers:
             self._layers[path] = self._vertex("layer", path, "")
-        self._connect(sources, self._layers[path])
+        self._connect(sources, vertex := self._layers[path])
         for tensor in results:
-            self.mark(tensor, Sender(self._layers[path]))
+            self.mark(tensor, Sender(vertex))
 
     def name(self, tensors: Named) -> None:
         for key, tensor in tensors:
@@ -104,44 +104,10 @@ class FlowRecorder:
             self.mark(tensor, sender)
 
     def finish(self) -> Flow:
-        """Folds each chain of operators into its last one, and drops those that lead nowhere."""
         for reference in self._marked:  # a layer may have returned one of the user's own tensors
             if (tensor := reference()) is not None:
                 unmark(tensor)
-        targets = defaultdict(set)
-        for source, target, _, _ in self._edges:
-            targets[source].add(target)
-        stands_for: dict[int, int | None] = {}
-        labels = {}
-        for at in reversed(range(len(self._vertices))):
-            kind, path, label = self._vertices[at]
-            labels[at] = [label]
-            if kind != "op":
-                continue
-            reached = [
-                end for end in {stands_for.get(t, t) for t in targets[at]} if end is not None
-            ]
-            if not reached:
-                stands_for[at] = None
-            elif len(reached) == 1 and self._vertices[reached[0]][:2] == ("op", path):
-                stands_for[at] = reached[0]
-                labels[reached[0]].append(label)
-        kept = [
-            at
-            for at, (kind, _, _) in enumerate(self._vertices)
-            if at not in stands_for and (kind != "input" or targets[at])
-        ]
-        position = {at: index for index, at in enumerate(kept)}
-        vertices = [
-            Vertex(*self._vertices[at][:2], ", ".join(dict.fromkeys(reversed(labels[at]))))  # type: ignore[arg-type]
-            for at in kept
-        ]
-        edges = dict.fromkeys(
-            (position[source], position[end], shape, key)
-            for source, target, shape, key in self._edges
-            if source in position and (end := stands_for.get(target, target)) is not None
-        )
-        return Flow(tuple(vertices), tuple(Edge(*edge) for edge in edges))
+        return recorded_flow(self._vertices, list(self._edges))
 
 
 def _numbered(word: str, position: int, tensors: Named) -> str:
