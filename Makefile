@@ -1,6 +1,9 @@
 PYTHON ?= python3
 TORCH = torch==2.13.0
+# pip installs torch, so that its settings choose the build. uv is quicker for all the rest.
+UV = uv==0.14.0
 BIN = .venv/bin
+BENCHMARL = .venv-benchmarl/bin
 # The workers would otherwise compete for the same cores.
 ONE_THREAD = OMP_NUM_THREADS=1
 # The tests whose results depend on the version of TorchRL or tensordict.
@@ -19,7 +22,7 @@ test: .venv/ready
 	$(ONE_THREAD) $(BIN)/pytest -q -n 2
 
 test-benchmarl: .venv-benchmarl/ready
-	$(ONE_THREAD) .venv-benchmarl/bin/pytest -q -n 2 $(addprefix tests/,$(TORCHRL_TESTS))
+	$(ONE_THREAD) $(BENCHMARL)/pytest -q -n 2 $(addprefix tests/,$(TORCHRL_TESTS))
 
 test-versions:
 	$(PYTHON) scripts/test_versions.py
@@ -45,13 +48,14 @@ bench: .venv/ready
 	touch $@
 
 .venv/ready: .venv/package requirements/*.txt
-	$(BIN)/pip install -q $(TORCH) -r requirements/dev.txt -e ".[all]"
+	$(BIN)/pip install -q $(UV)
+	$(BIN)/python -m uv pip install -q $(TORCH) -r requirements/dev.txt -e ".[all]"
 	$(BIN)/python -m compileall -q src
 	touch $@
 
 .venv-benchmarl/ready: pyproject.toml requirements/*.txt
 	$(PYTHON) -m venv .venv-benchmarl
-	.venv-benchmarl/bin/pip install -q $(TORCH)
-	.venv-benchmarl/bin/pip install -q $(TORCH) -r requirements/benchmarl.txt -e ".[onnx]"
-	.venv-benchmarl/bin/pip install -q --no-deps benchmarl==1.5.2
+	$(BENCHMARL)/pip install -q $(TORCH) $(UV)
+	$(BENCHMARL)/python -m uv pip install -q $(TORCH) -r requirements/benchmarl.txt -e ".[onnx]"
+	$(BENCHMARL)/python -m uv pip install -q --no-deps benchmarl==1.5.2
 	touch $@
