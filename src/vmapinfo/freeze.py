@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from vmapinfo.layer import NOT_RUN, Layer, Stack, Stats, Weight
 from vmapinfo.resolve import describe
-from vmapinfo.resolve.describe import behaviour
 from vmapinfo.resolve.tree import Node, Slot
 from vmapinfo.trace import Trace
 from vmapinfo.trace.calls import Record
 
 _NO_CALLS = Record()
+# Repeated layers have equal weights, and a frozen dataclass is slow to make.
+_shared_weight = lru_cache(maxsize=256)(Weight)
 
 
 class Measurements(NamedTuple):
@@ -33,7 +35,7 @@ def freeze(node: Node, found: Measurements) -> Layer:
         details = {
             "type": describe.type_name(module),
             "config": describe.config(module),
-            "behaviour": behaviour(module),
+            "behaviour": describe.behaviour(module),
             "kernel_size": describe.kernel_size(module),
             "is_list": describe.prints_as_list(module),
         }
@@ -77,7 +79,7 @@ def _first_order(children: tuple[Layer, ...]) -> int | None:
 def _weight(slot: Slot, found: Measurements) -> Weight:
     path = slot.path if found.stats or found.batched else ""
     batched, batched_dim = found.batched.get(path, (None, 0))
-    return Weight(
+    return (Weight if found.stats else _shared_weight)(
         slot.name,
         slot.shape,
         slot.dtype,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, fields
 from math import isnan, prod
 from typing import Any, Literal, NamedTuple
@@ -26,6 +26,12 @@ NOT_RUN = "not run"
 
 def join_path(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
 
 
 def member_shape(shape: Shape, dim: int, members: int) -> Shape:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, partial
 from importlib import import_module
@@ -59,6 +59,11 @@ def has_schema(target: Any) -> bool:
 
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by their names in the schema. Those left at their default are absent."""
+    return dict(zip(argument_names(op), args, strict=False)) | kwargs
 
 
 def is_higher_order(op: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
+from itertools import filterfalse
 from typing import Any
 
 from torch import Tensor, nn
@@ -36,11 +37,11 @@ def class_method(module: nn.Module, name: str) -> Any:
 
 def loose_attributes(module: nn.Module) -> list[tuple[str, Any]]:
     """A module's attributes that could hold a tensor or a layer, without nn.Module's tables."""
+    state = module.__dict__
     return [
         (name, value)
-        for name, value in module.__dict__.items()
-        if name not in MODULE_TABLES
-        and (kind := type(value)) not in ATOMS
+        for name in filterfalse(MODULE_TABLES.__contains__, state)
+        if (kind := type(value := state[name])) not in ATOMS
         and not (kind is tuple and ATOMS.issuperset(map(type, value)))
     ]
 

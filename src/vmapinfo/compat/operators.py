@@ -22,6 +22,7 @@ BATCH_NORMS = frozenset(
 # cuDNN's recurrent layers have a generator of their own, which this seeds from the device's.
 SEEDS_RNN_DROPOUT = "_cudnn_init_dropout_state"
 
+_ITSELF = ((0, "self"),)
 _BUILT_IN = ("aten", "prim", "profiler")
 
 
@@ -50,6 +51,8 @@ class Operator:
         return self.name if self.is_higher_order else f"{self.namespace}.{self.name}"
 
     def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        if self.writes == _ITSELF and args and isinstance(args[0], Tensor):  # nearly always
+            return [args[0]]
         if self.name in BATCH_NORMS and len(args) > 5 and not args[5]:  # not training
             return []
         return tensors_in(

@@ -13,6 +13,8 @@ _C: Any = torch._C
 _STRIDED = torch.strided
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 FILE_READER = "_vmapinfo_reader"  # on the meta storage of a weight whose values are in a file
+HALVES = (torch.float16, torch.bfloat16)
+FLOAT4_PAIRS = getattr(torch, "float4_e2m1fn_x2", None)  # two values in each element
 _functorch = _C._functorch
 _is_wrapped = _functorch.is_functorch_wrapped_tensor
 
@@ -88,6 +90,8 @@ def on_storage(like: Tensor, storage: torch.UntypedStorage) -> Tensor:
 def span(tensor: Tensor) -> tuple[int, int]:
     """Where in its storage a tensor starts and ends, in elements."""
     start = int(tensor.storage_offset())
+    if tensor.is_contiguous():
+        return start, start + tensor.numel()
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return start, start + 1 + sum((size - 1) * stride for size, stride in steps)
 

@@ -242,13 +242,12 @@ class Copier:
         state, start, left_out = duplicate.__dict__, self._start, self.left_out
         state.update(module.__dict__)
         drop_caches(module, state)
-        atoms, tables = ATOMS, MODULE_TABLES
         for name, value in state.items():
-            if (kind := type(value)) in atoms:
+            if (kind := type(value)) in ATOMS:
                 continue
-            if name in tables:
+            if name in MODULE_TABLES:
                 state[name] = start(value) if value else kind()
-            elif kind is tuple and atoms.issuperset(map(type, value)):
+            elif kind is tuple and ATOMS.issuperset(map(type, value)):
                 continue
             elif left_out is not None and id(value) not in self._copies and _is_bulky(value):
                 left_out.append((duplicate, name))

@@ -315,7 +315,7 @@ def _targets_below(node: Node) -> Iterator[Node]:
     for parent in node.walk():
         if any(says_target(child.name) for child in parent.children):
             shapes = {
-                child: {name: slot.shape or () for name, slot in slots_by_name(child)}
+                child: {name: slot.shape or () for name, slot in slots_by_name(child).items()}
                 for child in parent.children
             }
             online = [own for child, own in shapes.items() if not says_target(child.name)]

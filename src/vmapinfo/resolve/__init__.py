@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from vmapinfo.compat.modules import registered_modules
 from vmapinfo.resolve import ledger
+from vmapinfo.resolve.candidates import is_stock
 from vmapinfo.resolve.followers import find_followers
 from vmapinfo.resolve.matching import Followers, bindings_of
 from vmapinfo.resolve.models import LooseStack
@@ -29,9 +30,9 @@ def resolve(model: nn.Module, settled: SettledGuesses | None = None) -> Resolved
     omissions = Omissions(walk, nodes)
     if omissions.paths:
         nodes = _lay_out(model, settled, followers, omissions.paths)[1]
-    if omissions.tags:
-        for node in nodes:
-            node.tags += omissions.tags.get(node.path, ())
+    for node in nodes:
+        node.tags += omissions.tags.get(node.path, ())
+        node.is_stock = bool(node.slots) and is_stock(node)
     slots = [slot for node in nodes for slot in node.slots]
     shown = {id(slot.tensor) for slot in slots}
     # Templates' own weights, each with the first node that has it.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
 
 from torch import nn
 
 from vmapinfo.compat.modules import CONVOLUTIONS, RECURRENT_LAYERS
 from vmapinfo.compat.tensors import is_lazy
-from vmapinfo.layer import Shape, join_path
+from vmapinfo.layer import Shape
 from vmapinfo.resolve.models import Models
 from vmapinfo.resolve.tree import Node, Slot
 
@@ -16,14 +16,18 @@ _LISTS = (nn.ModuleList, nn.ModuleDict, Models)
 _OTHER_LAYERS = (*RECURRENT_LAYERS, nn.MultiheadAttention, nn.Bilinear)
 
 
+def is_stock(node: Node) -> bool:
+    """Whether a layer is one of torch's own, whose weights' dimensions mean what torch says."""
+    if (usual := _usual_weight(node.module)) is None:
+        return isinstance(node.module, _OTHER_LAYERS)
+    return all(len(slot.shape or ()) <= len(usual) for slot in node.slots)
+
+
 def is_raw(slot: Slot, dims: int) -> bool:
     """Whether a weight has at least ``dims`` dimensions, whose meaning torch does not define."""
-    tensor = slot.tensor
-    if is_lazy(tensor) or tensor.dim() - sum(slot.axes) < dims or slot.packed:
+    if slot.node.is_stock or slot.packed or is_lazy(slot.tensor):
         return False
-    if (usual := _usual_weight(slot.node.module)) is None:
-        return not isinstance(slot.node.module, _OTHER_LAYERS)
-    return any(len(other.shape or ()) > len(usual) for other in slot.node.slots)
+    return slot.tensor.dim() - sum(slot.axes) >= dims
 
 
 def has_a_row_for_each(slot: Slot, sizes: Container[int]) -> bool:
@@ -46,7 +50,7 @@ def _usual_weight(module: nn.Module | None) -> Shape | None:
 
 def stack_in_layer(node: Node) -> int | None:
     """The size of the stack, if one of torch's own layers holds stacked weights as its own."""
-    if not node.slots or (usual := _usual_weight(node.module)) is None:
+    if node.is_stock or not node.slots or (usual := _usual_weight(node.module)) is None:
         return None
     shape = next((slot.shape for slot in node.slots if slot.name == "weight"), None) or ()
     if len(shape) != len(usual) + 1 or shape[0] < 2:
@@ -65,7 +69,9 @@ def is_list(node: Node, least: int = 2) -> bool:
 def is_list_of_weights(node: Node) -> bool:
     """Whether a node only holds alike params under numbers, as a ParameterList does."""
     slots = node.slots
-    is_numbered = len(slots) > 1 and all(s.name.isdigit() and s.role == "param" for s in slots)
+    if len(slots) < 2 or not slots[0].name.isdigit():
+        return False
+    is_numbered = all(slot.name.isdigit() and slot.role == "param" for slot in slots)
     return is_numbered and len({slot.shape for slot in slots}) == 1
 
 
@@ -74,23 +80,23 @@ def member_slots(node: Node) -> list[tuple[Slot, ...]] | None:
 
     None unless they have weights of the same names and shapes, and no stack.
     """
-    first = dict(slots_by_name(node.entries[0]))
+    first = slots_by_name(node.entries[0])
     if not first or any(slot.node.stacks != node.stacks for slot in first.values()):
         return None
     members, shapes = [first], [(name, slot.shape) for name, slot in first.items()]
     for child in node.entries[1:]:
-        members.append(slots := dict(slots_by_name(child)))
+        members.append(slots := slots_by_name(child))
         if [(name, slot.shape) for name, slot in slots.items()] != shapes:
             return None
     columns = zip(*(slots.values() for slots in members), strict=True)
     return [c for c in columns if len({slot.tied_to or slot for slot in c}) == len(members)]
 
 
-def slots_by_name(node: Node, prefix: str = "") -> Iterator[tuple[str, Slot]]:
+def slots_by_name(node: Node, prefix: str = "") -> dict[str, Slot]:
     """The weights at and below a node, also in modules whose first place is elsewhere."""
     if node.first is not None and node.first not in node.ancestors():
         node = node.first
-    for slot in node.slots:
-        yield join_path(prefix, slot.name), slot
+    found = {prefix + slot.name: slot for slot in node.slots}
     for child in node.children:
-        yield from slots_by_name(child, join_path(prefix, child.name))
+        found |= slots_by_name(child, f"{prefix}{child.name}.")
+    return found

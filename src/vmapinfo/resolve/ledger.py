@@ -10,10 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo import hooks
-from vmapinfo.compat.tensors import has_inner_tensors, inner_bytes, is_dense, is_lazy, storage_id
+from vmapinfo.compat.tensors import (
+    FLOAT4_PAIRS,
+    has_inner_tensors,
+    inner_bytes,
+    is_dense,
+    is_lazy,
+    storage_id,
+)
 from vmapinfo.resolve.tree import Encoding, Slot, dtype_name
 
-_FLOAT4_PAIRS = getattr(torch, "float4_e2m1fn_x2", None)
 _PLAIN = (Tensor, nn.Parameter)
 _ROLE_ORDER = {"param": 0, "target": 1, "buffer": 2}
 
@@ -34,7 +40,7 @@ def count(slots: list[Slot]) -> None:
     opaque: dict[int, Slot] = {}
     for order, slot in enumerate(slots):
         tensor = slot.tensor
-        if type(tensor) not in _PLAIN or tensor.dtype is _FLOAT4_PAIRS:
+        if type(tensor) not in _PLAIN or tensor.dtype is FLOAT4_PAIRS:
             slot.encoding = slot.encoding or _encoding_of(tensor, slot.node.module)
         dense = is_dense(tensor)
         if slot.axes:
@@ -58,7 +64,7 @@ def count(slots: list[Slot]) -> None:
 
 def _encoding_of(tensor: Tensor, layer: nn.Module | None) -> Encoding | None:
     encoding = hooks.encoding(tensor, layer)
-    if encoding is None and tensor.dtype is _FLOAT4_PAIRS:
+    if encoding is None and tensor.dtype is FLOAT4_PAIRS:
         *rows, pairs = tensor.shape or (1,)
         return Encoding((*rows, 2 * pairs), dtype_name(tensor.dtype), tensor.numel())
     return encoding

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ class Encoding(NamedTuple):
     note: Note | None = None  # what a file leaves in doubt about it
 
 
+@cache
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -114,10 +116,10 @@ class Slot:
         """The shape in one member."""
         if is_lazy(self.tensor):
             return None
-        shape, stacked = tuple((self.encoding or self.tensor).shape), sum(self.axes)
+        shape = tuple((self.encoding or self.tensor).shape)
         if self.member_dim is None:
-            return shape[stacked:]
-        return member_shape(shape[stacked - 1 :], self.member_dim, self.node.stacks[-1].size)
+            return shape[sum(self.axes) :] if self.axes else shape
+        return member_shape(shape[sum(self.axes) - 1 :], self.member_dim, self.node.stacks[-1].size)
 
     def members_first(self, tensor: Tensor) -> Tensor:
         """A view of the weight, or of a tensor of its shape, that begins with its stacks."""
@@ -180,6 +182,7 @@ class Node:
     tags: tuple[str, ...] = ()
     slots: list[Slot] = field(default_factory=list)
     children: list[Node] = field(default_factory=list)
+    is_stock: bool = False  # one of torch's own layers, with weights of the usual dimensions
     listed_agents: int = 0  # in a file: its children are this many agents, by ``agents=``
     picked: Sequence[Node] = ()  # those of its children that a plain list also holds
 
@@ -193,7 +196,8 @@ class Node:
         while pending:
             node = pending.pop()
             yield node
-            pending.extend(reversed(node.children))
+            if node.children:
+                pending += node.children[::-1]
 
     def ancestors(self) -> Iterator[Node]:
         """From the parent up to the root."""

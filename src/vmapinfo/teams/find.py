@@ -10,6 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import product
 from math import prod
 from numbers import Integral
@@ -206,6 +207,7 @@ class _Finder:
             for axis in found.uses
         }
         self._routing = Routing(self._nodes, run.usage if run else None)
+        self._member_slots = cache(member_slots)
         self._sliced: dict[Slot, Sliced] = {}
         self._lists: dict[Node, Stack] = {}
         self._copies: set[Node] = set()
@@ -231,7 +233,7 @@ class _Finder:
         if noun == "members" and any(is_raw(slot, 3) for slot in node.entries[0].all_slots()):
             noun = None  # such as "ensemble_layers", each of which holds all members
         is_shown = not self._usage.is_chain(node.path) and (noun or self._ran_side_by_side(node))
-        if not (is_asked_for or is_shown) or (own := member_slots(node)) is None:
+        if not (is_asked_for or is_shown) or (own := self._member_slots(node)) is None:
             return None
         if size == 1 or not own:
             return Stack(1, "agents", shared_by=served) if served else None
@@ -262,7 +264,7 @@ class _Finder:
         for slot in self._slots:
             if (tie := slot.tied_to) and tie in self._sliced and tie.shape == slot.shape:
                 self._sliced[slot] = self._sliced[tie]
-        for node in list(self._lists):
+        for node in list(self._lists) if self._sliced else ():
             if any(slot in self._sliced for slot in node.all_slots()):
                 del self._lists[node]
 
@@ -336,7 +338,7 @@ class _Finder:
                 weights = [(s.node.path, (_in_stacks(s, stacks),)) for s in node.all_slots()]
                 yield LiveTeam("stack", stacks, [node], list(weights), link)
             elif node in self._lists and not node.stacks:
-                yield LiveTeam("list", (self._lists[node],), [node], _list_weights(node), link)
+                yield LiveTeam("list", (self._lists[node],), [node], self._list_weights(node), link)
             by_stack: dict[tuple[Stack, int], LiveTeam] = {}
             for slot in node.slots:
                 if sliced := self._sliced.get(slot):
@@ -346,6 +348,11 @@ class _Finder:
                     part = by_stack.setdefault((sliced.stack, id(sliced.link)), part)
                     part.weights.append((node.path, (sliced.apply(slot),)))
             yield from by_stack.values()
+
+    def _list_weights(self, node: Node) -> list[tuple[str, Parts]]:
+        every, first = join_path(node.path, ALL_MEMBERS), node.entries[0]
+        columns = self._member_slots(node) or [(slot,) for slot in first.all_slots()]
+        return [(every + parts[0].node.path.removeprefix(first.path), parts) for parts in columns]
 
     def _has_own_params(self, node: Node) -> bool:
         """Whether a template has params that belong to no stack within it."""
@@ -369,10 +376,9 @@ class _Finder:
         was_followed = team.link is not None and Use.LOST not in team.link.all_uses
         inside = set(team.top.all_slots())
         end_to_end = {size * side for _, (slot, *_) in team.params for side in slot.shape or ()}
-        lists = {n for n in near.walk() if len(n.slots) == size and is_list_of_weights(n)}
-        in_open_lists = {
-            s for n in near.walk() if self._is_open_list(n, size) for s in n.all_slots()
-        }
+        nodes = list(near.walk())
+        lists = {n for n in nodes if len(n.slots) == size and is_list_of_weights(n)}
+        in_open_lists = {s for n in nodes if self._is_open_list(n, size) for s in n.all_slots()}
 
         def is_in_doubt(slot: Slot) -> bool:
             if slot.role != "param" or slot.node.stacks or slot in self._sliced:
@@ -392,13 +398,14 @@ class _Finder:
                 return size in shape and is_raw(slot, 1)
             return team.kind != "batched" and has_a_row_for_each(slot, {size})
 
-        return [s.path for s in near.all_slots() if self._doubts.get(s) == size or is_in_doubt(s)]
+        slots = (slot for node in nodes for slot in node.slots)
+        return [slot.path for slot in slots if self._doubts.get(slot) == size or is_in_doubt(slot)]
 
     def _is_open_list(self, node: Node, size: int) -> bool:
         """Whether only a run can tell if a list has a module for each member, or is a chain."""
-        if node.stack or node.stacks or len(node.entries) != size or not is_list(node):
+        if not is_list(node) or node.stack or node.stacks or len(node.entries) != size:
             return False
-        if not (own := member_slots(node)):
+        if not (own := self._member_slots(node)):
             return False
         link = self._links.get(node.path)
         if (link and link.all_uses) or any(slots[0] in self._sliced for slots in own):
@@ -433,7 +440,7 @@ class _Finder:
                 names = holders[node.path] or list(map(str, range(team.stacks[-1].size)))
                 if node.module is None and children.keys() >= set(names):
                     node.picked = [children[name] for name in names]
-                if member_slots(node) is not None:
+                if self._member_slots(node) is not None:
                     self._lists[node] = team.stacks[-1]
         # A file names a stack after its store, and a model after its template.
         owners = {path.rpartition(".")[0] for path in holders}
@@ -511,12 +518,6 @@ def _in_stacks(slot: Slot, stacks: tuple[Stack, ...]) -> Slot:
 def _divides(slot: Slot, dim: int, stacks: tuple[Stack, ...]) -> bool:
     shape = _in_stacks(slot, stacks[:-1]).shape or ()
     return dim < len(shape) and shape[dim] % stacks[-1].size == 0
-
-
-def _list_weights(node: Node) -> list[tuple[str, Parts]]:
-    every, first = join_path(node.path, ALL_MEMBERS), node.entries[0]
-    columns = member_slots(node) or [(slot,) for slot in first.all_slots()]
-    return [(every + parts[0].node.path.removeprefix(first.path), parts) for parts in columns]
 
 
 def _joined(parts: list[LiveTeam], name: str = "") -> LiveTeam:

@@ -9,17 +9,23 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vmapinfo.compat.containers import tensors_in
-from vmapinfo.compat.dispatch import argument_names
+from vmapinfo.compat.dispatch import named_arguments
 from vmapinfo.compat.operators import Operator
 from vmapinfo.resolve.tree import Slot
-from vmapinfo.trace.skip.operators import ELEMENTWISE, REDUCTIONS, base_name, ignores_values
+from vmapinfo.trace.skip.operators import (
+    ELEMENTWISE,
+    REDUCTIONS,
+    base_name,
+    ignores_values,
+    reduced_dims,
+)
 from vmapinfo.trace.storages import Storages
 
 _PRODUCTS = frozenset("mm bmm mv dot addmm baddbmm addmv".split())
@@ -45,7 +51,7 @@ class Axis(NamedTuple):
         return cls(owner, dim, length, length)
 
 
-class Use(Enum):
+class Use(IntEnum):  # which is quicker to hash than an Enum
     """What some operator did with an axis."""
 
     # As an axis of a weight in a product:
@@ -85,10 +91,11 @@ class Layout(NamedTuple):
         """Whether an entry is this weight's. Its rows may take turns with those of others."""
         if not self.start <= offset < self.end:
             return False
-        rest = offset - self.start
+        if not (self.strides and (rest := offset - self.start)):
+            return True
         for axis, stride in sorted(self.strides, key=lambda pair: -pair[1]):
             rest -= min(rest // stride, axis.size - 1) * stride
-        return not (self.strides and rest)
+        return not rest
 
 
 DATA = Layout()
@@ -180,8 +187,10 @@ class AxisFollower:
         layouts = self._storages.of(tensor).layouts
         if len(layouts) == 1 and layouts[0].end == DATA.end:
             return layouts[0]
-        offset = int(tensor.storage_offset()) if layouts else 0
-        return next((one for one in layouts if one.weight is None or one.holds(offset)), None)
+        for layout in layouts:
+            if layout.weight is None or layout.holds(int(tensor.storage_offset())):
+                return layout
+        return None
 
     def _store(
         self,
@@ -226,8 +235,7 @@ class AxisFollower:
         name, source = base_name(operator), operands[0]
 
         def argument(wanted: str) -> Any:
-            named = dict(zip(argument_names(operator.overload), args, strict=False))
-            return {**named, **kwargs}.get(wanted)
+            return named_arguments(operator.overload, args, kwargs).get(wanted)
 
         if name in _PRODUCTS:
             return self._product(operands, out)
@@ -252,17 +260,20 @@ class AxisFollower:
         return self._unknown(operands, out)
 
     def _broadcast(self, operands: list[_Operand], out: Tensor) -> list[_Dim]:
-        dims = []
-        for at in range(-out.dim(), 0):
-            having = [o for o in operands if len(o.dims) >= -at and o.dims[at]]
-            dims.append(self._meet(*(operand.dims[at] for operand in having)))
+        dims: list[_Dim] = [[] for _ in out.shape]
+        with_axes = [operand.dims for operand in operands if any(operand.dims)]
+        for at in range(-len(dims), 0) if with_axes else ():
+            dims[at] = self._meet(*(its[at] for its in with_axes if len(its) >= -at))
             data = [o.tensor for o in operands if o.is_data]
-            if having and data and all(_is_constant_along(tensor, at) for tensor in data):
-                self._mark(dims[-1], Use.FANNED)
+            if dims[at] and data and all(_is_constant_along(tensor, at) for tensor in data):
+                self._mark(dims[at], Use.FANNED)
         return dims
 
     def _product(self, operands: list[_Operand], out: Tensor) -> list[_Dim]:
         *biases, left, right = operands
+        if not any(any(operand.dims) for operand in operands):  # as in a list of plain layers
+            self._contract(left, [], right, [])
+            return []
         batch: list[_Dim] = []
         if out.dim() == 3:
             batch = [self._batch(left, left.dims[0], right, right.dims[0])]
@@ -340,9 +351,7 @@ class AxisFollower:
         return [*batch, query.dims[-2], value.dims[-1]]
 
     def _reduction(self, name: str, source: _Operand, chosen: Any, out: Tensor) -> list[_Dim]:
-        rank = len(source.dims)
-        listed = [chosen] if isinstance(chosen, int) else chosen or range(rank)
-        reduced = {dim % max(rank, 1) for dim in listed}
+        reduced = reduced_dims(chosen, rank := len(source.dims))
         if name == "sum" and len(reduced) < rank:
             self._mark([pair for at in reduced for pair in source.dims[at]], Use.ADDED)
         if out.dim() == rank:
@@ -433,7 +442,6 @@ class AxisFollower:
     def _merge_selected(self, name: str, operands: list[_Operand]) -> dict[Axis, Hashable]:
         merged: dict[Axis, Hashable] = {}
         clashing = set()
-        has_weight, has_data = any(o.weight for o in operands), any(o.is_data for o in operands)
         for operand in operands:
             earlier = list(merged.items())
             for axis, index in operand.selected.items():
@@ -446,6 +454,7 @@ class AxisFollower:
                     clashing.add(axis)
         for axis in clashing:
             del merged[axis]
+            has_weight, has_data = any(o.weight for o in operands), any(o.is_data for o in operands)
             if has_weight and (has_data or name in _PRODUCTS):
                 self.uses[axis].add(Use.CHAINED)
                 if axis.dim is None:
@@ -512,7 +521,7 @@ def _factor(axis: Axis, step: int, low: int, count: int) -> tuple[Axis, int] | N
 
 
 def _operand(tensor: Tensor, layout: Layout | None) -> _Operand:
-    dims: list[_Dim] = [[] for _ in range(tensor.dim())]
+    dims: list[_Dim] = [[] for _ in tensor.shape]
     if layout is None:
         return _Operand(tensor, dims, {}, None, False)
     selected = layout.selected

@@ -187,9 +187,6 @@ class Recorder:
         for call in self._calls:
             del call.module
 
-    def begin(self, stage: Stage) -> None:
-        self.stage = stage
-
     def has_this_thread(self) -> bool:
         return threading.get_ident() in self._running
 

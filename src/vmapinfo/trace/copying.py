@@ -76,7 +76,7 @@ class RunCopy(Isolation):
         storage = self.storages.of(duplicate)
         storage.is_in_copy = True
         if origin:
-            self.storages.count_as(storage, origin)
+            storage.origin = origin
         if has_inner_tensors(duplicate):
             for part in inner_tensors(duplicate) or ():
                 self._claim(part, Origin.COUNTED)

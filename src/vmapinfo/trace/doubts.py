@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -33,25 +33,15 @@ class Cause(Enum):
     PYTHON_RANDOM = "Python's or NumPy's random numbers"
 
 
-class _Effect(Enum):
-    """What an operator does with values."""
-
-    DRAWS = auto()
-    IGNORES = auto()
-    READS_OUT = auto()  # as a Python number, or as a shape
-    PASSES_ON = auto()
-
-
 @functools.cache
-def _effect_of(operator: Operator) -> _Effect:
+def _effect_of(operator: Operator) -> Literal["draws", "ignores", "reads out", "passes on"]:
+    """What an operator does with values. It reads them out as a Python number, or as a shape."""
     name, tags = operator.name, set(getattr(operator.overload, "tags", ()))
     if torch.Tag.nondeterministic_seeded in tags and not re.search("attention|rnn|lstm", name):
-        return _Effect.DRAWS
+        return "draws"
     if ignores_values(operator) or name == "_is_all_true":
-        return _Effect.IGNORES
-    if tags & _READING_TAGS or name == "_pack_padded_sequence":
-        return _Effect.READS_OUT
-    return _Effect.PASSES_ON
+        return "ignores"
+    return "reads out" if tags & _READING_TAGS or name == "_pack_padded_sequence" else "passes on"
 
 
 class Steering:
@@ -70,10 +60,10 @@ class Steering:
         self, operator: Operator, args: Sequence[Any], given: list[Storage], results: list[Storage]
     ) -> None:
         effect = _effect_of(operator)
-        if effect is _Effect.DRAWS:
+        if effect == "draws":
             self.mark(results, Cause.RANDOM)
-        elif effect is not _Effect.IGNORES and (cause := _cause_in(given)):
-            if effect is _Effect.READS_OUT:
+        elif effect != "ignores" and (cause := _cause_in(given)):
+            if effect == "reads out":
                 if operator.name != "index":
                     self.read(given)
                 elif selects_by_mask("index", args):

@@ -202,7 +202,7 @@ class Findings:
             exact=not is_doubted and not any(r.uncounted or r.uncounted_backward for r in records),
         )
         used = {*weights, *inputs, *cost.given_state, *(made.device for made in meter.allocations)}
-        devices = [device for device in used if device and device.type != "meta"]
+        devices = [device for device in used if device.type != "meta"]
         if all(device == copy.device for device in devices):
             return {str(copy.device): self._reported(known, meter, cost.steady)}
         found = {}

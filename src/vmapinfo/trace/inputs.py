@@ -107,7 +107,7 @@ def parse_inputs(
         with generators_restored():  # an environment may draw numbers to work out its specs
             step = hooks.env_batch(env, model)
         if model is not None:
-            step = _moved(step, _input_device(resolve(model)))
+            step = _moved(step, _device_of(_telling_weights(resolve(model))))
         return Inputs((step,), kwargs, from_env=True)
     batch_dim = int(model is not None and vars(model).get("batch_first") is False)
     if input_size is not None:
@@ -209,28 +209,25 @@ def _resized(shape: Shape, dim: int, size: int) -> Shape:
     return (*shape[:dim], size, *shape[dim + 1 :])
 
 
-def _telling_weights(resolved: Resolved) -> Iterator[Tensor]:
+def _telling_weights(resolved: Resolved) -> list[Tensor]:
     """The weights that show what the inputs are like, the likeliest first."""
-    yield from [slot.tensor for slot in resolved.slots if slot.role == "param"]
-    others = (slot.tensor for slot in resolved.slots if slot.role != "param")
-    yield from (tensor for tensor in others if _is_inexact(tensor.dtype))
+    params = [slot.tensor for slot in resolved.slots if slot.role == "param"]
+    others = [slot.tensor for slot in resolved.slots if slot.role != "param"]
+    return params + [tensor for tensor in others if _is_inexact(tensor.dtype)]
 
 
-def _input_device(resolved: Resolved) -> torch.device:
-    first = next(_telling_weights(resolved), None)
-    return torch.get_default_device() if first is None else first.device
+def _device_of(weights: list[Tensor]) -> torch.device:
+    return weights[0].device if weights else torch.get_default_device()
 
 
 def _guess_specs(
     resolved: Resolved, sizes: Sequence[Shape], dtypes: Sequence[torch.dtype | None]
 ) -> Iterator[list[Spec]]:
     """Likeliest first. With an Embedding in the model, any input without a dtype may be ids."""
-    device, numbers = _input_device(resolved), _number_dtypes(_telling_weights(resolved))
-    embeds = [
-        _is_embedding(node.module)
-        for node in resolved.nodes
-        if any(slot.role == "param" for slot in node.slots)
-    ]
+    weights = _telling_weights(resolved)
+    device, numbers = _device_of(weights), _number_dtypes(weights)
+    layers = dict.fromkeys([slot.node for slot in resolved.slots if slot.role == "param"])
+    embeds = [_is_embedding(node.module) for node in layers]
     options = []
     for position, chosen in enumerate(dtypes):
         guesses = numbers.copy() if position < _MAX_GUESSED_INPUTS else numbers[:1]

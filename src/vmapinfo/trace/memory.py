@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -24,10 +24,10 @@ class Allocation:
 
     nbytes: int
     path: str  # of the layer that made it
+    device: torch.device
     born: int
     died: int | None = None
     kind: Kind = "temporary"
-    device: torch.device | None = None
 
     def is_alive_at(self, moment: int) -> bool:
         return self.born <= moment and (self.died is None or moment < self.died)
@@ -45,15 +45,6 @@ class Steady:
     def on(self, device: torch.device) -> Steady:
         kept = ([m for m in made if m.device == device] for made in (self.state, self.gradients))
         return Steady(self.first_step_only, *kept)
-
-
-class _Point(NamedTuple):
-    """A moment on the timeline."""
-
-    nbytes: int
-    phase: Phase
-    path: str
-    moment: int
 
 
 class Meter:
@@ -78,8 +69,8 @@ class Meter:
     def alive(self) -> list[Allocation]:
         return [made for made in self.allocations if made.died is None]
 
-    def allocate(self, nbytes: int, path: str) -> Allocation:
-        self.allocations.append(made := Allocation(nbytes, path, len(self._moments)))
+    def allocate(self, nbytes: int, path: str, device: torch.device) -> Allocation:
+        self.allocations.append(made := Allocation(nbytes, path, device, len(self._moments)))
         self._live_bytes += nbytes
         return made
 
@@ -108,34 +99,33 @@ class Meter:
         before, born = known.weights + known.inputs + known.optimizer + carried, Counter[int]()
         for made in (*steady.state, *steady.gradients):
             born[made.born] += made.nbytes
-        making_state = {made.born for made in steady.state}
-        points = []
-        for moment, (live, phase, path) in enumerate(self._moments):
+        absent = {made.born for made in steady.state}.union(steady.first_step_only)
+        totals = {}  # by moment
+        for moment, (live, _, _) in enumerate(self._moments):
             before -= born.get(moment, 0)
-            if moment not in steady.first_step_only and moment not in making_state:
-                points.append(_Point(before + live, phase, path, moment))
-        points = points or [_Point(before, "forward", "", -1)]
-        peak = _highest(points)
+            if moment not in absent:
+                totals[moment] = before + live
+        shown = list(totals)
+        if (step := -(-len(shown) // _MAX_MOMENTS)) > 1:
+            spans = (shown[at : at + step] for at in range(0, len(shown), step))
+            shown = [max(span, key=totals.__getitem__) for span in spans]
+        timeline = {at: Moment(*self._moments[at][1:], totals[at]) for at in shown}
+        timeline = timeline or {-1: Moment("forward", "", before)}
+        peak = max(timeline, key=lambda at: timeline[at].nbytes)
         parts = Counter({"weights": known.weights, "inputs": known.inputs})
         for made in self.allocations:
-            if made.kind in ("saved", "gradients") and made.is_alive_at(peak.moment):
+            if made.kind in ("saved", "gradients") and made.is_alive_at(peak):
                 parts[made.kind] += made.nbytes
-        parts["gradients"] += sum(m.nbytes for m in steady.gradients if m.born > peak.moment)
+        parts["gradients"] += sum(m.nbytes for m in steady.gradients if m.born > peak)
         parts["optimizer"] = known.optimizer
-        parts["temporary"] = peak.nbytes - parts.total()
-        if (step := -(-len(points) // _MAX_MOMENTS)) > 1:
-            points = [_highest(points[at : at + step]) for at in range(0, len(points), step)]
+        parts["temporary"] = timeline[peak].nbytes - parts.total()
         return replace(
             known,
-            peak=peak.nbytes,
+            peak=timeline[peak].nbytes,
             at_peak=tuple((+parts).items()),
-            when=Moment(peak.phase, peak.path, peak.nbytes),
-            timeline=tuple([Moment(point.phase, point.path, point.nbytes) for point in points]),
+            when=timeline[peak],
+            timeline=tuple(timeline.values()),
         )
-
-
-def _highest(points: list[_Point]) -> _Point:
-    return max(points, key=lambda point: point.nbytes)
 
 
 def held_bytes(tensors: Iterable[Tensor]) -> Counter[torch.device]:

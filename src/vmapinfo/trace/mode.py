@@ -116,10 +116,10 @@ class Tracer(Guard):
             operator = runnable(operator)
         given = list(map(storage_of, tensors))
         written = list(map(storage_of, operator.written(args, kwargs))) if operator.writes else []
-        for tensor, storage in zip(tensors, given, strict=True):
+        for at, storage in enumerate(given):
             storage.is_read = True
             if storage.origin is None:
-                self._meet(tensor, storage)
+                self._meet(tensors[at], storage)
             elif storage.blank:
                 self.unseen.follow(operator, kwargs, storage, storage in written)
         out, signature = self._run(operator, args, kwargs, tensors, given)
@@ -166,8 +166,7 @@ class Tracer(Guard):
             self.planned.add(MOVE_TO_HOST)
         if nbytes := scratch_bytes(operator, args):
             meter, path = self.storages.meter, self.recorder.path()
-            scratch = meter.allocate(nbytes, path)
-            scratch.device = args[0].device
+            scratch = meter.allocate(nbytes, path, args[0].device)
             meter.end_moment(self.recorder.stage.phase, path)
             meter.free(scratch)
 
@@ -179,7 +178,7 @@ class Tracer(Guard):
 
     def _meet(self, tensor: Tensor, storage: Storage) -> None:
         """The first use of a storage that the run did not make, and that is not counted."""
-        self.storages.count_as(storage, Origin.OTHER)
+        storage.origin = Origin.OTHER
         if storage.replaces is not None:
             storage.replaces.is_read = True
             return
@@ -209,7 +208,7 @@ class Tracer(Guard):
                 continue
             elif self.recorder.is_initializing or operator.name == "_efficientzerotensor":
                 # A lazy layer's weights, or a tangent that has no memory.
-                storages.count_as(storage, Origin.COUNTED)
+                storage.origin = Origin.COUNTED
             else:
                 nbytes += storages.allocate(storage, path)
                 created.append(storage)

@@ -178,7 +178,7 @@ def _announce_inputs(tracer: Tracer, arguments: Any, inputs: Inputs) -> list[Ten
     tracer.recorder.flow.inputs(named)
     given = [tensor for _, tensor in named if tracer.is_ordinary(tensor)]
     for tensor in given:
-        storages.count_as(storages.of(tensor), Origin.COUNTED)
+        storages.of(tensor).origin = Origin.COUNTED
     if watcher := tracer.recorder.watcher:
         watcher.inputs(given)
     if inputs.made_up:

@@ -33,8 +33,9 @@ class Storage(weakref.ref[Any]):
 
     # Storages
     key: int
-    origin: Origin | None = None  # None until an operator has met it
     allocation: Allocation | None = None
+    # Whoever meets it first
+    origin: Origin | None = None
     # RunCopy
     is_in_copy = False  # a tensor of the copied model or inputs lies in it
     replaces: Storage | None = None  # the user's storage, which was moved here before a write
@@ -82,16 +83,13 @@ class Storages:
     def alive(self) -> list[Storage]:
         return list(self._alive.values())
 
-    def count_as(self, storage: Storage, origin: Origin) -> None:
-        storage.origin = origin
-
     def allocate(self, storage: Storage, path: str) -> int:
         """Measures a storage that the run has made or resized. Returns its bytes."""
-        self.write_off(storage)
+        if storage.allocation:
+            self.write_off(storage)
         memory: Any = storage()
         storage.origin = Origin.MADE
-        storage.allocation = made = self.meter.allocate(memory.nbytes(), path)
-        made.device = memory.device
+        storage.allocation = made = self.meter.allocate(memory.nbytes(), path, memory.device)
         return made.nbytes
 
     def write_off(self, storage: Storage) -> None:
@@ -101,8 +99,8 @@ class Storages:
             storage.allocation = None
 
     def _forget(self, storage: Storage) -> None:
-        if self._alive.pop(storage.key, None) is not None:
-            self.write_off(storage)
+        if self._alive.pop(storage.key, None) is not None and storage.allocation:
+            self.meter.free(storage.allocation)
 
     def close(self) -> None:
         """Breaks the cycles through the callbacks."""

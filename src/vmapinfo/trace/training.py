@@ -129,7 +129,7 @@ class Step:
             import_dynamo()  # every optimizer does, and should not while traced
 
     def loss_of(self, output: Any) -> Tensor:
-        self.tracer.recorder.begin(Stage.OBJECTIVE)
+        self.tracer.recorder.stage = Stage.OBJECTIVE
         loss = (self._copy(self.training.objective) or default_objective)(output)
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
             what = type(loss).__name__
@@ -199,7 +199,7 @@ class Step:
         for number, made in [(n, storages.of(t).allocation) for n, t in saved_tensors([loss])]:
             savers[made] = min(number, savers.get(made, number))
         held = storages.meter.alive()
-        recorder.begin(Stage.BACKWARD)
+        recorder.stage = Stage.BACKWARD
         # A weight from outside the model is the user's own, whose gradient must stay as it is.
         self.cost.lacks_outside_gradients = self.tracer.outside.takes_gradients
         loss.backward(inputs=leaves if self.cost.lacks_outside_gradients else None)
@@ -215,7 +215,7 @@ class Step:
         """The first step makes the state. With torch's own optimizers it is like every later one in
         all else; any other optimizer takes a second step."""
         meter, cost = self.tracer.storages.meter, self.cost
-        self.tracer.recorder.begin(Stage.OPTIMIZER)
+        self.tracer.recorder.stage = Stage.OPTIMIZER
         start = meter.now
         optimizers = [
             made for given in self.training.optimizers for made in self._build(given, weights)

@@ -21,7 +21,7 @@ from vmapinfo.resolve.candidates import (
     is_raw,
     member_slots,
 )
-from vmapinfo.resolve.tree import Slot
+from vmapinfo.resolve.tree import Node, Slot
 from vmapinfo.trace.axes import DATA, Axis, AxisFollower, Followed, Layout, Use
 from vmapinfo.trace.copying import RunCopy
 
@@ -63,26 +63,34 @@ class UsageWatcher:
     def if_needed(cls, copy: RunCopy) -> UsageWatcher | None:
         """None for a model that has neither raw weights nor a list of modules."""
         nodes = copy.resolved.nodes
-        lengths = {len(node.entries) for node in nodes if is_list(node)}
-        sizes = lengths | {node.stack.size for node in nodes if node.stack}
+        lists, of_weights = list(filter(is_list, nodes)), list(filter(is_list_of_weights, nodes))
+        sizes = {len(node.entries) for node in lists} | {n.stack.size for n in nodes if n.stack}
         has_raw = any(_may_have_members(slot, sizes) for slot in copy.resolved.slots)
-        has_raw = has_raw or any(map(is_list_of_weights, nodes))
-        return cls(copy, has_raw, sizes) if has_raw or lengths else None
+        if not (has_raw or lists or of_weights):
+            return None
+        return cls(copy, lists, of_weights, has_raw or bool(of_weights), sizes)
 
-    def __init__(self, copy: RunCopy, has_raw: bool, team_sizes: set[int]) -> None:
+    def __init__(
+        self,
+        copy: RunCopy,
+        lists: list[Node],
+        lists_of_weights: list[Node],
+        has_raw: bool,
+        team_sizes: set[int],
+    ) -> None:
         self._usage, self._time = Usage(), 0
         self._last_scores: Callable[[], Tensor | None] = lambda: None
         self._storages, self._has_raw = copy.storages, has_raw
         self._follower = AxisFollower(copy.storages)
         self._open_lists: list[Axis] = []  # that no operator has shown to be chains
         listed: dict[Slot, dict[Axis, int]] = defaultdict(dict)
-        for node in filter(is_list, copy.resolved.nodes):
+        for node in lists:
             if columns := member_slots(node):
                 self._open_lists.append(axis := Axis.whole(node.path, None, len(node.entries)))
                 for column in columns:
                     for index, slot in enumerate(column):
                         listed[slot][axis] = index
-        for node in filter(is_list_of_weights, copy.resolved.nodes):
+        for node in lists_of_weights:
             for index, slot in enumerate(node.slots):
                 listed[slot][Axis.whole(node.path, None, len(node.slots))] = index
         self._has_stacks = any(node.stack for node in copy.resolved.nodes)

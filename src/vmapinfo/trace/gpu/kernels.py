@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vmapinfo.compat.containers import map_tensors, tensors_in
-from vmapinfo.compat.dispatch import argument_names, composite_kernel
+from vmapinfo.compat.dispatch import composite_kernel, named_arguments
 from vmapinfo.compat.kernels import (
     find_operator,
     register_for_threads,
@@ -22,15 +22,15 @@ from vmapinfo.compat.kernels import (
 )
 from vmapinfo.compat.operators import Operator
 from vmapinfo.compat.switches import is_inside_vmap
+from vmapinfo.compat.tensors import HALVES
 from vmapinfo.isolate.on_cpu import StayOnCpu
 from vmapinfo.trace.gpu import Gpu
 from vmapinfo.trace.gpu.autocast import autocast_kernels, forget_casts
 from vmapinfo.trace.skip.placeholder import Spec, contiguous
-from vmapinfo.trace.skip.shapes import require
+from vmapinfo.trace.skip.recurrent import lstm_outputs
 
 aten: Any = torch.ops.aten
 
-_HALVES = (torch.float16, torch.bfloat16)
 _MAX_FLASH_WIDTH = 256
 _SMALL_BYTES = 10**5
 MOVE_TO_HOST, CUDNN_ATTENTION = "move to the host", "cuDNN's attention"  # events of a plan
@@ -114,7 +114,7 @@ def _attention(
             lambda t: t.to(dtype) if t.is_floating_point() else t, (query, key, value, attn_mask)
         )
     tensors, (gpu, events), width = (query, key, value), _planned[-1], query.shape[-1]
-    cuda, is_half = torch.backends.cuda, query.dtype in _HALVES
+    cuda, is_half = torch.backends.cuda, query.dtype in HALVES
     needs_cudnn = cuda.cudnn_sdp_enabled() and not cuda.math_sdp_enabled() and is_half
     if needs_cudnn:  # another fused kernel stands in
         events.add(CUDNN_ATTENTION)
@@ -223,7 +223,7 @@ def _compute_softmax_backward(op: Any, gradient: Tensor, out: Tensor, dim: int, 
 
 def _compute_in_float32(op: Any, *args: Any) -> Any:
     """For a kernel that the CPU lacks in half precision."""
-    if args[0].dtype not in _HALVES:
+    if args[0].dtype not in HALVES:
         return op(*args)
     return op(*map_tensors(Tensor.float, args)).to(args[0].dtype)
 
@@ -233,29 +233,24 @@ def _compute_attention(op: Any, *args: Any, **kwargs: Any) -> Any:
     shaped = op(*map_tensors(lambda tensor: tensor.to("meta"), args), **kwargs)
     results = map_tensors(lambda like: torch.zeros_like(like, device="cpu"), shaped)
     if "backward" not in op.name():
-        named = dict(zip(argument_names(op), args, strict=False))
+        named = named_arguments(op, args, kwargs)
         if (bias := named.get("attn_bias")) is not None:  # vmap leaves a shared mask as it is
             bias = bias.repeat(len(args[0]) // len(bias), 1, 1, 1)
         out = aten._scaled_dot_product_attention_math(
             *args[:3],
             bias,
             is_causal=named.get("is_causal", False),
-            scale=kwargs.get("scale"),
+            scale=named.get("scale"),
             enable_gqa=True,
         )
         results[0].copy_(out[0])
     return results
 
 
-def _lstm_results(source: Tensor, weight: Tensor, *rest: Any) -> tuple[Spec | None, ...]:
+def _lstm_results(source: Tensor, *rest: Any) -> tuple[Spec | None, ...]:
     """oneDNN's layer stands in for cuDNN's. It keeps three times the gates and cells that any
     fused LSTM needs for its backward, so a plan counts only those."""
-    require(source.dim() == 3 and source.shape[2] == weight.shape[1])
-    hidden, cell = rest[3:5]
-    out, *states = (
-        contiguous(shape, source.dtype, source.device)
-        for shape in ((*source.shape[:2], hidden.shape[-1]), hidden.shape, cell.shape)
-    )
+    out, *states = lstm_outputs(source, *rest)
     kept = contiguous([5 * prod(out.shape) * source.itemsize], torch.uint8, source.device)
     return out, *states, kept if torch.is_grad_enabled() else None
 
@@ -294,7 +289,7 @@ def scratch_bytes(operator: Operator, args: Sequence[Any]) -> int:
         return int(args[0].nbytes)
     if operator.name == "mkldnn_rnn_layer_backward":  # four gates' gradients for each output
         return int(4 * args[7].nbytes)
-    if operator.name.endswith("attention_backward") and args[1].dtype in _HALVES:
+    if operator.name.endswith("attention_backward") and args[1].dtype in HALVES:
         # The query's gradient is added up in float32, in tiles, with one sum for each row.
         rows, heads, length, width = tensors_in(args)[1].shape
         return 4 * rows * heads * -(-length // 128) * 128 * (-(-width // 32) * 32 + 1)

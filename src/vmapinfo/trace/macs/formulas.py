@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vmapinfo.compat.dispatch import argument_names, calling_instruction
+from vmapinfo.compat.dispatch import calling_instruction, named_arguments
 from vmapinfo.compat.operators import Operator
-from vmapinfo.compat.tensors import stored_values
+from vmapinfo.compat.tensors import FLOAT4_PAIRS, stored_values
 
-_FLOAT4 = getattr(torch, "float4_e2m1fn_x2", None)  # two values in each element
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
@@ -33,8 +32,7 @@ class OperatorCall(NamedTuple):
 
     def get(self, *names: str) -> Any:
         """The argument that has one of these names in the operator's schema, or None."""
-        named = dict(zip(argument_names(self.operator.overload), self.args, strict=False))
-        named.update(self.kwargs)
+        named = named_arguments(self.operator.overload, self.args, self.kwargs)
         return next((named[name] for name in names if name in named), None)
 
 
@@ -81,7 +79,7 @@ def _product(left: Tensor, right: Any, out: Tensor) -> int | None:
     """Each output element is a sum over the last dimension of ``left``. ``right`` may be packed."""
     if left.layout in _SPARSE or getattr(right, "layout", None) in _SPARSE:
         return _sparse_product(left, right, out)
-    return out.numel() * left.size(-1) * (2 if left.dtype is _FLOAT4 else 1)
+    return out.numel() * left.size(-1) * (2 if left.dtype is FLOAT4_PAIRS else 1)
 
 
 def _sparse_product(left: Tensor, right: Tensor, out: Tensor) -> int | None:
@@ -135,7 +133,7 @@ def _outer_product(call: OperatorCall) -> int:
 def _grouped_mm(call: OperatorCall) -> int:
     """``ends`` cuts the rows, the columns or the inner dimension into groups."""
     (left, right), ends = call.args[:2], call.get("offs")
-    inner = left.shape[-1] * (2 if left.dtype is _FLOAT4 else 1)
+    inner = left.shape[-1] * (2 if left.dtype is FLOAT4_PAIRS else 1)
     sizes = {"rows": left.shape[-2], "inner": inner, "columns": right.shape[-1]}
     if left.dim() == right.dim() == 3:
         return int(left.shape[0] * prod(sizes.values()))

@@ -158,6 +158,11 @@ def demands(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> 
             yield Demand(args[1], 1, math.inf)
 
 
+def reduced_dims(dim: int | Sequence[int] | None, rank: int) -> set[int]:
+    """The dimensions that a reduction's ``dim`` argument stands for."""
+    return {at % max(rank, 1) for at in ([dim] if isinstance(dim, int) else dim or range(rank))}
+
+
 def selects_by_mask(name: str, args: Sequence[Any]) -> bool:
     """Indexing with a mask gives, or takes, as many values as the mask has set."""
     if name not in INDEXING:

@@ -24,22 +24,19 @@ _PAGE = 4096
 _PROBE = (3, 50, 40, 24)  # steps, rows, inputs and width
 
 
-def _lstm(source: Tensor, weight: Tensor, *rest: Any) -> tuple[Spec | None, ...]:
+def lstm_outputs(source: Tensor, weight: Tensor, *rest: Any) -> tuple[Spec, Spec, Spec]:
     _state_weight, _bias, _state_bias, hidden, cell = rest[:5]
     require(source.dim() == 3 and source.shape[2] == weight.shape[1])
-    kept = None
-    if torch.is_grad_enabled():
-        sizes, spare = (*source.shape, hidden.shape[-1]), _spare_arrays(source.dtype)
-        require(spare is not None)
-        kept = contiguous(
-            [_kept_bytes(sizes, source.dtype, spare or 0)], torch.uint8, source.device
-        )
-    return (
-        contiguous((*source.shape[:2], hidden.shape[-1]), source.dtype, source.device),
-        contiguous(hidden.shape, hidden.dtype, source.device),
-        contiguous(cell.shape, cell.dtype, source.device),
-        kept,
-    )
+    return _like(source, *source.shape[:2], hidden.shape[-1]), _like(hidden), _like(cell)
+
+
+def _lstm(source: Tensor, *rest: Any) -> tuple[Spec | None, ...]:
+    out, hidden, cell = lstm_outputs(source, *rest)
+    if not torch.is_grad_enabled():
+        return out, hidden, cell, None
+    require((spare := _spare_arrays(source.dtype)) is not None)
+    nbytes = _kept_bytes((*source.shape, out.shape[-1]), source.dtype, spare or 0)
+    return out, hidden, cell, contiguous([nbytes], torch.uint8, source.device)
 
 
 def _kept_bytes(sizes: tuple[int, ...], dtype: torch.dtype, spare: int) -> int:

@@ -37,9 +37,9 @@ class Replay:
         if 0 in spec.shape:  # such as the statistics that a BatchNorm in eval mode does not save
             return torch.empty_strided(spec[0], spec[1], dtype=spec.dtype, device=spec.device)
         tensor = dataless(Placeholder, *spec, nbytes)
-        if (nbytes := tensor.untyped_storage().nbytes()) > self._largest_bytes:
+        storage: Any = self._storages.of(tensor)
+        if (nbytes := storage().nbytes()) > self._largest_bytes:
             self._largest, self._largest_bytes = spec, nbytes
-        storage = self._storages.of(tensor)
         storage.is_placeholder = True
         self.set_recipe(storage, recipe, product)
         return tensor
@@ -51,7 +51,8 @@ class Replay:
     def read(self, tensors: list[Tensor], given: list[Storage]) -> list[Source]:
         """Where these tensors' values come from, for a recipe that will read them."""
         sources = []
-        for tensor, storage in zip(tensors, given, strict=True):
+        for at, storage in enumerate(given):
+            tensor = tensors[at]
             recipe = storage.recipe or storage.snapshot or self._snapshot(tensor, storage)
             recipe.readers += 1
             sources.append(Source(recipe, storage.product, tensor.storage_offset()))  # type: ignore[arg-type]

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from vmapinfo.compat.containers import ATOMS, map_tensors, tensors_in
-from vmapinfo.compat.dispatch import argument_names
+from vmapinfo.compat.dispatch import named_arguments
 from vmapinfo.compat.operators import BATCH_NORMS, Operator
-from vmapinfo.compat.tensors import is_dense
+from vmapinfo.compat.tensors import HALVES, is_dense
 from vmapinfo.trace.macs import count_macs, formula_for, macs_go_by_shapes
 from vmapinfo.trace.skip.operators import (
     CHECKING,
@@ -27,6 +27,7 @@ from vmapinfo.trace.skip.operators import (
     REDUCTIONS,
     base_name,
     ignores_values,
+    reduced_dims,
     selects_by_mask,
 )
 from vmapinfo.trace.skip.placeholder import Given, Placeholder, Spec, contiguous, packed, spec_of
@@ -41,8 +42,7 @@ from vmapinfo.trace.skip.shapes import (
 )
 
 _META = torch.device("meta")
-_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_HALVES = (torch.float16, torch.bfloat16)
+_FLOATS = (torch.float32, torch.float64, *HALVES)
 # Where meta kernels and real ones disagree: on a channels-last layout, and on integer inputs.
 _LOSES_LAYOUT = ("pixel_", "channel_shuffle", "reflection_pad", "replication_pad")
 _FLOATS_ONLY = ("norm", "pool", "upsample", "attention", "rnn", "loss", "glu", "sigmoid")
@@ -217,7 +217,7 @@ def _check_what_meta_kernels_miss(name: str, operator: Operator, tensors: list[T
         or any(word in name for word in _FLOATS_ONLY)
     ):
         others = {first}
-        if "norm" in name and first in _HALVES:
+        if "norm" in name and first in HALVES:
             others.add(torch.float32)
         if name.startswith(("nll_loss", "_grouped_mm")) or "attention" in name:
             others |= {torch.int64, torch.int32, torch.bool}
@@ -280,11 +280,8 @@ def _enlarged(op: Any, args: Any, kwargs: Any, shape: Sequence[int]) -> Any:
 
 
 def _reduction(op: Any, args: Any, kwargs: Any) -> Any:
-    named = {**dict(zip(argument_names(op), args, strict=False)), **kwargs}
-    source, chosen = args[0], named.get("dim")
-    listed = [chosen] if isinstance(chosen, int) else chosen or range(source.dim())
-    dims = {dim % max(source.dim(), 1) for dim in listed}
-    sizes = enumerate(source.shape)
+    named = named_arguments(op, args, kwargs)
+    dims, sizes = reduced_dims(named.get("dim"), args[0].dim()), enumerate(args[0].shape)
     shape = [1 if d in dims else n for d, n in sizes if named.get("keepdim") or d not in dims]
     return _enlarged(op, args, kwargs, shape)
 
