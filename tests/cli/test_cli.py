@@ -129,6 +129,12 @@ def test_it_opens_what_the_api_opens(source, tmp_path, monkeypatch, capsys):
     assert json.loads(capsys.readouterr().out)["totals"]["params"] == 8
 
 
+def test_a_source_in_the_home_folder_is_not_overwritten(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert main(["~/net.json", "-o", "net.json"]) == 2
+    assert "overwrite" in capsys.readouterr().err
+
+
 def test_output_to_a_file(tmp_path, capsys):
     assert (
         main(["net.json", "-o", "a.html"])
@@ -171,6 +177,7 @@ def test_diff_of_two_versions_keeps_their_neighbours_apart(tmp_path):
         ("net.pt --format table -o net.pt", "overwrite"),
         ("nowhere:build", "cannot import"),
         ("torch.nn:Linear", "--arg"),
+        ("model.py:build --arg agents=nn.Relu", "torch has no 'nn.Relu'"),
         (
             "torch.nn:Linear --arg in_features=2 --arg out_features=2 --input-size 1,3",
             "forward failed",

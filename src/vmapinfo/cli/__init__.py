@@ -92,7 +92,7 @@ def _diff_subject(source: str, options: Namespace) -> Any:
 
 def _summary(options: Namespace) -> int:
     output = None if options.output in (None, "-") else writable_path(options.output)
-    source = Path(re.sub(r"(?<=\.py):.*", "", options.sources[0]))
+    source = Path(re.sub(r"(?<=\.py):.*", "", options.sources[0])).expanduser()
     if output and output.exists() and source.exists() and output.samefile(source):
         raise InvalidInputError(f"-o would overwrite the source, {output}; choose another file")
     check_depth(options.depth)

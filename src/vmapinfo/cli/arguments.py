@@ -133,12 +133,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     _add_source_options(parser)
     _add_training_options(parser)
     add("--depth", type=int, metavar="N", help="how many levels to show")
-    add(
-        "--columns",
-        type=_names,
-        metavar="A,B",
-        help=f"any of {', '.join(COLUMNS)}",
-    )
+    add("--columns", type=_names, metavar="A,B", help=f"any of {', '.join(COLUMNS)}")
     add("--full", action="store_true", help="give every layer a row, instead of one screen")
     add("--expand", action="store_true", help="give every member its own rows")
     add(

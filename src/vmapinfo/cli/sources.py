@@ -25,15 +25,7 @@ Kind = Literal["model", "checkpoint", "summary"]
 
 _EXAMPLES = {"model": "a model such as model.py:build", "checkpoint": "a checkpoint file"}
 _DESCRIBES_WEIGHTS = re.compile(r"(.*\.index(\.\w+)?|meta|manifest)\.json")
-_FOR_MODELS = (
-    "arg",
-    "input_size",
-    "backward",
-    "optimizer",
-    "memory",
-    "device",
-    "accumulate",
-)
+_FOR_MODELS = ("arg", "input_size", "backward", "optimizer", "memory", "device", "accumulate")
 _KINDS_BY_OPTION = {
     **dict.fromkeys(_FOR_MODELS, ("model",)),
     **dict.fromkeys(("stats", "members"), ("model", "checkpoint")),
@@ -72,13 +64,10 @@ def check_options(options: Namespace) -> None:
     kinds = set(map(source_kind, options.sources))
     for name, accepted in _KINDS_BY_OPTION.items():
         value = getattr(options, name)
-        if value is None or value is False or value == []:
-            continue
-        flag = f"--{name.replace('_', '-')}"
-        if kinds.isdisjoint(accepted):
-            raise InvalidInputError(
-                f"{flag} applies only to {' or '.join(_EXAMPLES[k] for k in accepted)}"
-            )
+        is_given = value is not None and value is not False and value != []
+        if is_given and kinds.isdisjoint(accepted):
+            examples = " or ".join(_EXAMPLES[kind] for kind in accepted)
+            raise InvalidInputError(f"--{name.replace('_', '-')} applies only to {examples}")
 
 
 def load_summary(source: str, options: Namespace) -> Summary:
@@ -165,7 +154,8 @@ def _build(source: str, arguments: dict[str, Any]) -> Any:
         return found
     for key, value in arguments.items():
         if isinstance(value, str) and re.fullmatch(r"(torch|nn)(\.\w+)+", value):  # such as nn.ReLU
-            arguments[key] = reduce(getattr, value.removeprefix("torch.").split("."), torch)
+            in_torch = f"torch:{value.removeprefix('torch.')}"
+            arguments[key] = _import_name(in_torch, f"one that exists for --arg {key}")
     try:
         return found(**arguments)
     except Exception as error:
