@@ -41,67 +41,61 @@ _GAP, _SAME_TYPE, _OTHER_TYPE = 4, 3, 6  # the costs of adding or removing, and 
 
 def compare_layers(old: Layer, new: Layer) -> tuple[list[Change], list[WeightPair]]:
     """The differences, and the weights that both sides have."""
-    comparison = _Comparison()
-    changes = list(comparison.changes(old, new, with_dependent=False))
-    changes = prefix_changes(comparison.prefixes) + changes
-    pairs = list(comparison.pairs)
+    trees = _Alignment()
+    trees.align(old, new)
+    changes = [*prefix_changes(trees.prefixes), *_changes(trees.pairs, _layer_aspects)]
     # One structural change shifts later paths and shapes, so they count only if there is none.
-    return changes or list(comparison.changes(old, new, with_dependent=True)), pairs
+    changes = changes or list(_changes(trees.pairs, _dependent_aspects))
+    return changes, list(_common_weights(trees.pairs))
 
 
-class _Comparison:
-    """Walks two trees side by side. It collects their common weights, and their wrappers' names."""
+class _Alignment:
+    """Walks two trees side by side. It collects pairs of layers, and their wrappers' names."""
 
     def __init__(self) -> None:
+        self.pairs: list[LayerPair] = []
+        self.prefixes: list[tuple[list[str], list[str]]] = []
         self._kinds: dict[object, int] = {}
         self._kind_of: dict[int, int] = {}
-        self.pairs: list[WeightPair] = []
-        self.prefixes: list[tuple[list[str], list[str]]] = []
+
+    def align(self, old: Layer | None, new: Layer | None) -> None:
+        if old and new and old.type != new.type:
+            (old, was_in), (new, is_in) = _unwrapped(old), _unwrapped(new)
+            self.prefixes.append((was_in, is_in))
+        self.pairs.append((old, new))
+        if old and new and _is_repeat(old) == _is_repeat(new):
+            for one, other in _pair_up(old.children, new.children, self._kind):
+                self.align(one, other)
 
     def _kind(self, layer: Layer) -> int:
         """A number that layers share if they, and all below them, look alike."""
         layer = _unwrapped(layer)[0]
         if id(layer) not in self._kind_of:
             weights = tuple((w.name, w.shape) for w in layer.weights)
-            key = (
-                layer.type,
-                layer.config,
-                layer.in_keys,
-                weights,
-                tuple(map(self._kind, layer.children)),
-            )
+            children = tuple(map(self._kind, layer.children))
+            key = (layer.type, layer.config, layer.in_keys, weights, children)
             self._kind_of[id(layer)] = self._kinds.setdefault(key, len(self._kinds))
         return self._kind_of[id(layer)]
 
-    def changes(self, old: Layer, new: Layer, with_dependent: bool) -> Iterator[Change]:
-        if old.type != new.type:
-            (old, was_in), (new, is_in) = _unwrapped(old), _unwrapped(new)
-            self.prefixes.append((was_in, is_in))
-        aspects = list(_layer_aspects(old, new))
-        if with_dependent:
-            aspects += _dependent_aspects(old, new)
-        skips_children = _is_repeat(old) != _is_repeat(new) and bool(old.children or new.children)
-        if skips_children:
-            was, now = ("a repeat" if _is_repeat(side) else "separate" for side in (old, new))
-            aspects.append(Aspect("sharing", was, now))
-        if details := differing(aspects):
-            yield Change(new.path, "changed", details)
-        if sizes_of(old) == sizes_of(new):
+
+def _changes(
+    pairs: list[LayerPair], aspects: Callable[[Layer, Layer], Iterator[Aspect]]
+) -> Iterator[Change]:
+    for old, new in pairs:
+        if old and new:
+            if details := differing(aspects(old, new)):
+                yield Change(new.path, "changed", details)
+        elif layer := old or new:
+            yield Change(layer.path, "removed" if old else "added", (("layer", _describe(layer)),))
+
+
+def _common_weights(pairs: list[LayerPair]) -> Iterator[WeightPair]:
+    for old, new in pairs:
+        if old and new and sizes_of(old) == sizes_of(new):
             before = {(w.name, w.shape, w.dtype): w for w in old.weights}
             for weight in new.weights:
                 if earlier := before.get((weight.name, weight.shape, weight.dtype)):
-                    self.pairs.append(
-                        WeightPair(PlacedWeight(old, earlier), PlacedWeight(new, weight))
-                    )
-        if skips_children:
-            return
-        for one, other in _pair_up(old.children, new.children, self._kind):
-            if one and other:
-                yield from self.changes(one, other, with_dependent)
-            elif one:
-                yield Change(one.path, "removed", (("layer", _describe(one)),))
-            elif other:
-                yield Change(other.path, "added", (("layer", _describe(other)),))
+                    yield WeightPair(PlacedWeight(old, earlier), PlacedWeight(new, weight))
 
 
 def _describe(layer: Layer) -> str:
@@ -182,25 +176,33 @@ def _layer_aspects(old: Layer, new: Layer) -> Iterator[Aspect]:
     yield Aspect("keys", _keys(old), _keys(new))
     yield Aspect("copies", _copies(old), _copies(new))
     yield Aspect("sharing", _sharing(old), _sharing(new))
-    if old.type != new.type:
-        return
+    if old.type == new.type:
+        yield from _config_aspects(old, new)
+        yield from _weight_aspects(old, new)
+    if old.children or new.children:
+        was, now = ("a repeat" if _is_repeat(side) else "separate" for side in (old, new))
+        yield Aspect("sharing", was, now)
+
+
+def _config_aspects(old: Layer, new: Layer) -> Iterator[Aspect]:
     yield Aspect("config", old.config, new.config, is_arguments=True)
     yield Aspect("config", ", ".join(old.settings), ", ".join(new.settings), is_arguments=True)
-    if old.behaviour is not None and new.behaviour is not None:  # None is unknown
-        yield from _behaviour_aspects(old.behaviour, new.behaviour)
+    if old.behaviour is None or new.behaviour is None:  # unknown, in an older summary
+        return
+    sides = (old.behaviour, new.behaviour)
+    before, after = ({text.partition("=")[0]: text for text in side} for side in sides)
+    for name in before | after:
+        yield Aspect("config", before.get(name, f"no {name}"), after.get(name, f"no {name}"))
+
+
+def _weight_aspects(old: Layer, new: Layer) -> Iterator[Aspect]:
     before, after = ({weight.name: weight for weight in side.weights} for side in (old, new))
-    for name in {**before, **after}:
+    for name in before | after:
         one, other = before.get(name), after.get(name)
         yield Aspect("shape", _shape(one), _shape(other), name)
         if one and other:
             yield Aspect("dtype", one.dtype, other.dtype)
             yield Aspect("trainability", _trainability(one), _trainability(other), name)
-
-
-def _behaviour_aspects(old: tuple[str, ...], new: tuple[str, ...]) -> Iterator[Aspect]:
-    before, after = ({text.partition("=")[0]: text for text in side} for side in (old, new))
-    for name in {**before, **after}:
-        yield Aspect("config", before.get(name, f"no {name}"), after.get(name, f"no {name}"))
 
 
 def _dependent_aspects(old: Layer, new: Layer) -> Iterator[Aspect]:

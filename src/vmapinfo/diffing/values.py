@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from vmapinfo.diffing.changes import Change, WeightPair
-from vmapinfo.layer import Stats, sizes_of
+from vmapinfo.layer import Stats, Weight, sizes_of
 from vmapinfo.paths import member_path
 
 if TYPE_CHECKING:
@@ -24,10 +24,10 @@ _MARKS = {_EXACT: "", _ESTIMATE: "≈ ", _AT_LEAST: "≥ "}
 
 
 class _Move(NamedTuple):
-    """How far one weight of one member went. A counter has no distance."""
+    """How far one weight of one member went."""
 
-    name: str
-    distance: float | None
+    weight: Weight
+    distance: float
     method: int
     old_norm: float
     non_finite: tuple[int, int]
@@ -47,18 +47,12 @@ def value_changes(
         both, (layer, weight) = pair.stats(), pair.new
         assert both is not None
         old, new = both
-        is_counter = weight.role == "buffer" and weight.dtype.startswith(("int", "uint", "bool"))
         measured, sizes = exact.get(pair.new.path), sizes_of(layer)
-        size = math.prod(weight.shape or ())
         for at, checksum in enumerate(new.checksum):
-            if checksum == old.checksum[at]:
-                continue
-            distance, method = (measured[at], _EXACT) if measured else _estimate(old, new, at, size)
-            broken = (old.non_finite[at], new.non_finite[at])
-            move = _Move(
-                weight.name, None if is_counter else distance, method, old.norm[at], broken
-            )
-            moves[member_path(layer.path, sizes, at)].append(move)
+            if checksum != old.checksum[at]:
+                found = (measured[at], _EXACT) if measured else _estimate(old, new, at, weight)
+                move = _Move(weight, *found, old.norm[at], (old.non_finite[at], new.non_finite[at]))
+                moves[member_path(layer.path, sizes, at)].append(move)
     changes = [_change(path, found) for path, found in moves.items()]
     return sorted(changes, key=lambda change: -(change.distance or 0))
 
@@ -68,9 +62,8 @@ def may_be_rounding(pair: WeightPair) -> bool:
     weight, both = pair.new.weight, pair.stats()
     if weight.role == "buffer" or _UNQUANTIZED.match(weight.dtype) or not both:
         return False
-    size = math.prod(weight.shape or ())
     return pair.has_moved and all(
-        _estimate(*both, at, size)[0] < 0.01 * norm for at, norm in enumerate(both[0].norm)
+        _estimate(*both, at, weight)[0] < 0.01 * norm for at, norm in enumerate(both[0].norm)
     )
 
 
@@ -106,8 +99,9 @@ def _member_distances(old: Slot, new: Slot, advance: Advance) -> list[float]:
     return squares.sqrt().tolist()
 
 
-def _estimate(old: Stats, new: Stats, at: int, size: int) -> tuple[float, int]:
+def _estimate(old: Stats, new: Stats, at: int, weight: Weight) -> tuple[float, int]:
     """A member's distance from the sketches, or else a lower bound from its mean and spread."""
+    size = math.prod(weight.shape or ())
     least = math.hypot(
         (new.mean[at] - old.mean[at]) * math.sqrt(size),
         (new.std[at] - old.std[at]) * math.sqrt(max(size - 1, 0)),
@@ -124,21 +118,25 @@ def _sketch_values(sketch: str) -> list[float]:
 
 
 def _change(path: str, moves: list[_Move]) -> Change:
-    details = (("values", f"of {', '.join(move.name for move in moves)}"),)
+    details = (("values", f"of {', '.join(move.weight.name for move in moves)}"),)
     before, after = (sum(move.non_finite[side] for move in moves) for side in (0, 1))
     if before or after:
         text = f"{before:,} → {after:,} NaN or infinite"
         return Change(path, "changed", details, math.inf, True, text)
-    moves = [move for move in moves if move.distance is not None]
+    moves = [move for move in moves if not _is_counter(move.weight)]
     if not moves:
         return Change(path, "changed", details)
-    distance = math.hypot(*(move.distance or 0 for move in moves))
+    distance = math.hypot(*(move.distance for move in moves))
     norm, method = math.hypot(*(m.old_norm for m in moves)), max(m.method for m in moves)
     digits = ".3g" if method == _EXACT else ".2g"
     text = f"moved by {_MARKS[method]}{_rounded(distance, digits)}"
     if norm:
         text += f" ({_rounded(100 * distance / norm, '.2g')}% of their norm)"
     return Change(path, "changed", details, distance, method == _EXACT, text)
+
+
+def _is_counter(weight: Weight) -> bool:
+    return weight.role == "buffer" and weight.dtype.startswith(("int", "uint", "bool"))
 
 
 def _rounded(value: float, digits: str) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 from vmapinfo.diffing.changes import (
     Aspect,
@@ -19,11 +18,12 @@ from vmapinfo.summary import Summary
 from vmapinfo.words import shape_text
 
 Key = tuple[str, ...]
+Weights = dict[Key, PlacedWeight]
 
 _WRAPPER_NAMES = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 # Where a file shows no stack, its summary keeps the store's name. Stored summaries have both.
 _SAME_PLACE = {AGENTS_STORE: AGENT_NETWORKS}
-_STORE_NAMES = (_SAME_PLACE[AGENTS_STORE], "params_td")  # as they are in a key
+_STORE_NAMES = (AGENT_NETWORKS, "params_td")  # as they are in a key
 # What version 0.1 called the weights of torch.ao's packed layers in a file.
 _FORMER_ENDINGS: dict[Key, Key] = {
     ("_packed", "_packed", "0"): ("weight",),
@@ -36,14 +36,14 @@ def compare_weights(old: Summary, new: Summary) -> tuple[list[Change], list[Weig
     before, after = _by_key(old), _by_key(new)
     # A whole model in a file has a live model's paths and buffers.
     old_is_named, new_is_named = has_only_names(old), has_only_names(new)
-    if old_is_named != new_is_named:
-        saved, live = (before, after) if old_is_named else (after, before)
-        moved = _through_stores(
-            saved.keys() - live.keys(), {k: live[k] for k in live.keys() - saved.keys()}
-        )
-        saved = {moved.get(key, key): placed for key, placed in saved.items()}
-        before, after = (saved, live) if old_is_named else (live, saved)
-    renamed = _through_wrappers(before.keys() - after.keys(), after.keys() - before.keys())
+    if old_is_named and not new_is_named:
+        before = _with_live_keys(before, after)
+    elif new_is_named and not old_is_named:
+        after = _with_live_keys(after, before)
+    renamed = _unambiguous_pairs(
+        {key: _without_wrappers(key) for key in before.keys() - after.keys()},
+        {key: _without_wrappers(key) for key in after.keys() - before.keys()},
+    )
     changes = prefix_changes([_prefixes(key, renamed[key]) for key in before if key in renamed])
     before = {renamed.get(key, key): placed for key, placed in before.items()}
     pairs = []
@@ -66,7 +66,7 @@ def compare_weights(old: Summary, new: Summary) -> tuple[list[Change], list[Weig
     return changes, pairs
 
 
-def _by_key(summary: Summary) -> dict[Key, PlacedWeight]:
+def _by_key(summary: Summary) -> Weights:
     placed = (
         PlacedWeight(layer, weight) for layer in summary.root.walk() for weight in layer.weights
     )
@@ -83,31 +83,37 @@ def _stored_shape(placed: PlacedWeight) -> str:
     return "?" if placed.weight.shape is None else shape_text((*sizes, *placed.weight.shape))
 
 
-def _through_stores(saved: Iterable[Key], live: dict[Key, PlacedWeight]) -> dict[Key, Key]:
-    """Pairs the keys that differ only in what a stack is called, where that is unambiguous.
+def _with_live_keys(saved: Weights, live: Weights) -> Weights:
+    """A model's stack goes by its template's name. A file may hold only the store."""
+    moved = _unambiguous_pairs(
+        {key: _without_stores(key) for key in saved.keys() - live.keys()},
+        {
+            key: _without_stores(_without_stack(live[key].path))
+            for key in live.keys() - saved.keys()
+        },
+    )
+    return {moved.get(key, key): placed for key, placed in saved.items()}
 
-    A model's stack goes by its template's name. A file may hold only the store.
-    """
 
-    def without_store(key: Key) -> Key:
-        return tuple(name.removesuffix("_params") for name in key if name not in _STORE_NAMES)
+def _without_stack(path: str) -> Key:
+    owner, stack, inside = path.partition(f".{ALL_MEMBERS}.")
+    return _key(f"{owner.rpartition('.')[0]}.{inside}".lstrip(".") if stack else owner)
 
+
+def _without_stores(key: Key) -> Key:
+    return tuple(name.removesuffix("_params") for name in key if name not in _STORE_NAMES)
+
+
+def _without_wrappers(key: Key) -> Key:
+    return tuple(name for name in key if name not in _WRAPPER_NAMES)
+
+
+def _unambiguous_pairs(*sides: dict[Key, Key]) -> dict[Key, Key]:
+    """Given each key's short form on two sides, pairs the keys that are alone in having theirs."""
     alike: dict[Key, tuple[list[Key], list[Key]]] = defaultdict(lambda: ([], []))
-    for key in saved:
-        alike[without_store(key)][0].append(key)
-    for key, placed in live.items():
-        owner, stack, inside = placed.path.partition(f".{ALL_MEMBERS}.")
-        path = f"{owner.rpartition('.')[0]}.{inside}".lstrip(".") if stack else owner
-        alike[without_store(_key(path))][1].append(key)
-    return {one[0]: other[0] for one, other in alike.values() if len(one) == len(other) == 1}
-
-
-def _through_wrappers(old: Iterable[Key], new: Iterable[Key]) -> dict[Key, Key]:
-    """Pairs the keys that differ only in wrappers' names, where that is unambiguous."""
-    alike: dict[Key, tuple[list[Key], list[Key]]] = defaultdict(lambda: ([], []))
-    for side, keys in enumerate((old, new)):
-        for key in keys:
-            alike[tuple(name for name in key if name not in _WRAPPER_NAMES)][side].append(key)
+    for side, short_forms in enumerate(sides):
+        for key, short in short_forms.items():
+            alike[short][side].append(key)
     return {one[0]: other[0] for one, other in alike.values() if len(one) == len(other) == 1}
 
 
