@@ -7,12 +7,12 @@ from typing import Any
 
 from vmapinfo.checkpoint.io import parsing
 from vmapinfo.checkpoint.open import Saved, open_saved
+from vmapinfo.checkpoint.optimizer import broken_saved_moments
 from vmapinfo.freeze import Measurements, freeze
 from vmapinfo.summary import Summary
 from vmapinfo.teams.find import find_teams
 from vmapinfo.teams.health import health_notes, moment_notes
 from vmapinfo.values.blocks import has_values
-from vmapinfo.values.moments import broken_saved_moments, saved_moments
 from vmapinfo.values.progress import progress
 from vmapinfo.values.stats import measure
 
@@ -49,7 +49,7 @@ def summarize_saved(saved: Saved, stats: bool, members: int | None = None) -> Su
     if stats:
         sliced = teams.member_slots(saved.slots)
         tensors = [s.tensor for s in (*saved.slots, *sliced) if s.count and has_values(s)]
-        tensors += [tensor for each in saved.optimizers for *_, tensor in saved_moments(each)]
+        tensors += [tensor for each in saved.optimizers for *_, tensor in each.moments()]
         with progress(f"reading {saved.path.name}", sum(t.nbytes for t in tensors)) as advance:
             whole, by_member = measure(saved.slots, advance), measure(sliced, advance)
             found = found._replace(stats=whole, batched_stats=by_member)

@@ -1,4 +1,4 @@
-"""Finds the agents that ``agents=`` counts, in a file that has a key for each."""
+"""Finds the agents that ``agents=`` counts: as a stack, or with a key for each."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from vmapinfo.checkpoint.io import free_name
+from vmapinfo.errors import InvalidInputError
 from vmapinfo.layer import join_path
 from vmapinfo.resolve.names import says_target
 from vmapinfo.resolve.tree import Node
@@ -14,8 +16,17 @@ from vmapinfo.resolve.walk import Walk
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*)")
 
 
+def has_stack_of(agents: int, root: Node) -> bool:
+    """In a whole model, any stack of that size counts."""
+    return any(
+        agents in (stack.size, stack.shared_by)
+        for node in root.walk()
+        if (stack := node.stack) and (stack.noun == "agents" or node.binding or node.scope)
+    )
+
+
 def mark_listed_agents(
-    root: Node, agents: int, state_dicts: Collection[str], keys: dict[Node, str]
+    root: Node, agents: int, state_dicts: Collection[str], keys: dict[Node, str], file: object
 ) -> list[str]:
     """Sets ``listed_agents`` on the nodes that list them, and returns the agents' own keys."""
 
@@ -38,7 +49,14 @@ def mark_listed_agents(
         members = max(found, key=evidence, default=[])
         lists += [(node, members)] if members else []
         pending += [child for child in node.children if child not in members]
-    best = max((evidence(members) for _, members in lists), default=None)
+    if not lists:
+        sizes = sorted({node.stack.size for node in root.walk() if node.stack})
+        stacks = f"its stacks have the sizes {sizes}" if sizes else "it has no stack"
+        raise InvalidInputError(
+            f"agents={agents} fits nothing in {file}: {stacks}, and no {agents} entries with "
+            "the same weights' names and shapes. Leave agents out, or correct it."
+        )
+    best = max(evidence(members) for _, members in lists)
     marked = []
     for node, members in lists:
         if evidence(members) == best:
@@ -52,11 +70,8 @@ def mark_listed_agents(
 def _gather(node: Node, members: list[Node]) -> Node:
     """Gives the agents a node of their own, apart from a mixer or a shared critic beside them."""
     others = [child for child in node.children if child not in members]
-    name = "agents"
-    while any(child.name == name for child in others):
-        name += "_"
     position = min(map(node.children.index, members))
-    holder = Walk().add_node(node, name)
+    holder = Walk().add_node(node, free_name("agents", [child.name for child in others]))
     holder.container = "Module"
     node.children = [*others[:position], holder, *others[position:]]
     for member in members:

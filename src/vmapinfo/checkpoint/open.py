@@ -8,7 +8,7 @@ from functools import cache
 from numbers import Integral
 from pathlib import Path
 
-from vmapinfo.checkpoint.agents import mark_listed_agents
+from vmapinfo.checkpoint.agents import has_stack_of, mark_listed_agents
 from vmapinfo.checkpoint.formats import Reader
 from vmapinfo.checkpoint.formats.arrays import NUMPY, SAFETENSORS
 from vmapinfo.checkpoint.formats.huggingface import HUGGING_FACE
@@ -81,6 +81,7 @@ def open_saved(file: str | os.PathLike[str], agents: int | None = None) -> Saved
         raise TypeError(f"agents must be a whole number, not {agents!r}")
     if agents is not None and agents < 1:
         raise InvalidInputError(f"agents must be 1 or more, not {agents}")
+    agents = None if agents is None else int(agents)
     path, reader = Path(file).expanduser(), Reader(FORMATS)
     content = reader.read(path)
     load_integrations()
@@ -88,11 +89,13 @@ def open_saved(file: str | os.PathLike[str], agents: int | None = None) -> Saved
         entries = select_model(content)
         _require_a_model(entries, path)
         models, keys, model_notes = resolve_models(entries.models)
-    builder = TreeBuilder(entries, None if agents is None else int(agents))
+    builder = TreeBuilder(entries, agents)
     root = builder.build(models)
     keys = keys | builder.keys
-    if agents is not None and not _has_stack_of(agents, root):
-        _find_listed_agents(root, int(agents), entries, keys, path)
+    state_dicts = entries.state_dicts
+    if agents is not None and not has_stack_of(agents, root):
+        own = tuple(f"{key}." for key in mark_listed_agents(root, agents, state_dicts, keys, path))
+        state_dicts = [key for key in state_dicts if not f"{key}.".startswith(own)]
     nodes, slots = list(root.walk()), list(root.all_slots())
     for slot in slots:
         slot.encoding = saved_encoding(slot.tensor)
@@ -104,31 +107,7 @@ def open_saved(file: str | os.PathLike[str], agents: int | None = None) -> Saved
     notes += [slot.encoding.note for slot in slots if slot.encoding and slot.encoding.note]
     notes += _left_out_notes(entries)
     notes = list(dict.fromkeys(notes))
-    return Saved(path, root, slots, notes, entries.optimizers, keys, entries.state_dicts)
-
-
-def _has_stack_of(agents: int, root: Node) -> bool:
-    """Whether it has a stack of so many agents. In a whole model, any stack of that size counts."""
-    return any(
-        agents in (stack.size, stack.shared_by)
-        for node in root.walk()
-        if (stack := node.stack) and (stack.noun == "agents" or node.binding or node.scope)
-    )
-
-
-def _find_listed_agents(
-    root: Node, agents: int, entries: Entries, keys: dict[Node, str], path: Path
-) -> None:
-    members = mark_listed_agents(root, agents, entries.state_dicts, keys)
-    if not members:
-        sizes = sorted({node.stack.size for node in root.walk() if node.stack})
-        found = f"its stacks have the sizes {sizes}" if sizes else "it has no stack"
-        raise InvalidInputError(
-            f"agents={agents} fits nothing in {path}: {found}, and no {agents} entries with "
-            "the same weights' names and shapes. Leave agents out, or correct it."
-        )
-    own = tuple(f"{member}." for member in members)
-    entries.state_dicts = [key for key in entries.state_dicts if not f"{key}.".startswith(own)]
+    return Saved(path, root, slots, notes, entries.optimizers, keys, state_dicts)
 
 
 def _require_a_model(entries: Entries, path: Path) -> None:

@@ -92,11 +92,7 @@ class _Sums:
     """
 
     def __init__(
-        self,
-        tensor: Tensor,
-        levels: int,
-        advance: Advance = ignore,
-        fingerprints: bool = False,
+        self, tensor: Tensor, levels: int, advance: Advance = ignore, fingerprints: bool = False
     ) -> None:
         members, self.each = math.prod(tensor.shape[:levels]), math.prod(tensor.shape[levels:])
         self.mean, self.deviations, self.squares = np.zeros((3, members))

@@ -111,10 +111,6 @@ def _consolidated(meta: dict[str, Any], data: Tensor) -> dict[str, Any]:
     return content | {key: _consolidated(part, data) for key, part in below.items()}
 
 
-def _pickled_consolidated(found: Record, decode: Decoder) -> Any:
-    return _consolidated(*map(decode, found.args))
-
-
 class _TensorDict(dict[str, Any], SavedTensorDict):
     """A state dict where it stands alone, and a store where a pickled model holds it."""
 
@@ -124,6 +120,8 @@ class _TensorDict(dict[str, Any], SavedTensorDict):
 
 
 def _pickled(found: Record, decode: Decoder) -> Any:
+    if found.name.endswith("_consolidated"):
+        return _consolidated(*map(decode, found.args))
     state = found.state or found.args[1]
     if "_param_td" in state:
         return stand_in(found, decode)
@@ -141,14 +139,10 @@ TENSORDICT = Format(
         "tensordict._lazy.LazyStackedTensorDict": _pickled,
         "tensordict.nn.params.TensorDictParams": _pickled,
         "tensordict._reductions._make_td": _pickled,
+        "tensordict._reductions._rebuild_tensordict_files_consolidated": _pickled,
     },
 )
-CONSOLIDATED_TENSORDICT = Format(
-    read_file=_read_consolidated,
-    rebuilds={
-        "tensordict._reductions._rebuild_tensordict_files_consolidated": _pickled_consolidated
-    },
-)
+CONSOLIDATED_TENSORDICT = Format(read_file=_read_consolidated)
 
 
 def _read_torchrl(folder: Folder, reader: Reader) -> Any:
