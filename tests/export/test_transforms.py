@@ -62,6 +62,15 @@ def test_transforms_that_are_left_out_are_named(recwarn):
     assert not recwarn
 
 
+def test_a_policy_that_taps_its_gradients_behind_an_unbatched_environment():
+    net = torch.nn.Sequential(torch.nn.Flatten(1), torch.nn.Linear(1, 1))
+    net.register_forward_hook(lambda _, __, out: out.retain_grad())
+    widen = envs.UnsqueezeTransform(-1, in_keys=["th"], out_keys=["seen"])
+    env = envs.PendulumEnv().append_transform(widen)
+    file = program_of(TensorDictModule(net, ["seen"], ["action"]), env=env, transforms=True)
+    assert_close(file({"th": (x := torch.rand(4))})["action"], net(x[:, None]))
+
+
 def test_transforms_in_workers_are_named_too(tmp_path):
     env = envs.SerialEnv(1, lambda: envs.TransformedEnv(envs.PendulumEnv(), in_worker()))
     policy = TensorDictModule(torch.tanh, ["th"], ["action"])

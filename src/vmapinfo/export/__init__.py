@@ -9,7 +9,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +36,8 @@ from vmapinfo.isolate.isolation import Isolation
 from vmapinfo.isolate.sandbox import sandbox
 from vmapinfo.members.unstack import Unstacker
 from vmapinfo.report import Team
-from vmapinfo.resolve import resolve
 from vmapinfo.resolve.describe import key_text, tensordict_keys
-from vmapinfo.resolve.tree import Resolved
+from vmapinfo.resolve.tree import Node
 from vmapinfo.trace import trace
 from vmapinfo.trace.inputs import Inputs, parse_inputs
 
@@ -172,21 +171,13 @@ def _export(
 ) -> Path:
     if given is None:
         raise InvalidInputError("an export needs an example: pass inputs, input_size= or env=")
+    if given.from_env and not given.args[0].batch_dims:
+        given = replace(given, args=(given.args[0].unsqueeze(0),))
     with sandbox(), deterministic(), quiet_exporters():
         transforms, left_out = _transforms(model, env, request.transforms)
         with private_copy(model, (given, transforms)) as (isolation, model, (given, transforms)):
-            resolved = resolve(model)
-            if resolved.lazy:
-                raise InvalidInputError(
-                    "the model is lazy, so it has no weights to export; run it once first"
-                )
-            example = make_example(model, given, env, transforms)
-            teams = find_members(model, given, request.agent.team) if request.agent else []
-            if _has_members_first(model, example, teams):
-                example = make_example(model, given, env, transforms, batch_axis=1)
-            exporter = _Exporter(request, isolation, resolved, example, transforms, teams)
-            run = trace(model, example.pack(example.with_rows(example.given_rows).values()))
-            with WithoutGradientTaps() if run.with_grad else nullcontext():
+            exporter = _Exporter(request, isolation, model, given, env, transforms)
+            with WithoutGradientTaps() if exporter.trace.with_grad else nullcontext():
                 content, cautions = exporter.run()
     for caution in (*cautions, *left_out):
         warnings.warn(caution, stacklevel=3)
@@ -235,17 +226,27 @@ class _Exporter:
         self,
         request: _Request,
         isolation: Isolation,
-        resolved: Resolved,
-        example: Example,
+        model: nn.Module,
+        given: Inputs,
+        env: Any,
         transforms: list[nn.Module],
-        teams: list[TeamWeights],
     ) -> None:
-        self.request, self.isolation, self.example, self.teams = request, isolation, example, teams
-        assert resolved.root.module is not None
-        self.reference = FlatModel(resolved.root.module, transforms, example)
-        model, self.has_stores = _traceable(resolved)
+        self.request, self.isolation = request, isolation
+        self.trace = trace(model, given)
+        resolved = self.trace.resolved
+        if resolved.lazy:
+            raise InvalidInputError(
+                "the model is lazy, so it has no weights to export; run it once first"
+            )
+        example = make_example(model, given, self.trace, env, transforms)
+        self.teams = find_members(self.trace, request.agent.team) if request.agent else []
+        if _has_members_first(model, example, self.teams):
+            example = make_example(model, replace(given, batch_dim=1), self.trace, env, transforms)
+        self.example = example
+        self.reference = FlatModel(model, transforms, example)
+        model, self.has_stores = _traceable(model, resolved.root)
         self.unstacked = FlatModel(model, list(map(torchrl.traceable, transforms)), example)
-        self.unstacked.looped = {len(team.weights) for team in teams}
+        self.unstacked.looped = {len(team.weights) for team in self.teams}
         if self.has_stores:
             self.unstacked.looped |= {node.stack.size for node in resolved.nodes if node.stack}
 
@@ -257,7 +258,7 @@ class _Exporter:
             return self._attempt(None)
         except ExportError as error:
             dynamic = error
-        self._require_working_forward()
+        require_success(self.trace)  # if the input does not fit, this error is the clearer
         rows = self._working_batch()
         layer = batch_fixing_layer(self.unstacked)
         cause = f"{layer} fixes it." if layer else f"With a dynamic one, {dynamic.problem}"
@@ -265,13 +266,6 @@ class _Exporter:
             "only a fixed batch can be exported, so nothing was written: pass batch=, such as "
             f"batch={rows}. {cause}"
         )
-
-    def _require_working_forward(self) -> None:
-        """Raises the trace's error if the input does not fit, which is clearer than torch's."""
-        example, model = self.example, self.reference.model
-        if not self.reference.transforms:
-            given = example.pack(example.with_rows(example.given_rows).values())
-            require_success(trace(model, given))
 
     def _working_batch(self) -> int:
         """A fixed batch size that exports. Raises if none does: the batch is not the cause then."""
@@ -285,7 +279,7 @@ class _Exporter:
     def _attempt(self, batch: int | None) -> tuple[bytes, list[str]]:
         request = self.request
         with as_export_error("the forward failed", self.reference), Guard(self.isolation):
-            episodes = record_episodes(self.reference, self.example, batch)
+            episodes = record_episodes(self.reference, batch)
         step, flat = episodes[0][0], self.unstacked
         cautions: list[str] = []
         if request.agent is not None:
@@ -306,23 +300,22 @@ class _Exporter:
         return content, cautions
 
 
-def _traceable(resolved: Resolved) -> tuple[nn.Module, bool]:
+def _traceable(original: nn.Module, root: Node) -> tuple[nn.Module, bool]:
     """The model to trace, and whether it has kept its stores.
 
     A hand-made ensemble cannot run un-stacked, so its own forward is traced, with vmap as a loop.
     """
     unstacker = Unstacker()
-    model = unstacker.build(resolved.root)
+    model = unstacker.build(root)
     modules = list(unstacker.modules.values())
     if has_stores := any(isinstance(module, Unrunnable) for module in modules):
-        assert resolved.root.module is not None
-        if hooks.is_loss(resolved.root.module):
+        if hooks.is_loss(original):
             raise InvalidInputError(
                 f"cannot export a loss ({type(model).__name__}). Export its actor, or a member "
                 "from extract()."
             )
         copier = Copier(lambda tensor: tensor)
-        model, modules = copier.copy(resolved.root.module), copier.modules
+        model, modules = copier.copy(original), copier.modules
     for module in modules:
         torchrl.make_traceable(module)
         unlock_store(module)

@@ -14,7 +14,7 @@ from vmapinfo.errors import InvalidInputError, VmapinfoError
 from vmapinfo.export.arguments import Arguments, Tensors
 from vmapinfo.integrations.torchrl.exporting import before_transforms
 from vmapinfo.resolve.describe import key_text, takes_tensordict, tensordict_keys
-from vmapinfo.trace import Trace, trace
+from vmapinfo.trace import Trace
 from vmapinfo.trace.inputs import Inputs
 
 # The exporter takes a size of 1 for a constant, so it sees 2 rows; the checks use others.
@@ -63,25 +63,27 @@ class Example:
 
 
 def make_example(
-    model: nn.Module, given: Inputs, env: Any, transforms: list[nn.Module], batch_axis: int = 0
+    model: nn.Module, given: Inputs, run: Trace, env: Any, transforms: list[nn.Module]
 ) -> Example:
-    """``batch_axis`` is where the first input has its batch."""
-    args, kwargs = _zeros(model, given) if given.sizes else (given.args, given.kwargs)
+    """``run`` is the model's trace on ``given``."""
+    if given.sizes:  # only a run that works shows the dtypes
+        require_success(run)
+    zeros = [torch.zeros(s.shape, dtype=s.dtype, device=s.device) for s in run.specs]
+    args, kwargs = given.arrange(model, zeros, given.args, given.kwargs)
     wanted = tensordict_keys(model)[0] if takes_tensordict(model) else []
     args, kwargs = _in_a_tensordict(wanted, args, kwargs)
-    if given.from_env:
-        data = args[0]
-        if transforms:
-            data, wanted = before_transforms(env, data, transforms, wanted)
-        args = (data if data.batch_dims else data.unsqueeze(0),)
+    if transforms:
+        step, wanted = before_transforms(env, args[0], transforms, wanted)
+        args = (step,)
     arguments = Arguments(args, kwargs, wanted, unnamed=given.keys)
-    shapes = [tensor.shape for tensor in arguments.tensors.values() if tensor.dim() > batch_axis]
-    if not (shapes and (rows := shapes[0][batch_axis])):
+    dim = given.batch_dim
+    shapes = [tensor.shape for tensor in arguments.tensors.values() if tensor.dim() > dim]
+    if not (shapes and (rows := shapes[0][dim])):
         raise InvalidInputError(
             "the inputs must hold a tensor with a batch dimension first, alone or in a dict, a "
             "list or a TensorDict. Anything else is a constant in the file"
         )
-    dims = {name: _batch_axis(x.shape, rows, batch_axis) for name, x in arguments.tensors.items()}
+    dims = {name: _batch_axis(x.shape, rows, dim) for name, x in arguments.tensors.items()}
     dims |= dict.fromkeys(arguments.tensordict.keys, 0)
     actions = [key_text(key) for key in getattr(env, "action_keys", ())]
     example = Example(arguments, arguments.tensors, dims, min(rows, _MAX_ROWS), actions)
@@ -93,17 +95,9 @@ def make_example(
     return example
 
 
-def require_success(run: Trace) -> Trace:
+def require_success(run: Trace) -> None:
     if run.failure:
         raise VmapinfoError(f"cannot export: {run.failure.message}") from run.failure.error
-    return run
-
-
-def _zeros(model: nn.Module, given: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Arguments of the given sizes, in the dtypes that the model turns out to take."""
-    run = require_success(trace(model, given))
-    zeros = [torch.zeros(s.shape, dtype=s.dtype, device=s.device) for s in run.specs]
-    return given.arrange(model, zeros, (), given.kwargs)
 
 
 def _in_a_tensordict(

@@ -23,8 +23,9 @@ _TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 5e-2}
 _DEFAULT_TOLERANCE = 1e-3
 
 
-def record_episodes(team: FlatModel, example: Example, batch: int | None) -> list[Episode]:
+def record_episodes(team: FlatModel, batch: int | None) -> list[Episode]:
     """What the team does at each batch size. Also adds any missing state to the example."""
+    example = team.example
     _add_missing_state(team, example)
     return [_episode(team, example.with_rows(rows)) for rows in example.checked_rows(batch)]
 

@@ -7,7 +7,7 @@ from itertools import cycle
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vmapinfo.compat.tensors import is_dense, is_static, size_hint, storage_id
 from vmapinfo.export.agent_axis import AgentAxis, AgentIndex, Parts
@@ -15,8 +15,7 @@ from vmapinfo.export.slicing.graph import SlicePlan, TeamGraph
 from vmapinfo.export.slicing.operators import shape_of
 from vmapinfo.report import Team
 from vmapinfo.teams.find import LiveTeam, find_teams
-from vmapinfo.trace import trace
-from vmapinfo.trace.inputs import Inputs
+from vmapinfo.trace import Trace
 from vmapinfo.values.blocks import by_member
 
 _OWN, _OTHERS = 1, 2
@@ -31,9 +30,8 @@ class TeamWeights(NamedTuple):
     weights: Sequence[Sequence[Tensor]]  # each member's, as views of the model's
 
 
-def find_members(model: nn.Module, given: Inputs, team: Team | None) -> list[TeamWeights]:
+def find_members(run: Trace, team: Team | None) -> list[TeamWeights]:
     """The finder's teams, or only ``team``. A forward that fails is reported by a later step."""
-    run = trace(model, given)
     found = find_teams(run.final_tree().root, None if run.failure else run, team=team)
     return list(map(_members_of, found.teams))
 

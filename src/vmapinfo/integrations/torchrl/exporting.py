@@ -170,7 +170,7 @@ def before_transforms(
     for transform in reversed(transforms):
         kept = [key for key in keys if key not in transform.out_keys]
         keys = list(dict.fromkeys([*transform.in_keys, *kept]))
-    raw = _innermost(env).fake_tensordict()
+    raw = _innermost(env).fake_tensordict().expand(step.batch_size)
     changed = [key for transform in transforms for key in transform.in_keys]
     return step.clone().update(raw.select(*changed, strict=False)), keys
 
