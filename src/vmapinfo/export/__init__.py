@@ -9,7 +9,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,9 @@ from vmapinfo.export.backends import Backend, OnnxBackend, TorchBackend
 from vmapinfo.export.errors import ExportError, as_export_error, batch_fixing_layer, quiet_exporters
 from vmapinfo.export.example import Example, make_example, require_success
 from vmapinfo.export.private_copy import private_copy
-from vmapinfo.export.program import FlatModel, WithoutGradientTaps, whole_program
-from vmapinfo.export.slicing import AgentChoice, parse_agent, prune, slice_agent
+from vmapinfo.export.program import FlatModel, WithoutGradientTaps, require_outputs, whole_program
+from vmapinfo.export.slicing import AgentChoice, parse_agent, slice_agent
+from vmapinfo.export.slicing.graph import prune
 from vmapinfo.export.slicing.members import TeamWeights, find_members
 from vmapinfo.export.verify import record_episodes, verify
 from vmapinfo.files import writable_path, write_whole
@@ -89,7 +90,7 @@ def export_onnx(
         ImportError: The ``onnx`` extra is not installed.
     """
     path, model = writable_path(to), _one_model(model)
-    request = _Request.parse(OnnxBackend(), agent, team, outputs, batch, transforms)
+    request = _Request(OnnxBackend(), parse_agent(agent, team), outputs, batch, transforms)
     given = parse_inputs(inputs, input_size, None, input_kwargs, env)
     return _export(model, given, env, request, path)
 
@@ -114,7 +115,7 @@ def export_torch(
     those of :func:`export_onnx`.
     """
     path, model = writable_path(to), _one_model(model)
-    request = _Request.parse(TorchBackend(), agent, team, outputs, batch, transforms)
+    request = _Request(TorchBackend(), parse_agent(agent, team), outputs, batch, transforms)
     given = parse_inputs(inputs, input_size, None, input_kwargs, env)
     return _export(model, given, env, request, path)
 
@@ -125,9 +126,18 @@ def _one_model(model: Any) -> nn.Module:
     return require_whole(model)
 
 
-def _output_names(outputs: Any) -> list[str] | None:
-    if outputs is None:
-        return None
+class _Request:
+    """What the user wants in the file."""
+
+    def __init__(
+        self, backend: Backend, agent: AgentChoice | None, outputs: Any, batch: Any, transforms: Any
+    ) -> None:
+        self.backend, self.agent, self.transforms = backend, agent, transforms
+        self.outputs = [] if outputs is None else _output_names(outputs)
+        self.batch = None if batch is None else _batch_size(batch)
+
+
+def _output_names(outputs: Any) -> list[str]:
     keys = [outputs] if isinstance(outputs, str) else outputs
     if not (isinstance(keys, (list, tuple)) and all(isinstance(k, (str, tuple)) for k in keys)):
         raise TypeError(f"outputs must be a list of keys, such as ['action'], not {outputs!r}")
@@ -136,9 +146,7 @@ def _output_names(outputs: Any) -> list[str] | None:
     return list(dict.fromkeys(map(key_text, keys)))
 
 
-def _batch_size(batch: Any) -> int | None:
-    if batch is None:
-        return None
+def _batch_size(batch: Any) -> int:
     if isinstance(batch, bool) or not hasattr(batch, "__index__"):
         raise TypeError(f"batch must be a whole number, not {batch!r}")
     if batch < 1:
@@ -146,24 +154,6 @@ def _batch_size(batch: Any) -> int | None:
             f"batch must be 1 or more, not {batch}; leave it out for a dynamic batch"
         )
     return int(batch)
-
-
-@dataclass(frozen=True)
-class _Request:
-    """What the user wants in the file."""
-
-    backend: Backend
-    agent: AgentChoice | None
-    outputs: list[str] | None
-    batch: int | None
-    transforms: bool | None
-
-    @classmethod
-    def parse(
-        cls, backend: Backend, agent: Any, team: Any, outputs: Any, batch: Any, transforms: Any
-    ) -> _Request:
-        chosen = parse_agent(agent, team)
-        return cls(backend, chosen, _output_names(outputs), _batch_size(batch), transforms)
 
 
 def _export(
@@ -211,12 +201,10 @@ def _transforms(model: nn.Module, env: Any, wanted: Any) -> tuple[list[nn.Module
 def _has_members_first(model: nn.Module, example: Example, teams: list[TeamWeights]) -> bool:
     """Whether the input is [members, batch, ...], as an ensemble's may be."""
     rows, first = example.given_rows, next(iter(example.tensors.values()))
-    if example.arguments.tensordict.keys or first.dim() < 3:
-        return False
     is_team_size = any(len(team.weights) == rows for team in teams)
-    return is_team_size and bool(
-        trace(model, example.pack(example.with_rows(rows + 1).values())).failure
-    )
+    if not is_team_size or example.arguments.tensordict.keys or first.dim() < 3:
+        return False
+    return trace(model, example.arguments.build(example.with_rows(rows + 1))).failure is not None
 
 
 class _Exporter:
@@ -277,26 +265,22 @@ class _Exporter:
         return self.example.given_rows
 
     def _attempt(self, batch: int | None) -> tuple[bytes, list[str]]:
-        request = self.request
+        request, flat = self.request, self.unstacked
         with as_export_error("the forward failed", self.reference), Guard(self.isolation):
             episodes = record_episodes(self.reference, batch)
-        step, flat = episodes[0][0], self.unstacked
-        cautions: list[str] = []
-        if request.agent is not None:
-            program, cautions = slice_agent(
-                request.agent, flat, self.teams, step, request.outputs, batch
-            )
+        step, backend = episodes[0][0], request.backend
+        named = require_outputs(request.outputs, step)
+        if request.agent:
+            program, cautions = slice_agent(request.agent, flat, self.teams, step, named, batch)
         else:
-            program = whole_program(flat, step, request.outputs)
+            program, cautions = whole_program(flat, step, named), []
             if self.has_stores:  # and templates, whose own weights may be on meta
                 program = prune(flat, program, step, batch)
-        traced = program.select_inputs(self.example.for_tracing(batch))
-        with as_export_error(
-            f"torch cannot export this model to {request.backend.name}", self.unstacked
-        ):
+        traced = program.select(self.example.for_tracing(batch), program.inputs)
+        with as_export_error(f"torch cannot export this model to {backend.name}", flat):
             axes = program.batch_axes(self.example.dynamic_axes(batch))
-            content = request.backend.convert(program, traced, axes)
-        verify(request.backend, content, program, episodes, self.unstacked)
+            content = backend.convert(program, traced, axes)
+        verify(backend, content, program, episodes, flat)
         return content, cautions
 
 

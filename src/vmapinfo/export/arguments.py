@@ -14,6 +14,7 @@ from vmapinfo.compat.tensordicts import is_tensor_collection, is_tensordict, ten
 from vmapinfo.errors import InvalidInputError
 from vmapinfo.isolate.copier import Copier
 from vmapinfo.resolve.describe import key_text
+from vmapinfo.trace.inputs import Inputs
 
 Tensors = dict[str, Tensor]
 Path = tuple[Any, ...]
@@ -83,14 +84,14 @@ class Arguments:
         first = self.template[0][0] if args else None
         self.tensordict = first if isinstance(first, TensorDictInput) else TensorDictInput()
 
-    def build(self, tensors: Tensors) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def build(self, tensors: Tensors) -> Inputs:
         """New arguments, which hold these tensors."""
 
         def put_in(value: Any, _: Path) -> Any:
             is_input = isinstance(value, (TensorInput, TensorDictInput))
             return value.build(tensors) if is_input else None
 
-        return _replace(self.template[0], put_in), _replace(self.template[1], put_in)
+        return Inputs(*(_replace(part, put_in) for part in self.template))
 
     def _add(self, path: Path, tensor: Tensor) -> str:
         name = key_text(path)

@@ -7,7 +7,7 @@ import io
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,16 +22,6 @@ Axes = Collection[int | None]  # each input's dynamic dimension, if it has one
 
 # onnxruntime's CPU kernels cover these dtypes for some operators at most.
 _PARTLY_SUPPORTED = (torch.bfloat16, torch.complex64, torch.complex128, torch.float64)
-
-
-class Backend(Protocol):
-    """A file format. ``load`` takes what the last ``convert`` returned."""
-
-    name: str
-
-    def convert(self, program: Program, example: Tensors, axes: Axes) -> bytes: ...
-
-    def load(self, content: bytes) -> Runner: ...
 
 
 def dynamic_shapes(example: Any, axes: Axes) -> Any:
@@ -54,12 +44,11 @@ class OnnxBackend:
                 import_module(package)
             except ImportError:
                 raise MissingExtraError.naming("onnx", f"export_onnx needs {package}") from None
-        self._dtypes: set[torch.dtype] = set()
-        self._outputs: list[str] = []
 
     def convert(self, program: Program, example: Tensors, axes: Axes) -> bytes:
         tensors = tuple(example.values())
         self._dtypes = {tensor.dtype for tensor in (*tensors, *program.module.parameters())}
+        self._outputs = list(program.outputs)
         with self._unsupported_dtype(torch.bfloat16):
             exported: Any = torch.onnx.export(
                 program.module,
@@ -70,9 +59,7 @@ class OnnxBackend:
                 dynamo=True,
                 verbose=False,
             )
-        proto = exported.model_proto
-        _name_nodes(proto)
-        self._outputs = list(program.outputs)
+        _name_nodes(proto := exported.model_proto)
         return bytes(proto.SerializeToString())
 
     def load(self, content: bytes) -> Runner:
@@ -144,6 +131,9 @@ class TorchBackend:
     def load(self, content: bytes) -> Runner:
         module: Runner = torch.export.load(io.BytesIO(content)).module()
         return module
+
+
+Backend = OnnxBackend | TorchBackend  # ``load`` takes what the last ``convert`` returned
 
 
 class _ByName(nn.Module):

@@ -159,7 +159,7 @@ def nondeterministic_layer(model: FlatModel, inputs: Tensors) -> str:
 
     with _after_each_layer(model, record):
         for _ in range(2):
-            model.named_outputs([tensor.clone() for tensor in inputs.values()])
+            model.sample(inputs)
     second_run = seen[len(seen) // 2 :]
     runs = zip(seen, second_run, strict=False)
     return next((title for (title, a), (_, b) in runs if not all(map(torch.equal, a, b))), "")

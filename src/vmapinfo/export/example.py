@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,10 +49,6 @@ class Example:
 
     def dynamic_axes(self, batch: int | None) -> dict[str, int | None]:
         return dict.fromkeys(self.batch_axes) if batch else self.batch_axes
-
-    def pack(self, tensors: Iterable[Tensor]) -> Inputs:
-        """The forward's arguments, from a tensor for each input."""
-        return Inputs(*self.arguments.build(dict(zip(self.tensors, tensors, strict=True))))
 
     def add_state(self, key: Any, like: Tensor) -> None:
         """Adds zeros under a key of the model's TensorDict."""

@@ -29,6 +29,12 @@ class Sample(NamedTuple):
     inputs: Tensors
     outputs: Tensors
 
+    @property
+    def states(self) -> list[str]:
+        """The inputs that the model also writes for its next step."""
+        shapes = {name: tensor.shape for name, tensor in self.outputs.items()}
+        return [name for name, x in self.inputs.items() if shapes.get(NEXT + name) == x.shape]
+
 
 class FlatModel(nn.Module):
     """Runs the transforms and then the model, on one tensor for each of the example's inputs."""
@@ -46,11 +52,16 @@ class FlatModel(nn.Module):
         return self
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs = self.named_outputs(tensors)
+        outputs = self._named_outputs(dict(zip(self.example.tensors, tensors, strict=True)))
         return tuple(outputs[name] for name in self.chosen)
 
-    def named_outputs(self, tensors: Any) -> Tensors:
-        given = self.example.pack(tensors)
+    def sample(self, inputs: Tensors) -> Sample:
+        """One call, on copies: a forward may write to its inputs, and reuse its outputs."""
+        outputs = self._named_outputs({name: tensor.clone() for name, tensor in inputs.items()})
+        return Sample(inputs, {name: tensor.clone() for name, tensor in outputs.items()})
+
+    def _named_outputs(self, inputs: Tensors) -> Tensors:
+        given = self.example.arguments.build(inputs)
         args = given.args
         for transform in self.transforms:
             args = (apply_transform(transform, *args),)
@@ -62,9 +73,7 @@ class FlatModel(nn.Module):
             )
         keys = list(self.out_keys)
         if keys and is_tensordict(result):  # a policy need not declare what it writes under next
-            written = [
-                k for k in result.keys(True, True) if key_text(k) not in self.example.tensors
-            ]
+            written = [key for key in result.keys(True, True) if key_text(key) not in inputs]
             keys += [key for key in written if key_text(key).startswith(NEXT)]
         found = survey(result, list(dict.fromkeys(keys)))[1]
         if not found:
@@ -72,7 +81,7 @@ class FlatModel(nn.Module):
         named: Tensors = {}
         for (name, tensor), default in zip(found, numbered("output", len(found)), strict=True):
             name = name or default
-            while name in named or name in self.example.tensors:
+            while name in named or name in inputs:
                 name += "_out"
             named[name] = tensor
         return named
@@ -106,25 +115,17 @@ class Program:
         pairs = [(team[name], lost) for name, lost in self.inputs.items()]
         return [at - 1 if at and lost and lost.dim < at else at for at, lost in pairs]
 
-    def select_inputs(self, team: Tensors) -> Tensors:
-        """The module's inputs, out of the team's."""
-        return self._select(team, self.inputs)
-
-    def select_outputs(self, team: Tensors) -> Tensors:
-        """The module's outputs, out of the team's."""
-        return self._select(team, self.outputs)
-
-    def _select(self, team: Tensors, parts: Parts) -> Tensors:
+    def select(self, team: Tensors, parts: Parts) -> Tensors:
+        """The module's ``inputs`` or ``outputs``, out of the team's."""
         return {
             name: self.index.own(team[name], axis).clone(memory_format=torch.contiguous_format)
             for name, axis in parts.items()
         }
 
 
-def whole_program(flat: FlatModel, team: Sample, outputs: list[str] | None) -> Program:
-    chosen = require_outputs(outputs, team) if outputs else list(team.outputs)
-    chosen += [name for name in team.outputs if name.startswith(NEXT)]
-    flat.chosen = list(dict.fromkeys(chosen))
+def whole_program(flat: FlatModel, team: Sample, named: list[str]) -> Program:
+    states = [name for name in team.outputs if name.startswith(NEXT)]
+    flat.chosen = list(dict.fromkeys([*(named or team.outputs), *states]))
     return Program(flat, dict.fromkeys(team.inputs), dict.fromkeys(flat.chosen))
 
 
@@ -136,13 +137,4 @@ def require_outputs(names: list[str], team: Sample) -> list[str]:
             raise InvalidInputError(
                 f"outputs names {name!r}, but the model's outputs are {list(team.outputs)}"
             )
-    return list(names)
-
-
-def state_names(step: Sample) -> list[str]:
-    """The inputs that the model also writes for its next step."""
-    return [
-        name
-        for name, tensor in step.inputs.items()
-        if NEXT + name in step.outputs and step.outputs[NEXT + name].shape == tensor.shape
-    ]
+    return names

@@ -11,8 +11,7 @@ from torch import Tensor
 from vmapinfo.export.arguments import Tensors
 from vmapinfo.export.backends import Backend
 from vmapinfo.export.errors import ExportError, as_export_error, nondeterministic_layer
-from vmapinfo.export.example import Example
-from vmapinfo.export.program import FlatModel, Program, Sample, state_names
+from vmapinfo.export.program import FlatModel, Program, Sample
 from vmapinfo.integrations.torchrl.exporting import NEXT, is_reset_flag
 from vmapinfo.resolve.describe import key_text
 
@@ -25,36 +24,28 @@ _DEFAULT_TOLERANCE = 1e-3
 
 def record_episodes(team: FlatModel, batch: int | None) -> list[Episode]:
     """What the team does at each batch size. Also adds any missing state to the example."""
+    _add_missing_state(team)
     example = team.example
-    _add_missing_state(team, example)
     return [_episode(team, example.with_rows(rows)) for rows in example.checked_rows(batch)]
 
 
-def _add_missing_state(team: FlatModel, example: Example) -> None:
+def _add_missing_state(team: FlatModel) -> None:
     """Without a state, a recurrent module starts from zeros; the file would do so every step."""
+    example = team.example
     missing = [key for key in team.in_keys if key_text(key) not in example.tensors]
     if missing and example.arguments.tensordict.keys:
-        outputs = _step(team, example.with_rows(example.given_rows)).outputs
+        outputs = team.sample(example.with_rows(example.given_rows)).outputs
         for key in missing:
             if (state := outputs.get(NEXT + key_text(key))) is not None:
                 example.add_state(key, state)
 
 
-def _step(team: FlatModel, inputs: Tensors) -> Sample:
-    outputs = team.named_outputs([tensor.clone() for tensor in inputs.values()])
-    return Sample(inputs, {name: tensor.clone() for name, tensor in outputs.items()})
-
-
 def _episode(team: FlatModel, first: Tensors) -> Episode:
-    steps = [_step(team, first)]
-    states = state_names(steps[0])
-    if not states:
-        return steps
-    for at in range(1, _STEPS):
-        inputs = {name: _input_at_step(name, tensor, at) for name, tensor in first.items()}
-        for name in states:
-            inputs[name] = _state_at_step(steps[-1].outputs[NEXT + name], first, at)
-        steps.append(_step(team, inputs))
+    steps = [team.sample(first)]
+    if states := steps[0].states:
+        for at in range(1, _STEPS):
+            inputs = {name: _input_at_step(name, tensor, at) for name, tensor in first.items()}
+            steps.append(team.sample(inputs | _fed_back(states, steps[-1].outputs, first, at)))
     return steps
 
 
@@ -68,10 +59,11 @@ def _input_at_step(name: str, tensor: Tensor, at: int) -> Tensor:
     return tensor + torch.rand_like(tensor) / 4 if tensor.is_floating_point() else tensor
 
 
-def _state_at_step(state: Tensor, inputs: Tensors, at: int) -> Tensor:
-    """The state for step ``at``. A model without a reset flag is reset by a state of zeros."""
-    is_manual_reset = at == _RESET_AT and not any(map(is_reset_flag, inputs))
-    return torch.zeros_like(state) if is_manual_reset else state
+def _fed_back(states: list[str], outputs: Tensors, inputs: Tensors, at: int) -> Tensors:
+    """The states for step ``at``. A model without a reset flag is reset by states of zeros."""
+    if at == _RESET_AT and not any(map(is_reset_flag, inputs)):
+        return {name: torch.zeros_like(outputs[NEXT + name]) for name in states}
+    return {name: outputs[NEXT + name] for name in states}
 
 
 def verify(
@@ -82,15 +74,15 @@ def verify(
     with as_export_error(failing, model):
         run = backend.load(content)
     for episode in episodes:
-        states = [name for name in state_names(episode[0]) if name in program.inputs]
+        states = [name for name in episode[0].states if name in program.inputs]
         got: Tensors = {}
         for at, step in enumerate(episode):
-            feed = program.select_inputs(step.inputs)
+            feed = program.select(step.inputs, program.inputs)
             if at:
-                feed |= {name: _state_at_step(got[NEXT + name], step.inputs, at) for name in states}
+                feed |= _fed_back(states, got, step.inputs, at)
             with as_export_error(failing, model):
                 got = run(feed)
-            for name, wanted in program.select_outputs(step.outputs).items():
+            for name, wanted in program.select(step.outputs, program.outputs).items():
                 if not _matches(got[name], wanted):
                     raise _mismatch(name, step, at, model)
 

@@ -6,14 +6,11 @@ import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import torch
-
 from vmapinfo.errors import InvalidInputError, OutOfRangeError
 from vmapinfo.export.agent_axis import NOBODY, AgentAxis, AgentIndex, Parts
-from vmapinfo.export.backends import dynamic_shapes
-from vmapinfo.export.errors import as_export_error, layer_of
-from vmapinfo.export.program import FlatModel, Program, Sample, require_outputs, state_names
-from vmapinfo.export.slicing.graph import SlicePlan, TeamGraph
+from vmapinfo.export.errors import layer_of
+from vmapinfo.export.program import FlatModel, Program, Sample
+from vmapinfo.export.slicing.graph import ProgramBuilder, SlicePlan, TeamGraph
 from vmapinfo.export.slicing.layout import AgentLayout, find_layout
 from vmapinfo.export.slicing.members import Ownership, TeamWeights
 from vmapinfo.integrations.torchrl.exporting import NEXT, actions_among, is_reset_flag
@@ -53,11 +50,10 @@ def slice_agent(
     flat: FlatModel,
     teams: list[TeamWeights],
     step: Sample,
-    outputs: list[str] | None,
+    named: list[str],
     batch: int | None,
 ) -> tuple[Program, list[str]]:
-    """The agent's program, and the warnings for the user."""
-    named = require_outputs(outputs, step) if outputs else []
+    """The agent's program, and the warnings for the user, who may have ``named`` the outputs."""
     groups = actions_among(step.outputs, flat.example.actions) or {
         name: name.rpartition(".")[0] for name in step.outputs if not name.startswith(NEXT)
     }
@@ -69,15 +65,13 @@ def slice_agent(
     graph, main = None, named or list(groups)
     own = [t for t in teams if t.name == agent.group] or [t for t in teams if t.path == agent.group]
     if is_by_team := bool(own) and agent.group not in groups.values():
-        graph, teams, agent = _trace(flat, step, batch), own, agent._replace(group=None)
+        graph, teams, agent = TeamGraph(flat, step, batch), own, agent._replace(group=None)
         main = _computed_by(graph, own[0], main, [] if named else list(step.outputs))
     group = _choose_group(agent, map(group_of, main), groups.values(), teams)
     main = named or [name for name in main if group_of(name) == group]
     states = [name for name in step.outputs if name.startswith(NEXT) and group_of(name) == group]
-    graph = graph or _trace(flat, step, batch)
-    layout = find_layout(
-        graph, flat, step, teams, None if is_by_team else group, main, agent.number
-    )
+    graph = graph or TeamGraph(flat, step, batch)
+    layout = find_layout(graph, teams, None if is_by_team else group, main, agent.number)
     count = layout.index.agents
     if not -count <= agent.number < count:
         raise OutOfRangeError(
@@ -90,13 +84,14 @@ def slice_agent(
         return layout.axis_of(name) if group_of(name) in (group, "") else None
 
     chosen = [name for name in main if named or name not in layout.not_own] + states
+    outputs = {name: agent_axis(name) for name in chosen}
     if count == 1:
         # Every dimension of size 1 would pass for the agents', so this only drops the other groups.
         plan = SlicePlan(graph, NOBODY, dict.fromkeys(chosen))
-        plan.agent, plan.outputs = layout.index, {name: agent_axis(name) for name in chosen}
+        plan.agent, plan.outputs = layout.index, outputs
         inputs = {name: agent_axis(name) for name in plan.inputs}
     else:
-        plan = _closed_plan(graph, layout.index, {name: agent_axis(name) for name in chosen}, step)
+        plan = _closed_plan(graph, layout.index, outputs)
         inputs = dict(plan.inputs)
     if all(graph.batch_axes[name] is None for name in inputs):
         raise InvalidInputError(
@@ -109,19 +104,12 @@ def slice_agent(
     ]
     if others:
         # All inputs then keep their agent dimension, except for the agent's own state.
-        inputs |= dict.fromkeys(inputs.keys() - state_names(step))
+        inputs |= dict.fromkeys(inputs.keys() - step.states)
     # A control loop sends the reset flag whether or not this policy has a use for it.
     flags = {name: agent_axis(name) for name in step.inputs if is_reset_flag(name)}
     flags = {name: at for name, at in flags.items() if group_of(name) in ("", group)}
     inputs = {name: (flags | inputs)[name] for name in step.inputs if name in flags | inputs}
-    program = Program(plan.build(inputs), inputs, plan.outputs, layout.index)
-    return program, _warnings(plan, layout, others)
-
-
-def prune(flat: FlatModel, program: Program, step: Sample, batch: int | None) -> Program:
-    """A whole model's program, without the weights that its outputs do not need."""
-    plan = SlicePlan(_trace(flat, step, batch), NOBODY, program.outputs)
-    return Program(plan.build(program.inputs), program.inputs, program.outputs)
+    return ProgramBuilder(plan).build(inputs), _warnings(plan, layout, others)
 
 
 def _computed_by(graph: TeamGraph, team: TeamWeights, *choices: list[str]) -> list[str]:
@@ -167,20 +155,11 @@ def _choose_group(
     return agent.group or next(iter(groups), "")
 
 
-def _trace(flat: FlatModel, step: Sample, batch: int | None) -> TeamGraph:
-    flat.chosen = list(step.outputs)
-    example = tuple(flat.example.for_tracing(batch).values())
-    shapes = dynamic_shapes(example, flat.example.dynamic_axes(batch).values())
-    with as_export_error("torch cannot export this model", flat):
-        program = torch.export.export(flat, example, dynamic_shapes=shapes, strict=False)
-    return TeamGraph(program, flat.example.batch_axes, flat.chosen)
-
-
-def _closed_plan(graph: TeamGraph, index: AgentIndex, outputs: Parts, step: Sample) -> SlicePlan:
+def _closed_plan(graph: TeamGraph, index: AgentIndex, outputs: Parts) -> SlicePlan:
     """A plan that outputs each state in the form in which it reads it, for a closed loop."""
     while True:
         plan = SlicePlan(graph, index, outputs)
-        read = {NEXT + n: plan.inputs[n] for n in state_names(step) if n in plan.inputs}
+        read = {NEXT + n: plan.inputs[n] for n in graph.step.states if n in plan.inputs}
         if read.items() <= outputs.items():
             return plan
         outputs = outputs | read

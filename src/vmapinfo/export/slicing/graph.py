@@ -15,7 +15,10 @@ from torch import Tensor, fx, nn
 
 from vmapinfo.compat.dispatch import has_schema, written_arguments
 from vmapinfo.compat.tensors import size_ratio
-from vmapinfo.export.agent_axis import AgentAxis, AgentIndex, Parts, take
+from vmapinfo.export.agent_axis import NOBODY, AgentAxis, AgentIndex, Parts, take
+from vmapinfo.export.backends import dynamic_shapes
+from vmapinfo.export.errors import as_export_error
+from vmapinfo.export.program import FlatModel, Program, Sample
 from vmapinfo.export.slicing.operators import (
     AgentSlice,
     Axes,
@@ -32,21 +35,26 @@ from vmapinfo.resolve.tree import is_trained_kind
 class TeamGraph:
     """A team's operators, without side effects, and its inputs, outputs and weights by name."""
 
-    def __init__(self, program: Any, inputs: dict[str, int | None], outputs: list[str]) -> None:
-        """``inputs`` has each input's batch dimension."""
-        self.batch_axes = inputs
+    def __init__(self, flat: FlatModel, step: Sample, batch: int | None) -> None:
+        """Traces the team, with all the outputs that it had in ``step``."""
+        self.flat, self.step, self.batch_axes = flat, step, flat.example.batch_axes
         self._sliced_calls: dict[Any, NodeCall | None] = {}
+        flat.chosen = list(step.outputs)
+        example = tuple(flat.example.for_tracing(batch).values())
+        shapes = dynamic_shapes(example, flat.example.dynamic_axes(batch).values())
+        with as_export_error("torch cannot export this model", flat):
+            program: Any = torch.export.export(flat, example, dynamic_shapes=shapes, strict=False)
         if any(map(_needs_functionalizing, program.graph.nodes)):
             program = program.run_decompositions({})
         self.root, signature = program.graph_module, program.graph_signature
-        graph = self.root.graph
-        for node in graph.nodes:
+        self.nodes: list[fx.Node] = list(self.root.graph.nodes)
+        for node in self.nodes:
             if node.target is operator.getitem:
                 _select_directly(node)
-        self.nodes: list[fx.Node] = list(graph.nodes)
         named = {node.name: node for node in self.nodes}
-        self.inputs = {k: named[n] for k, n in zip(inputs, signature.user_inputs, strict=True)}
-        self.outputs = {k: named[n] for k, n in zip(outputs, signature.user_outputs, strict=True)}
+        inputs, outputs = signature.user_inputs, signature.user_outputs
+        self.inputs = {name: named[n] for name, n in zip(step.inputs, inputs, strict=True)}
+        self.outputs = {name: named[n] for name, n in zip(step.outputs, outputs, strict=True)}
         stored = {**program.constants, **program.state_dict}
         self.weights: dict[fx.Node, tuple[str, Any]] = {
             named[spec.arg.name]: (spec.target, stored[spec.target])
@@ -149,12 +157,14 @@ class SlicePlan:
             return None
         return axis if self.agent.spans(shape_of(node)[axis.dim], axis) else None
 
-    def build(self, inputs: Parts) -> nn.Module:
-        """The agent as a module. ``inputs`` includes the plan's, and is as in a Program."""
-        return _GraphBuilder(self).write(inputs)
+
+def prune(flat: FlatModel, program: Program, step: Sample, batch: int | None) -> Program:
+    """A whole model's program, without the weights that its outputs do not need."""
+    plan = SlicePlan(TeamGraph(flat, step, batch), NOBODY, program.outputs)
+    return ProgramBuilder(plan).build(program.inputs)
 
 
-class _GraphBuilder:
+class ProgramBuilder:
     """Writes a plan out as a new graph."""
 
     def __init__(self, plan: SlicePlan) -> None:
@@ -163,7 +173,8 @@ class _GraphBuilder:
         self.sliced = set(plan.sliced)
         self.attributes: dict[str, Any] = {}
 
-    def write(self, inputs: Parts) -> nn.Module:
+    def build(self, inputs: Parts) -> Program:
+        """``inputs`` includes the plan's."""
         plan, team, graph = self.plan, self.plan.team, self.graph
         given = [graph.placeholder(f"input_{at}") for at in range(len(inputs))]
         for (name, axis), value in zip(inputs.items(), given, strict=True):
@@ -186,7 +197,8 @@ class _GraphBuilder:
                 value = graph.call_function(aten.squeeze.dim, (value, axis.dim))
             results.append(value)
         graph.output(tuple(results))
-        return _Pruned(fx.GraphModule(self.attributes, graph))
+        module = _Pruned(fx.GraphModule(self.attributes, graph))
+        return Program(module, inputs, plan.outputs, plan.agent)
 
     def _node(self, node: fx.Node, batch: tuple[fx.Node, int | None]) -> fx.Node:
         plan, graph = self.plan, self.graph

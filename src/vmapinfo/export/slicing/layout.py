@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from vmapinfo.compat.tensors import is_static
 from vmapinfo.errors import InvalidInputError
 from vmapinfo.export.agent_axis import AgentAxis, AgentIndex, Parts
-from vmapinfo.export.example import Example
 from vmapinfo.export.program import FlatModel, Sample
 from vmapinfo.export.slicing.graph import SlicePlan, TeamGraph
 from vmapinfo.export.slicing.members import Ownership, TeamWeights
@@ -49,19 +48,13 @@ class AgentLayout:
 
 
 def find_layout(
-    graph: TeamGraph,
-    flat: FlatModel,
-    step: Sample,
-    teams: list[TeamWeights],
-    group: str | None,
-    outputs: list[str],
-    number: int,
+    graph: TeamGraph, teams: list[TeamWeights], group: str | None, outputs: list[str], number: int
 ) -> AgentLayout:
     """The layout of these outputs. Raises if they have no part for each agent.
 
     ``group`` is the prefix of their keys, or None if the user has chosen the one team in ``teams``.
     """
-    example = flat.example
+    step, example = graph.step, graph.flat.example
     shape, batch_dims = step.outputs[outputs[0]].shape, example.arguments.tensordict.batch_dims
     if batch_dims.get((group,), 0) > (dim := batch_dims.get((), 1)) and dim < len(shape):
         return AgentLayout(AgentIndex(number % shape[dim], shape[dim]), step, dim)
@@ -73,7 +66,7 @@ def find_layout(
         ownership = Ownership(graph, alike, number)
         if any(any(ownership.needed_for(name)) for name in outputs):
             at_work.append(ownership)
-    found = [x for owners in at_work if (x := _team_layout(owners, example, step, outputs))]
+    found = [x for owners in at_work if (x := _team_layout(owners, outputs))]
     found = [layout for layout in found if layout.noun == "agents"] or found
     if len(found) > 1:
         titles = [layout.title for layout in found]
@@ -83,7 +76,7 @@ def find_layout(
         )
     if found:
         return found[0]
-    if (group or not at_work) and (dim := _plain_agent_dim(flat, step, outputs[0])):
+    if (group or not at_work) and (dim := _plain_agent_dim(graph.flat, step, outputs[0])):
         return AgentLayout(AgentIndex(number % shape[dim], shape[dim]), step, dim)
     if pooled := next((owners for owners in at_work if owners.has_others), None):
         raise InvalidInputError(
@@ -99,16 +92,15 @@ def find_layout(
     )
 
 
-def _team_layout(
-    ownership: Ownership, example: Example, step: Sample, outputs: list[str]
-) -> AgentLayout | None:
-    index, shape = ownership.index, shape_of(ownership.graph.outputs[outputs[0]])
+def _team_layout(ownership: Ownership, outputs: list[str]) -> AgentLayout | None:
+    graph, index = ownership.graph, ownership.index
+    step, shape = graph.step, shape_of(graph.outputs[outputs[0]])
     acts_as_agents = ownership.teams[0].noun == "agents" or not ownership.has_others
 
     def is_agent_dim(dim: int) -> bool:
         """Features come last, so an input's dimension of the team's size elsewhere is no chance."""
         return (dim > 0 and acts_as_agents) or any(
-            x.shape[dim:-1][:1] == (index.agents,) and dim != example.batch_axes[name]
+            x.shape[dim:-1][:1] == (index.agents,) and dim != graph.batch_axes[name]
             for name, x in step.inputs.items()
         )
 
@@ -124,10 +116,7 @@ def _team_layout(
         return AgentLayout(index, step, None, ownership, {outputs[0]: AgentAxis(0)})
     dims = list(filter(is_agent_dim, dims))
     if len(dims) > 1:  # the true agent dimension is the one that lets most be pruned
-        plans = {
-            dim: SlicePlan(ownership.graph, index, {outputs[0]: AgentAxis(dim)}) for dim in dims
-        }
-        dims.sort(key=lambda dim: len(plans[dim].calls))
+        dims.sort(key=lambda dim: len(SlicePlan(graph, index, {outputs[0]: AgentAxis(dim)}).calls))
     return AgentLayout(index, step, dims[0], ownership) if dims else None
 
 

@@ -104,10 +104,8 @@ class Ownership:
     def _axes(self, output: str) -> list[AgentAxis]:
         """A dimension may also hold the members' results end to end."""
         shape, count = shape_of(self.graph.outputs[output]), self.index.agents
-        sizes = {dim: size_hint(size) for dim, size in enumerate(shape) if is_static(size)}
-        axes = [
-            AgentAxis(d, size // count) for d, size in sizes.items() if size and not size % count
-        ]
+        sizes = [size_hint(size) if is_static(size) else 0 for size in shape]
+        axes = [AgentAxis(dim, n // count) for dim, n in enumerate(sizes) if n and not n % count]
         return sorted(axes, key=lambda axis: axis.run)
 
     def _mark(self, weights: Iterable[Tensor], mark: int) -> None:

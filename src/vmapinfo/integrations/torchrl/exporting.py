@@ -17,6 +17,7 @@ from vmapinfo.compat.tensordicts import is_instance
 from vmapinfo.errors import InvalidInputError
 
 NEXT = "next."  # the prefix of what a policy writes for its next step
+_REMEMBERING = ("CatFrames", "TimeMaxPool", "RewardSum", "StepCounter")
 
 
 def actions_among(outputs: Collection[str], declared: Collection[str]) -> dict[str, str]:
@@ -97,7 +98,7 @@ class _CheckedOnce:
 def observation_transforms(env: Any, keys: list[Any]) -> list[Any]:
     """The environment's transforms that these keys have passed through, in their order."""
     found, needed = [], set(keys)
-    for transform in reversed(_transforms(env)):
+    for transform in reversed(_unwrapped(env)[1]):
         reads, writes = (getattr(transform, side, None) or () for side in ("in_keys", "out_keys"))
         if reads and needed.intersection(writes):
             found.append(transform)
@@ -107,37 +108,33 @@ def observation_transforms(env: Any, keys: list[Any]) -> list[Any]:
 
 def norms_in_workers(env: Any) -> list[str]:
     """The normalizations inside a batched environment's workers, which only its repr shows."""
-    base = _innermost(env)
+    base, _ = _unwrapped(env)
     if not is_instance(base, "torchrl.envs.batched_envs", "BatchedEnvBase"):
         return []
     return list(dict.fromkeys(re.findall(r"\b(ObservationNorm|VecNorm\w*)\(", repr(base))))
 
 
-def _innermost(env: Any) -> Any:
-    return _innermost(env.base_env) if _is_transformed(env) else env
-
-
-def _is_transformed(env: Any) -> bool:
-    return is_instance(env, "torchrl.envs", "TransformedEnv")
-
-
-def _transforms(env: Any) -> list[Any]:
-    if not _is_transformed(env):
-        return []
-    return [*_transforms(env.base_env), *_flattened(env.transform)]
+def _unwrapped(env: Any) -> tuple[Any, list[Any]]:
+    """The innermost environment, and the transforms around it in the order in which they run."""
+    transforms: list[Any] = []
+    while is_instance(env, "torchrl.envs", "TransformedEnv"):
+        env, transforms = env.base_env, _flattened(env.transform) + transforms
+    return env, transforms
 
 
 def _flattened(transform: Any) -> list[Any]:
-    from torchrl.envs import Compose
-
-    if isinstance(transform, Compose):
+    if is_instance(transform, "torchrl.envs", "Compose"):
         return [part for child in transform.transforms for part in _flattened(child)]
     return [transform]
 
 
 def frozen(transform: Any) -> Any:
     """A copy that belongs to no environment, and whose statistics no longer change."""
-    _require_no_memory(transform)
+    if any(is_instance(transform, "torchrl.envs", name) for name in _REMEMBERING):
+        raise InvalidInputError(
+            f"{type(transform).__name__} remembers earlier steps, which a file cannot. Pass "
+            "transforms=False, and give the file what the transforms return."
+        )
     if not hasattr(type(transform), "frozen_copy"):
         return transform.clone()
     try:
@@ -170,17 +167,6 @@ def before_transforms(
     for transform in reversed(transforms):
         kept = [key for key in keys if key not in transform.out_keys]
         keys = list(dict.fromkeys([*transform.in_keys, *kept]))
-    raw = _innermost(env).fake_tensordict().expand(step.batch_size)
+    raw = _unwrapped(env)[0].fake_tensordict().expand(step.batch_size)
     changed = [key for transform in transforms for key in transform.in_keys]
     return step.clone().update(raw.select(*changed, strict=False)), keys
-
-
-def _require_no_memory(transform: Any) -> None:
-    from torchrl import envs
-
-    remembering = (envs.CatFrames, envs.TimeMaxPool, envs.RewardSum, envs.StepCounter)
-    if isinstance(transform, remembering):
-        raise InvalidInputError(
-            f"{type(transform).__name__} remembers earlier steps, which a file cannot. Pass "
-            "transforms=False, and give the file what the transforms return."
-        )
