@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from vmapinfo.isolate.adapters import Adapter, Unstacked
-    from vmapinfo.isolate.plain import PlainCopy, Undo
+    from vmapinfo.isolate.plain import PlainCopy
     from vmapinfo.layer import Shape
     from vmapinfo.resolve.tree import Binding, Encoding
 
@@ -80,9 +80,9 @@ CACHE_ATTRIBUTES: set[str] = set()
 
 # Copying
 
-# How to make a module's copy plain, if it is sharded, offloaded or quantized. A module may be
-# several of these, so PlainCopy applies the answer of every function, in the order of adding.
-undo_for: Hook[[nn.Module], Undo | None] = Hook(None)
+# Tests of whether a module is sharded, offloaded or quantized, each with what makes its copy plain.
+# A module may be several of these, so PlainCopy applies every one that fits, in this order.
+UNDOING: list[tuple[Callable[[nn.Module], bool], Callable[[nn.Module, PlainCopy], None]]] = []
 # What replaces a tensor in that plain copy.
 plain_tensor: Hook[[Tensor, PlainCopy], Tensor | None] = Hook(None)
 # Prepares a layer's un-stacked copy, and returns the adapter that calls its members in a loop.

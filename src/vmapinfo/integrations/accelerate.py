@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from math import prod
 from typing import Any
@@ -13,78 +14,68 @@ from torch import Tensor, nn
 
 from vmapinfo import hooks
 from vmapinfo.compat.modules import registered_modules
-from vmapinfo.isolate.plain import PlainCopy, Undo, wrap_like
+from vmapinfo.isolate.plain import PlainCopy, wrap_like
 from vmapinfo.layer import Note
 
 _SAMPLES = 32
 
 
-def _offloading_hooks(module: nn.Module) -> list[Any]:
-    hook = vars(module).get("_hf_hook")
-    return [h for h in _chained_hooks(hook) if getattr(h, "offload", None) is True] if hook else []
-
-
-def _chained_hooks(hook: Any) -> Iterator[Any]:
-    yield hook
+def _offloading_hooks(hook: Any) -> Iterator[Any]:
+    """Those of a layer's hook, and of the hooks chained in it, that load weights."""
+    if getattr(hook, "offload", None) is True:
+        yield hook
     for part in getattr(hook, "hooks", ()):
-        yield from _chained_hooks(part)
+        yield from _offloading_hooks(part)
 
 
-def _undo_for(module: nn.Module) -> Undo | None:
-    if "_hf_hook" not in vars(module):
-        return None
-    is_offloaded = any(_offloading_hooks(layer) for _, layer in registered_modules(module))
-    return _undo_offloading if is_offloaded else None
+def _loaders(model: nn.Module) -> list[tuple[nn.Module, Any]]:
+    layers = (layer for _, layer in registered_modules(model) if "_hf_hook" in vars(layer))
+    return [(layer, hook) for layer in layers for hook in _offloading_hooks(layer._hf_hook)]
+
+
+def _is_offloaded(module: nn.Module) -> bool:
+    return "_hf_hook" in vars(module) and bool(_loaders(module))
 
 
 def _undo_offloading(model: nn.Module, plain: PlainCopy) -> None:
-    offloaded = [name for name, weight in model.named_parameters() if weight.is_meta]
-    loaders = [hook for _, layer in registered_modules(model) for hook in _offloading_hooks(layer)]
-    uses_disk = any(hasattr(_source(hook.weights_map, "")[0], "index") for hook in loaders)
-    for _, layer in registered_modules(model):
-        _put_back(layer, plain)
+    offloaded = {name for name, weight in model.named_parameters() if weight.is_meta}
+    loaders = _loaders(model)
+    uses_disk = any(hasattr(_source(hook.weights_map, "")[0], "index") for _, hook in loaders)
+    for layer, hook in loaders:
+        if hook.offload:  # layers may share a hook
+            _put_back(layer, hook, plain)
     if uses_disk:
         _restore_ties(model, plain)
-        _note_lost_ties(model, set(offloaded), plain)
+        _note_lost_ties(model, offloaded, plain)
 
 
-def _put_back(module: nn.Module, plain: PlainCopy) -> None:
-    """The hooks stay, to move inputs between devices, but no longer load anything."""
-    for hook in _offloading_hooks(module):
-        weights, hook.weights_map, hook.offload = hook.weights_map, None, False
-        loaded = []
-        layers = registered_modules(module) if hook.place_submodules else [("", module)]
-        for prefix, layer in layers:
-            tables: list[dict[str, Any]] = [layer._parameters, layer._buffers]
-            for table in tables:
-                for name, empty in table.items():
-                    if empty is not None and empty.is_meta:
-                        table[name] = _loaded(empty, weights, prefix + name, plain)
-                        loaded.append(prefix + name)
-        if hook.execution_device is not None and torch.device(hook.execution_device).type != "cpu":
-            state, device = vars(module), torch.device(hook.execution_device)
-            state["_old_forward"] = partial(
-                _on_device, module, loaded, device, state["_old_forward"]
-            )
+def _put_back(module: nn.Module, hook: Any, plain: PlainCopy) -> None:
+    """The hook stays, to move inputs between devices, but no longer loads anything."""
+    weights, hook.weights_map, hook.offload = hook.weights_map, None, False
+    loaded = []
+    for prefix, layer in registered_modules(module) if hook.place_submodules else [("", module)]:
+        tables: list[dict[str, Any]] = [layer._parameters, layer._buffers]
+        for table in tables:
+            for name, empty in table.items():
+                if empty is not None and empty.is_meta:
+                    table[name] = _loaded(empty, weights, prefix + name, plain)
+                    loaded.append(prefix + name)
+    if hook.execution_device is not None and torch.device(hook.execution_device).type != "cpu":
+        state, device = vars(module), torch.device(hook.execution_device)
+        state["_old_forward"] = partial(_on_device, module, loaded, device, state["_old_forward"])
 
 
 def _on_device(
     module: nn.Module, names: list[str], device: Any, forward: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Has the weights on the device for the time of the call, as accelerate does."""
-    kept = []
-    try:
+    with ExitStack() as restore:
         for path, _, name in (name.rpartition(".") for name in names):
-            layer = module.get_submodule(path)
-            table: dict[str, Any] = (
-                layer._parameters if name in layer._parameters else layer._buffers
-            )
-            kept.append((table, name, table[name]))
+            layer: Any = module.get_submodule(path)
+            table = layer._parameters if name in layer._parameters else layer._buffers
+            restore.callback(table.update, {name: table[name]})
             table[name] = table[name].to(device)
         return forward(*args, **kwargs)
-    finally:
-        for table, name, weight in reversed(kept):
-            table[name] = weight
 
 
 def _loaded(empty: Tensor, weights: Any, name: str, plain: PlainCopy) -> Tensor:
@@ -166,4 +157,4 @@ def _inner_optimizer(given: Any) -> Any:
 
 def register() -> None:
     hooks.inner_optimizer.add(_inner_optimizer)
-    hooks.undo_for.add(_undo_for)
+    hooks.UNDOING.append((_is_offloaded, _undo_offloading))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,9 +11,10 @@ from torch import Tensor, nn
 
 from vmapinfo import hooks
 from vmapinfo.integrations.quantized_layers import quantized_linear, replace_forward
-from vmapinfo.isolate.plain import PlainCopy, Undo
+from vmapinfo.isolate.plain import PlainCopy
 from vmapinfo.resolve.tree import Encoding, dtype_name
 
+_LAYERS = (Linear4bit, Linear8bitLt, Embedding4bit)
 _CPU_BLOCK = 32  # rows that a forward on the CPU interleaves, when it repacks a weight
 
 
@@ -82,21 +82,10 @@ def _embedding(layer: Any, input: Tensor) -> Tensor:
     return nn.functional.embedding(input, _decode(layer.weight, layer, layer.dtype))
 
 
-_FORWARDS: dict[type, Callable[..., Tensor]] = {
-    Linear4bit: _linear,
-    Linear8bitLt: _linear,
-    Embedding4bit: _embedding,
-}
-
-
 def _use_plain_operators(layer: nn.Module, plain: PlainCopy) -> None:
-    replace_forward(layer, _FORWARDS)
-
-
-def _undo_for(module: nn.Module) -> Undo | None:
-    return _use_plain_operators if isinstance(module, tuple(_FORWARDS)) else None
+    replace_forward(layer, {Linear4bit: _linear, Linear8bitLt: _linear, Embedding4bit: _embedding})
 
 
 def register() -> None:
     hooks.encoding.add(_encoding)
-    hooks.undo_for.add(_undo_for)
+    hooks.UNDOING.append((lambda layer: isinstance(layer, _LAYERS), _use_plain_operators))

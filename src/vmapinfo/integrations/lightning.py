@@ -8,7 +8,7 @@ from torch import nn
 
 from vmapinfo import hooks
 from vmapinfo.isolate.copier import Copier
-from vmapinfo.isolate.plain import PlainCopy, Undo
+from vmapinfo.isolate.plain import PlainCopy
 
 
 def _example_input_array(model: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -27,17 +27,13 @@ def _inner_optimizer(given: Any) -> Any:
     return given.optimizer if kinds & {"LightningOptimizer", "_FabricOptimizer"} else None
 
 
-def _undo_for(module: nn.Module) -> Undo | None:
-    return _allow_backward if type(module).__name__ == "_FabricModule" else None
-
-
 def _allow_backward(module: nn.Module, _: PlainCopy) -> None:
     """In mixed precision, Fabric hooks the outputs to refuse any backward pass but its own."""
     vars(module)["_register_backward_hook"] = id
 
 
 def register() -> None:
-    hooks.undo_for.add(_undo_for)
+    hooks.UNDOING.append((lambda layer: type(layer).__name__ == "_FabricModule", _allow_backward))
     hooks.inner_optimizer.add(_inner_optimizer)
     hooks.example_inputs.add(_example_input_array)
     hooks.CACHE_ATTRIBUTES.add("_hparams_initial")  # save_hyperparameters' copy of the arguments

@@ -14,7 +14,7 @@ from vmapinfo import hooks
 from vmapinfo.compat.modules import hooks_from
 from vmapinfo.compat.tensors import inner_bytes
 from vmapinfo.integrations.quantized_layers import quantized_linear, replace_forward
-from vmapinfo.isolate.plain import PlainCopy, Undo
+from vmapinfo.isolate.plain import PlainCopy
 from vmapinfo.resolve.tree import Encoding
 
 
@@ -56,10 +56,6 @@ def _use_plain_operators(layer: nn.Module, plain: PlainCopy) -> None:
     replace_forward(layer, {QLinear: _linear, QConv2d: _convolution})
 
 
-def _undo_for(module: nn.Module) -> Undo | None:
-    return _use_plain_operators if isinstance(module, QModuleMixin) else None
-
-
 def register() -> None:
     hooks.encoding.add(_encoding)
-    hooks.undo_for.add(_undo_for)
+    hooks.UNDOING.append((lambda layer: isinstance(layer, QModuleMixin), _use_plain_operators))

@@ -16,7 +16,7 @@ from vmapinfo.compat.modules import MODULE_TABLES, hooks_from
 from vmapinfo.compat.tensordicts import is_instance
 from vmapinfo.compat.tensors import view_base
 from vmapinfo.errors import InvalidInputError
-from vmapinfo.isolate.plain import PlainCopy, Undo, wrap_like
+from vmapinfo.isolate.plain import PlainCopy, wrap_like
 
 _PLAIN = (nn.Parameter, Tensor)
 _FLATTENED = "_fsdp_flattened"
@@ -38,10 +38,6 @@ class FullyShardedDataParallel(nn.Module):
     def __getattr__(self, name: str) -> Any:
         wrapped = self.__dict__["_modules"][_WRAPPED]
         return wrapped if name in (_WRAPPED, "module") else getattr(wrapped, name)
-
-
-def _without_values(shape: Any, dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _is_wrapper(module: nn.Module) -> bool:
@@ -66,7 +62,8 @@ def _unflatten(flat: Any, plain: PlainCopy) -> None:
     plain.add_shard(whole * width, flat._sharded_size.numel() * width)
     originals = flat._params or [flat] * len(flat._shapes)  # what an optimizer holds
     for info, shape, original in zip(flat._param_infos, flat._shapes, originals, strict=True):
-        weight = nn.Parameter(_without_values(shape, flat.dtype), original.requires_grad)
+        empty = torch.empty(shape, dtype=flat.dtype, device="meta")
+        weight = nn.Parameter(empty, original.requires_grad)
         _set_weight(plain.copy_of(info.module), info.param_name, weight)
         plain.parts[id(original)].append(weight)
     for tie in flat._shared_param_infos:
@@ -106,7 +103,7 @@ def _whole_tensor(tensor: Any, plain: PlainCopy) -> Tensor | None:
     if local.shape == tensor.shape and not any(how.is_partial() for how in tensor.placements):
         return wrap_like(tensor, local.detach())
     plain.add_shard(tensor.numel() * tensor.element_size(), local.numel() * local.element_size())
-    return wrap_like(tensor, _without_values(tensor.shape, tensor.dtype))
+    return wrap_like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
 
 
 def _is_distributed(module: nn.Module) -> bool:
@@ -140,17 +137,8 @@ def _reshard(state: Any) -> None:
                 layer._parameters[name] = weight.sharded_param
 
 
-def _undo_fsdp(module: nn.Module) -> Undo | None:
-    if _is_wrapper(module):
-        return _unwrap
-    return _refuse_part if _has_flat_weights(module) else None
-
-
-def _undo_dtensors(module: nn.Module) -> Undo | None:
-    return _undistribute if _is_distributed(module) else None
-
-
 def register() -> None:
-    hooks.undo_for.add(_undo_fsdp)
-    hooks.undo_for.add(_undo_dtensors)
+    hooks.UNDOING.append((_is_wrapper, _unwrap))
+    hooks.UNDOING.append((_has_flat_weights, _refuse_part))
+    hooks.UNDOING.append((_is_distributed, _undistribute))
     hooks.plain_tensor.add(_whole_tensor)

@@ -7,7 +7,6 @@ the other ranks. The copy has none of that machinery, so it reads like any model
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -21,8 +20,6 @@ from vmapinfo.isolate.copier import Copier
 from vmapinfo.layer import Note
 
 T = TypeVar("T")
-# Removes a library's machinery from the copy of one module.
-Undo = Callable[[nn.Module, "PlainCopy"], None]
 
 
 class PlainCopy:
@@ -41,8 +38,8 @@ class PlainCopy:
         self._copier = Copier(self.stand_in)
         self.model = self._copier.copy(model)
         for _, module in list(registered_modules(self.model)):
-            for undo_for in hooks.undo_for.functions:
-                if undo := undo_for(module):
+            for applies, undo in hooks.UNDOING:
+                if applies(module):
                     with with_own_forward(module):
                         undo(module, self)
         if self.is_sharded:
@@ -89,10 +86,9 @@ class PlainCopy:
 
 
 def _needs_copy(model: nn.Module) -> bool:
-    functions = hooks.undo_for.functions
-    if not functions:
+    if not (tests := [applies for applies, _ in hooks.UNDOING]):
         return False
-    return any(undo_for(part) for _, part in registered_modules(model) for undo_for in functions)
+    return any(applies(part) for _, part in registered_modules(model) for applies in tests)
 
 
 def wrap_like(tensor: Tensor, data: Tensor) -> Tensor:

@@ -21,11 +21,6 @@ def is_env(value: object) -> bool:
 
 
 def env_batch(env: Any, model: nn.Module | None) -> Any:
-    step = _step_of(env)
-    return step if model is None else _add_loss_keys(model, env, step)
-
-
-def _step_of(env: Any) -> Any:
     """One step's data, made from the specs: the environment is neither reset nor stepped."""
     if not is_env(env):
         if callable(env) and not isinstance(env, nn.Module):
@@ -38,7 +33,7 @@ def _step_of(env: Any) -> Any:
     for key, tensor in tensordict_leaves(step):
         if tensor.dtype is torch.bool and "mask" in key:
             tensor.fill_(True)  # a policy cannot choose among no actions
-    return step
+    return step if model is None else _add_loss_keys(model, env, step)
 
 
 def _add_loss_keys(model: nn.Module, env: Any, step: Any) -> Any:
@@ -89,13 +84,10 @@ class _LossKeys:
             if self.keys("advantage") and self.keys("sample_log_prob"):
                 self._add_on_policy_keys(reward)
 
-    def _reward(self, key: Key) -> Tensor:
+    def _reward(self, key: Key) -> Any:
         """Adds a team's reward if the step has only each agent's, or the other way round."""
-        if self.step.get(key, None) is None:
-            holder = self._holder("reward", key)
-            self.step.set(key, torch.zeros(*holder.batch_size, 1, device=self.step.device))
-        reward: Tensor = self.step.get(key)
-        return reward
+        zeros = torch.zeros(*self._holder("reward", key).batch_size, 1, device=self.step.device)
+        return self.step.setdefault(key, zeros)
 
     def _add_on_policy_keys(self, reward: Tensor) -> None:
         """The collector adds the log-probability, and the value estimator the rest."""
@@ -116,9 +108,8 @@ class _LossKeys:
             names = vars(module).get("dist_keys", ())
             for name, key in zip(names, tensordict_keys(module)[0], strict=False):
                 if name in ("loc", "scale"):
-                    self._add(
-                        name, _flat(key), torch.full_like(action, 1 if name == "scale" else 0)
-                    )
+                    standard = torch.full_like(action, 1 if name == "scale" else 0)
+                    self._add(name, _flat(key), standard)
                 elif name in ("logits", "probs"):
                     count = self.env.full_action_spec[action_key].space.n
                     rows = self.step.get(self.keys("sample_log_prob")[0]).shape
