@@ -14,7 +14,7 @@ from torch import nn
 
 from vmapinfo.errors import VmapinfoError
 from vmapinfo.integrations import require_model
-from vmapinfo.torchinfo.replacements import REPLACED, Replacements
+from vmapinfo.torchinfo.replacements import REPLACED, replacements_for
 
 if TYPE_CHECKING:
     from torchinfo import ModelStatistics
@@ -63,7 +63,7 @@ def summary(
         # Runs torchinfo's own code with our steps among its globals, so that nothing is patched.
         scope = dict(vars(module))
         if not _installations:
-            scope |= Replacements(module).by_name()
+            scope |= replacements_for(module)
     hooked = FunctionType(
         stock.__code__, scope, stock.__name__, stock.__defaults__, stock.__closure__
     )
@@ -103,9 +103,8 @@ def install() -> _Installation:
     module = _stock_module()
     with _lock:
         if not _installations:
-            replacements = Replacements(module)
-            _stock.update(replacements.stock)
-            vars(module).update(replacements.by_name())
+            _stock.update({name: vars(module)[name] for name in REPLACED})
+            vars(module).update(replacements_for(module))
         _installations.append(_Installation(module))
         return _installations[-1]
 

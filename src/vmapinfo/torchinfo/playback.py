@@ -41,10 +41,8 @@ class Playback:
         """Makes each call once for every member, except in the stacks that have one ``chosen``."""
         for call in calls:
             node = self._nodes[call.node.path]
-            stacks = [above for above in node.ancestors() if above.stack][::-1]
-            ranges = [
-                [chosen[s]] if s in chosen else range(s.stack.size) for s in stacks if s.stack
-            ]
+            stacks = {n: n.stack.size for n in reversed([*node.ancestors()]) if n.stack}
+            ranges = [[chosen[n]] if n in chosen else range(size) for n, size in stacks.items()]
             for index in product(*ranges):
                 module: nn.Module = self._unstacker.modules[node, index]
                 if not isinstance(module, torch.jit.ScriptModule):

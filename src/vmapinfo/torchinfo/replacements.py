@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from traceback import walk_tb
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -43,131 +43,112 @@ class _Layers(list[Any]):
     params: tuple[int, int] | None = None
 
 
-class Replacements:
-    """Our steps for one torchinfo module. ``stock`` has the ones that they replace."""
+def replacements_for(module: ModuleType) -> dict[str, Any]:
+    """Our steps by torchinfo's names. Each is given ``stock``, which has the module's own."""
+    stock = SimpleNamespace(**vars(module))
+    steps: Any = (_process_input, _forward_pass, _memory_used, _statistics)
+    # The stock signatures let an installed torchinfo still be recognised.
+    return {
+        name: functools.wraps(vars(module)[name], updated=())(functools.partial(step, stock))
+        for name, step in zip(REPLACED, steps, strict=True)
+    }
 
-    def __init__(self, module: ModuleType) -> None:
-        self.module = module
-        self.stock = {name: getattr(module, name) for name in REPLACED}
 
-    def by_name(self) -> dict[str, Any]:
-        ours: dict[str, Any] = {
-            "process_input": self._process_input,
-            "forward_pass": self._forward_pass,
-            "get_total_memory_used": self._memory_used,
-            "ModelStatistics": self._statistics,
-        }
-        # The stock signatures let an installed torchinfo still be recognised. A bound method takes
-        # no attributes, but a partial does.
-        return {
-            name: functools.wraps(self.stock[name], updated=())(functools.partial(step))
-            for name, step in ours.items()
-        }
+def _process_input(stock: Any, input_data: Any, input_size: Any, *rest: Any) -> Any:
+    if _has_tensordict(input_data):
+        x = [input_data] if is_tensor_collection(input_data) else input_data
+        return x, [torch.Size(shape) for shape in survey(input_data)[0]]
+    is_random = input_size is not None  # torchinfo draws the inputs
+    with generators_restored() if is_random else nullcontext():
+        return stock.process_input(input_data, input_size, *rest)
 
-    def _process_input(self, input_data: Any, input_size: Any, *rest: Any) -> Any:
-        if _has_tensordict(input_data):
-            x = [input_data] if is_tensor_collection(input_data) else input_data
-            return x, [torch.Size(shape) for shape in survey(input_data)[0]]
-        is_random = input_size is not None  # torchinfo draws the inputs
-        with generators_restored() if is_random else nullcontext():
-            return self.stock["process_input"](input_data, input_size, *rest)
 
-    def _memory_used(self, data: Any) -> Any:
-        tensors = [tensor for _, tensor in survey(data)[1]] if _has_tensordict(data) else data
-        return self.stock["get_total_memory_used"](tensors)
+def _memory_used(stock: Any, data: Any) -> Any:
+    tensors = [tensor for _, tensor in survey(data)[1]] if _has_tensordict(data) else data
+    return stock.get_total_memory_used(tensors)
 
-    def _statistics(self, summary_list: Any, *rest: Any) -> Any:
-        statistics = self.stock["ModelStatistics"](summary_list, *rest)
-        if params := getattr(summary_list, "params", None):
-            statistics.total_params, statistics.trainable_params = params
-        return statistics
 
-    def _forward_pass(
-        self,
-        model: nn.Module,
-        x: Any,
-        batch_dim: Any,
-        cache: bool,
-        device: Any,
-        mode: Any,
-        /,
-        **kwargs: Any,
-    ) -> Any:
-        if x is not None:
-            require_plain_call()
-        with sandbox(restore_generators=x is not None):
-            isolation = Isolation()
-            copy = isolation.copy_model(model)
-            hooks = _hooks_by_id(isolation.copier.original_modules)
-            x, kwargs = Copier(isolation.copy_tensor).copy((x, kwargs))
-            resolved = _resolve_unless_plain(copy, (x, kwargs))
-            if resolved is None:
-                _restore_hooks(isolation.copier.modules, hooks)
+def _statistics(stock: Any, summary_list: Any, *rest: Any) -> Any:
+    statistics = stock.ModelStatistics(summary_list, *rest)
+    if params := getattr(summary_list, "params", None):
+        statistics.total_params, statistics.trainable_params = params
+    return statistics
+
+
+def _forward_pass(stock: Any, model: nn.Module, x: Any, /, *options: Any, **kwargs: Any) -> Any:
+    batch_dim, _cache, device, mode = options
+    if x is not None:
+        require_plain_call()
+    with sandbox(restore_generators=x is not None):
+        isolation = Isolation()
+        copy = isolation.copy_model(model)
+        hooks = _hooks_by_id(isolation.copier.original_modules)
+        x, kwargs = Copier(isolation.copy_tensor).copy((x, kwargs))
+        resolved = _resolve_unless_plain(copy, (x, kwargs))
+        if resolved is None:
+            _restore_hooks(isolation.copier.modules, hooks)
+            with Guard(isolation):
+                return stock.forward_pass(copy, x, *options, **kwargs)
+        if x is None:
+            unstacked = Unstacker(plain_stores=True).build(resolved.root)
+            return _layers(stock, unstacked, resolved, None, batch_dim)
+        _set_mode(isolation.copier.modules, str(getattr(mode, "value", mode)))
+        args, kwargs = ((), {**x, **kwargs}) if isinstance(x, dict) else (tuple(x), kwargs)
+        inputs = _on_device(Inputs(args, kwargs), resolved) if device else Inputs(args, kwargs)
+        layers, loop_error = _run(stock, copy, inputs, batch_dim, hooks)
+    if loop_error:  # out here, since the sandbox silences warnings
+        warnings.warn(
+            f"the model ran, but not member by member ({loop_error!r}). The table is made from "
+            "a trace instead, where a shared net is one call for all agents.",
+            stacklevel=3,
+        )
+    return layers
+
+
+def _run(
+    stock: Any, model: nn.Module, inputs: Inputs, batch_dim: Any, hooks: dict[int, Any]
+) -> tuple[_Layers, Exception | None]:
+    """The layers, and the error of the un-stacked model if it should have run but did not."""
+    # The model's own forward says whether the input fits, and gives lazy weights their shapes.
+    run = trace(model, inputs)
+    if run.failure:
+        raise RuntimeError(f"{_FAILED} In short, {run.failure.message}") from run.failure.error
+    resolved, shown = run.resolved, run.final_tree()
+    loop_error = None
+    if not any(node.container == "TensorDictParams" for node in resolved.nodes):
+        isolation = Isolation()
+        unstacked = isolation.copy_model(Unstacker(always_per_agent=True).build(resolved.root))
+        if not any(isinstance(module, Unrunnable) for module in isolation.copier.modules):
+            _restore_hooks(isolation.copier.modules, hooks)
+            args, kwargs = Copier(isolation.copy_tensor).copy((inputs.args, inputs.kwargs))
+            loop = functools.partial(unstacked, *args, **kwargs)
+            try:
                 with Guard(isolation):
-                    return self.stock["forward_pass"](
-                        copy, x, batch_dim, cache, device, mode, **kwargs
-                    )
-            if x is None:
-                unstacked = Unstacker(plain_stores=True).build(resolved.root)
-                return self._layers(unstacked, resolved, None, batch_dim)
-            _set_mode(isolation.copier.modules, str(getattr(mode, "value", mode)))
-            args, kwargs = ((), {**x, **kwargs}) if isinstance(x, dict) else (tuple(x), kwargs)
-            inputs = _on_device(Inputs(args, kwargs), resolved) if device else Inputs(args, kwargs)
-            layers, loop_error = self._run(copy, inputs, batch_dim, hooks)
-        if loop_error:  # out here, since the sandbox silences warnings
-            warnings.warn(
-                f"the model ran, but not member by member ({loop_error!r}). The table is made from "
-                "a trace instead, where a shared net is one call for all agents.",
-                stacklevel=3,
-            )
-        return layers
+                    return _layers(stock, unstacked, shown, loop, batch_dim), None
+            except Exception as error:  # the user's code may raise anything
+                if _is_our_bug(error):
+                    raise
+                loop_error = None if isinstance(error, CannotRunError) else error
+    playback = Playback(shown.root, run.calls)
+    return _layers(stock, playback.model, shown, playback.play, batch_dim), loop_error
 
-    def _run(
-        self, model: nn.Module, inputs: Inputs, batch_dim: Any, hooks: dict[int, Any]
-    ) -> tuple[_Layers, Exception | None]:
-        """The layers, and the error of the un-stacked model if it should have run but did not."""
-        # The model's own forward says whether the input fits, and gives lazy weights their shapes.
-        run = trace(model, inputs)
-        if run.failure:
-            raise RuntimeError(f"{_FAILED} In short, {run.failure.message}") from run.failure.error
-        resolved, shown = run.resolved, run.final_tree()
-        loop_error = None
-        if not any(node.container == "TensorDictParams" for node in resolved.nodes):
-            isolation = Isolation()
-            unstacked = isolation.copy_model(Unstacker(always_per_agent=True).build(resolved.root))
-            if not any(isinstance(module, Unrunnable) for module in isolation.copier.modules):
-                _restore_hooks(isolation.copier.modules, hooks)
-                args, kwargs = Copier(isolation.copy_tensor).copy((inputs.args, inputs.kwargs))
-                loop = functools.partial(unstacked, *args, **kwargs)
-                try:
-                    with Guard(isolation):
-                        return self._layers(unstacked, shown, loop, batch_dim), None
-                except Exception as error:  # the user's code may raise anything
-                    if _is_our_bug(error):
-                        raise
-                    loop_error = None if isinstance(error, CannotRunError) else error
-        playback = Playback(shown.root, run.calls)
-        return self._layers(playback.model, shown, playback.play, batch_dim), loop_error
 
-    def _layers(
-        self, model: nn.Module, resolved: Resolved, run: Callable[[], Any] | None, batch_dim: Any
-    ) -> _Layers:
-        found, _, hooks = self.module.apply_hooks(type(model).__name__, model, run, batch_dim)
-        if run is not None:
-            for _, handle in hooks.values():
-                table = handle.hooks_dict_ref()
-                table[handle.id] = functools.partial(_with_sizable_values, table[handle.id])
-            run()
-            self.module.add_missing_container_layers(found)
-        self.module.set_children_layers(found)
-        layers = _Layers(found)
-        if resolved.has_stores:
-            params = [slot for slot in resolved.slots if slot.role == "param"]
-            layers.params = (
-                sum(s.count for s in params),
-                sum(s.count for s in params if s.trainable),
-            )
-        return layers
+def _layers(
+    stock: Any, model: nn.Module, resolved: Resolved, run: Callable[[], Any] | None, batch_dim: Any
+) -> _Layers:
+    found, _, hooks = stock.apply_hooks(type(model).__name__, model, run, batch_dim)
+    if run is not None:
+        for _, handle in hooks.values():
+            table = handle.hooks_dict_ref()
+            table[handle.id] = functools.partial(_with_sizable_values, table[handle.id])
+        run()
+        stock.add_missing_container_layers(found)
+    stock.set_children_layers(found)
+    layers = _Layers(found)
+    if resolved.has_stores:
+        params = [slot for slot in resolved.slots if slot.role == "param"]
+        layers.params = sum(s.count for s in params), sum(s.count for s in params if s.trainable)
+    return layers
 
 
 def _is_our_bug(error: Exception) -> bool:
@@ -202,17 +183,15 @@ def _set_mode(modules: list[nn.Module], mode: str) -> None:
 
 def _resolve_unless_plain(model: nn.Module, inputs: Any) -> Resolved | None:
     """The model's tree, unless stock torchinfo can handle both it and its inputs."""
+    modules = [module for _, module in registered_modules(model)]
     try:
         resolved = resolve(model)
     except InvalidInputError:
-        if any(is_tensordict(module) for _, module in registered_modules(model)):
+        if any(map(is_tensordict, modules)):
             raise
         return None
-    modules = (module for _, module in registered_modules(model))
-    special = (
-        resolved.has_stores or _has_tensordict(inputs) or any(map(is_tensordict_module, modules))
-    )
-    return resolved if special else None
+    uses_tensordicts = _has_tensordict(inputs) or any(map(is_tensordict_module, modules))
+    return resolved if resolved.has_stores or uses_tensordicts else None
 
 
 def _has_tensordict(value: Any) -> bool:
