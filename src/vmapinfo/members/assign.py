@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from vmapinfo.compat.modules import is_persistent
 from vmapinfo.compat.tensordicts import is_tensordict, tensordict_leaves
-from vmapinfo.compat.tensors import is_lazy, view_base
+from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.errors import InvalidInputError
 from vmapinfo.integrations import require_whole
 from vmapinfo.layer import join_path
@@ -20,6 +20,7 @@ from vmapinfo.report import Team
 from vmapinfo.resolve.templates import find_tensor
 from vmapinfo.resolve.tree import Node, Slot
 from vmapinfo.trace.training import optimizers_in
+from vmapinfo.values.blocks import share_of, trained_tensor
 from vmapinfo.words import listed
 
 _BOOKKEEPING = ("__batch_size", "__device", "_extra_state")
@@ -106,18 +107,14 @@ def _moments(given: Any, written: list[tuple[Slot, Part]]) -> list[Tensor]:
     }
     shares, is_held = [], False
     for slot, part in written:
-        base = slot.tensor if id(slot.tensor) in held else view_base(slot.tensor)
-        is_held = is_held or id(base) in held
-        for name, moment in held.get(id(base), {}).items():
+        trained = slot.tensor if id(slot.tensor) in held else trained_tensor(slot)
+        is_held = is_held or id(trained) in held
+        for name, moment in held.get(id(trained), {}).items():
             # A count of steps is all members'. Rprop's step size would never leave zero.
-            if (
-                base is None
-                or not torch.is_tensor(moment)
-                or not moment.dim()
-                or name == "step_size"
-            ):
+            if not torch.is_tensor(moment) or not moment.dim() or name == "step_size":
                 continue
-            if (like := _like_weight(moment, base, slot)) is None:
+            like = moment if trained is slot.tensor else share_of(slot, moment)
+            if like is None or not _has_the_stacks(like, slot):
                 raise InvalidInputError(
                     f"the optimizer's {name!r} of {slot.path!r} has no share for each member. "
                     "Nothing was written. Leave optimizer out, and build a new one."
@@ -130,20 +127,13 @@ def _moments(given: Any, written: list[tuple[Slot, Part]]) -> list[Tensor]:
     return shares
 
 
-def _like_weight(moment: Tensor, held: Tensor, slot: Slot) -> Tensor | None:
-    """The part of a moment that is for a weight, which may be a view of the tensor ``held``."""
-    weight = slot.tensor
-    if held is not weight:
-        if (moment.shape, moment.stride()) != (held.shape, held.stride()):
-            return None
-        offset = weight.storage_offset() - held.storage_offset() + moment.storage_offset()
-        return moment.as_strided(weight.shape, weight.stride(), offset)
-    dims = list(range(sum(slot.axes)))
-    if dims:
-        dims[-1] += slot.member_dim or 0
-    # A factored moment has one entry in some dimensions.
-    fits = moment.dim() == weight.dim() and all(moment.shape[d] == weight.shape[d] for d in dims)
-    return moment if fits or not dims else None
+def _has_the_stacks(moment: Tensor, slot: Slot) -> bool:
+    """A factored moment has one entry in some of its weight's dimensions."""
+    weight, dims = slot.tensor, list(range(sum(slot.axes)))
+    if not dims:
+        return True
+    dims[-1] += slot.member_dim or 0
+    return moment.dim() == weight.dim() and all(moment.shape[d] == weight.shape[d] for d in dims)
 
 
 def _share(tensor: Tensor, slot: Slot, part: Part) -> Tensor:
@@ -232,48 +222,42 @@ def _prepare(name: str, slot: Slot, value: Any, part: Part) -> tuple[Tensor, Ten
 
     target = _share(slot.tensor, slot, part)
     shape = slot.members_first(slot.tensor).shape[sum(slot.axes[: len(part.picks)]) :]
-    try:
-        given = (
-            value
-            if isinstance(value, Tensor)
-            else torch.as_tensor(value.copy() if hasattr(value, "copy") else value)
-        )
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise refuse(f"is not an array of numbers: {error}") from None
-    if is_lazy(given) or given.is_meta or target.is_meta:
+    if not isinstance(value, Tensor):
+        try:
+            value = torch.as_tensor(value.copy() if hasattr(value, "copy") else value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise refuse(f"is not an array of numbers: {error}") from None
+    if is_lazy(value) or value.is_meta or target.is_meta:
         raise refuse("has no values: it is lazy, or on the meta device")
-    if given.shape != shape:
-        raise refuse(f"has shape {list(given.shape)}, but the member's is {list(shape)}")
-    if not torch.can_cast(given.dtype, target.dtype):
-        raise refuse(f"is {given.dtype}, which does not fit into {target.dtype}")
+    if value.shape != shape:
+        raise refuse(f"has shape {list(value.shape)}, but the member's is {list(shape)}")
+    if not torch.can_cast(value.dtype, target.dtype):
+        raise refuse(f"is {value.dtype}, which does not fit into {target.dtype}")
+    value = value.detach().to_dense()
     # A copy, since the value may be a view of a member that is about to be overwritten.
-    finite = int(given.to_dense().isfinite().sum())
-    given = given.detach().to_dense().to(target.device, target.dtype, copy=True)
-    if int(given.isfinite().sum()) < finite:
+    given = value.to(target.device, target.dtype, copy=True)
+    if int(given.isfinite().sum()) < int(value.isfinite().sum()):
         raise refuse(f"has values too large for {target.dtype}")
-    sizes = [stack.size for stack in slot.node.stacks]
-    shared = any(
-        pick is not None and kept < size
-        for pick, kept, size in zip(part.picks, slot.stored, sizes, strict=False)
-    )
-    listed = (other.tensor for node in part.others for other in node.all_slots())
-    shared = shared or bool(part.one_of_sharing) or any(t is slot.tensor for t in listed)
-    if shared or slot.tensor.is_inference():
-        if torch.equal(target, given.expand_as(target)):
-            return None
-        raise refuse(
-            "is shared by all members, so one cannot differ"
-            if shared
-            else "is an inference tensor, which cannot be written"
-        )
-    # An expanded dimension (stride 0) is stored once, and so is written once.
-    distinct = tuple(
-        slice(None) if stride or size == 1 else slice(1)
-        for stride, size in zip(target.stride(), target.shape, strict=True)
-    )
     given = given.expand_as(target)
-    if target[distinct].shape != target.shape and not torch.equal(
-        given[distinct].expand_as(given), given
-    ):
+    if (is_shared := _is_shared(slot, part)) or slot.tensor.is_inference():
+        if torch.equal(target, given):
+            return None
+        if is_shared:
+            raise refuse("is shared by all members, so one cannot differ")
+        raise refuse("is an inference tensor, which cannot be written")
+    # An expanded dimension (stride 0) is stored once, and so is written once.
+    distinct = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+    once = given[distinct]
+    if once.shape != given.shape and not torch.equal(once.expand_as(given), given):
         raise refuse("is one stored copy that several members share, so they cannot differ")
-    return target[distinct], given[distinct]
+    return target[distinct], once
+
+
+def _is_shared(slot: Slot, part: Part) -> bool:
+    """Whether members that were not picked have this very weight."""
+    levels = zip(part.picks, slot.stored, slot.node.stacks, strict=False)
+    return (
+        bool(part.one_of_sharing)
+        or any(pick is not None and kept < stack.size for pick, kept, stack in levels)
+        or any(other.tensor is slot.tensor for node in part.others for other in node.all_slots())
+    )

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
-from itertools import combinations
+from collections.abc import Iterable, Iterator
+from itertools import combinations, product
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -12,14 +12,14 @@ from torch import nn
 from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.errors import InvalidInputError, OutOfRangeError
 from vmapinfo.isolate.sandbox import sandbox
-from vmapinfo.layer import AGENT_NETWORKS, ALL_MEMBERS, Shape, Stack, join_path
+from vmapinfo.layer import AGENT_NETWORKS, ALL_MEMBERS, Stack, join_path
 from vmapinfo.paths import follow
 from vmapinfo.report import Team
 from vmapinfo.resolve import resolve
 from vmapinfo.resolve.candidates import is_raw, slots_by_name
 from vmapinfo.resolve.names import is_target, says_target
 from vmapinfo.resolve.tree import Node, Slot
-from vmapinfo.teams.find import Found, LiveTeam, find_teams
+from vmapinfo.teams.find import LiveTeam, find_teams
 from vmapinfo.teams.joining import are_separate_models, common_ancestor
 from vmapinfo.trace import Trace, trace
 from vmapinfo.trace.inputs import Inputs
@@ -36,6 +36,9 @@ class Part(NamedTuple):
     one_of_sharing: int | None = None  # how many agents share it, if it was picked as one agent's
     others: tuple[Node, ...] = ()  # the other agents' modules in its list
     slices: dict[str, Slot] | None = None  # its weights, if it lies along an axis of each
+
+    def slots(self) -> Iterable[Slot]:
+        return self.slices.values() if self.slices else self.node.all_slots()
 
 
 class Member(NamedTuple):
@@ -80,7 +83,7 @@ class _Chooser:
         path = "" if wanted.path is None else wanted.path
         self._node, self._steps = follow(root, path, _first_place)
         asked_for = None if wanted.path is None else self._node
-        self._found: Found = find_teams(root, run, wanted.members, wanted.team, asked_for)
+        self._found = find_teams(root, run, wanted.members, wanted.team, asked_for)
         self._team = None if wanted.team is None else self._found.teams[0]
         # The teams whose members have slices besides their modules.
         self._mixed = [t for t in self._found.teams if 0 < len(_slices_of(t)) < len(t.weights)]
@@ -228,7 +231,7 @@ class _Chooser:
         )
 
     def _doubts(self, parts: list[Part]) -> list[str]:
-        chosen = {slot.path for part in parts for slot in _slots_of(part)}
+        chosen = {slot.path for part in parts for slot in part.slots()}
         near = {slot.path for slot in self._node.all_slots()}
         teams = (team for team in self._found.teams if not chosen.isdisjoint(team.weight_paths))
         return [path for team in teams for path in team.doubts if path in near]
@@ -244,10 +247,6 @@ def _where(node: Node) -> str:
 
 def _relative(path: str, node: Node) -> str:
     return path.removeprefix(join_path(node.path, "") if node.path else "")
-
-
-def _slots_of(part: Part) -> Iterator[Slot]:
-    return iter(part.slices.values()) if part.slices else part.node.all_slots()
 
 
 def _slices_of(team: LiveTeam) -> list[Slot]:
@@ -274,7 +273,7 @@ def _require_one_layer(part: Part) -> None:
         raise InvalidInputError(
             f"{part.node.path!r} has another stack dimension; give a tuple with an index for each"
         )
-    if any(is_lazy(slot.tensor) for slot in _slots_of(part)):
+    if any(is_lazy(slot.tensor) for slot in part.slots()):
         raise InvalidInputError(
             "the net is lazy, so its members have no weights yet; run it once on an input first"
         )
@@ -327,18 +326,15 @@ def _run_on_likely_input(model: nn.Module, root: Node) -> Trace | None:
     matrices = [slot for slot in root.all_slots() if len(slot.shape or ()) > 1]
     shapes = [(*slot.stored, *(slot.shape or ())) for slot in matrices]
     stacked = next((shape for shape in shapes if len(shape) > 2), shapes[0])
+    widths = dict.fromkeys(reversed((*stacked, *shapes[0])))
+    count, rows = stacked[0], stacked[0] + 1  # so that the batch cannot pass for the members
+    batches = (rows,), (count, rows), (rows, count)  # more dimensions may fit by accident
     with sandbox():
-        for size in _likely_inputs((*stacked, *shapes[0]), stacked[0]):
+        for batch, width in product(batches, widths):
             try:
-                run = trace(model, Inputs(sizes=(size,), dtypes=(None,)))
+                run = trace(model, Inputs(sizes=((*batch, width),), dtypes=(None,)))
             except InvalidInputError:  # it reads several keys
                 break
             if not run.failure:
                 return run
     return None
-
-
-def _likely_inputs(widths: Shape, count: int) -> Iterator[Shape]:
-    rows = count + 1  # so that the batch cannot pass for the members
-    for batch in ((rows,), (count, rows), (rows, count)):  # more dimensions may fit by accident
-        yield from ((*batch, width) for width in dict.fromkeys(widths[::-1]))

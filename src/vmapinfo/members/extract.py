@@ -152,7 +152,7 @@ def _read(saved: Saved, member: Member) -> dict[str, Tensor]:
     state = {}
     for part, numbers in zip(member.parts, member.numbers(), strict=True):
         prefix = saved.keys.get(part.node, "")
-        for slot in part.slices.values() if part.slices else part.node.all_slots():
+        for slot in part.slots():
             if not has_values(slot):
                 raise InvalidInputError(
                     f"{saved.path} has no values for {slot.path} that can be read"

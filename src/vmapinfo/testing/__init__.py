@@ -14,7 +14,7 @@ from vmapinfo.paths import children_of, is_at_or_below
 from vmapinfo.report import Team, choose_team, macs_are_partial
 from vmapinfo.summary import Summary
 from vmapinfo.testing.matching import count_matching, diff_lines, tree_mismatch
-from vmapinfo.words import bytes_text, listed, parse_bytes
+from vmapinfo.words import at_least, bytes_text, listed, parse_bytes
 
 if TYPE_CHECKING:
     from torch import nn
@@ -65,11 +65,8 @@ def assert_layers(
 
     Name either a container or the layers in it.
     """
-    if (
-        isinstance(types, str)
-        or not isinstance(types, Sequence)
-        or not all(isinstance(t, (type, str)) for t in types)
-    ):
+    is_list = isinstance(types, Sequence) and not isinstance(types, str)
+    if not (is_list and all(isinstance(kind, (type, str)) for kind in types)):
         raise TypeError(
             "types must be a list of classes or class names, such as [nn.Linear, 'Tanh']"
         )
@@ -97,9 +94,7 @@ def _layers_under(root: Layer, top: Layer, expected: list[str]) -> list[Layer]:
     while pending:
         layer = pending.pop()
         is_named = len(found) < len(expected) and layer.type == expected[len(found)]
-        is_cycle = layer.same_as is not None and f"{layer.path}.".startswith(
-            f"{layer.same_as}.".lstrip(".")
-        )
+        is_cycle = layer.same_as is not None and is_at_or_below(layer.path, layer.same_as)
         has_enough = len(found) > len(expected) + 50  # for the message of a failure
         if not (is_named or is_cycle or has_enough) and (children := children_of(root, layer)):
             pending += reversed(children)
@@ -147,11 +142,7 @@ def assert_params(
     summary = _summary_of(model)
     layer, chosen = summary[path or ""], None
     if team is not None:
-        chosen = (
-            team
-            if team in summary.teams and isinstance(team, Team)
-            else choose_team(summary.teams, team)
-        )
+        chosen = choose_team([own for own in summary.teams if own == team] or summary.teams, team)
         layer = summary[chosen.path] if path is None else layer
     elif members is not None:
         chosen = _team_in(summary, layer)
@@ -182,7 +173,6 @@ def assert_params(
 
 
 def _team_in(summary: Summary, layer: Layer) -> Team:
-    __tracebackhide__ = True
     teams = [team for team in summary.teams if is_at_or_below(team.path, layer.path)]
     if not teams:
         raise AssertionError(
@@ -276,10 +266,9 @@ def assert_cost(
     figures = _cost_figures(summary)
     problems = [text for name in limits if (text := _over_limit(name, figures[name], limits[name]))]
     if problems:
-        if any(figures[name].is_lower_bound for name in limits):
+        if summary.notes and any(figures[name].is_lower_bound for name in limits):
             codes = ", ".join(dict.fromkeys(note.code for note in summary.notes))
-            if codes:
-                problems.append(f"the summary's notes say why: {codes}")
+            problems.append(f"the summary's notes say why: {codes}")
         raise AssertionError("\n  ".join(["the cost is not within its limits", *problems]))
 
 
@@ -293,19 +282,13 @@ def _checked_limit(name: str, limit: float) -> int:
 
 def _cost_figures(summary: Summary) -> dict[str, _Figure]:
     is_partial, memory = macs_are_partial(summary), summary.memory
+    lacks_backward = is_partial or summary.root.totals.backward_uncounted
     is_incomplete = any(note.code == "incomplete" for note in summary.notes)
+    lacks_memory = is_incomplete or not (memory and memory.exact)
     return {
         "macs": _Figure(summary.macs, is_partial, "inputs"),
-        "backward_macs": _Figure(
-            summary.backward_macs,
-            is_partial or summary.root.totals.backward_uncounted,
-            "inputs and backward=True",
-        ),
-        "memory": _Figure(
-            memory.peak if memory else None,
-            is_incomplete or not (memory and memory.exact),
-            "inputs",
-        ),
+        "backward_macs": _Figure(summary.backward_macs, lacks_backward, "inputs and backward=True"),
+        "memory": _Figure(memory.peak if memory else None, lacks_memory, "inputs"),
     }
 
 
@@ -315,7 +298,7 @@ def _over_limit(name: str, figure: _Figure, limit: int) -> str | None:
 
     if figure.value is None:
         raise ValueError(f"{name} is unknown; summarize the model with {figure.needs}")
-    mark = "≥ " if figure.is_lower_bound else ""
+    mark = at_least(figure.is_lower_bound)
     found = f"{name}: expected at most {text(limit)}, found {mark}{text(figure.value)}"
     if figure.value > limit:
         return f"{found}, which is {figure.value - limit:,} over"
