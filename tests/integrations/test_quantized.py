@@ -8,6 +8,7 @@ import torch
 from nets import Holder, mlp
 from oracles import codes, mlp_macs, mlp_params
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from vmapinfo import summarize
 from vmapinfo.resolve import resolve
@@ -70,15 +71,26 @@ MODELS = {
 }
 
 
+class WithoutQuantosExtension(TorchDispatchMode):
+    """Runs quanto's kernel for any device. That for the CPU takes a minute to compile."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.name() == "quanto::unpack":
+            return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
+        return op(*args, **(kwargs or {}))
+
+
 def dequantized(layer):
     """By the library itself."""
     weight = layer.weight
     if type(weight).__module__.startswith("bitsandbytes"):
         functions = pytest.importorskip("bitsandbytes").functional
         if hasattr(weight, "quant_state"):
-            return functions.dequantize_4bit(weight.data, weight.quant_state)
+            with torch.compiler.set_stance("force_eager"):
+                return functions.dequantize_4bit(weight.data, weight.quant_state)
         return functions.int8_vectorwise_dequant(weight.data, weight.SCB)
-    return weight.dequantize().detach()
+    with WithoutQuantosExtension():
+        return weight.dequantize().detach()
 
 
 @pytest.mark.parametrize("name", MODELS)
