@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from exported import OnnxFile
+from exported import OnnxFile, program_of
 from nets import Holder, team
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.testing import assert_close
+from torchrl.data import Composite, Unbounded
+from torchrl.envs import PendulumEnv
 from versions import skip_on_torch_2_7
 
 from vmapinfo import VmapinfoError, export_onnx, export_torch
@@ -124,3 +126,25 @@ def test_a_forward_that_differentiates_is_refused(tmp_path):
 
     with pytest.raises(VmapinfoError, match=r"computes gradients.*Export a layer"):
         loaded(tmp_path, Holder(run, net=nn.Linear(6, 1)), torch.randn(4, 6))
+
+
+def test_a_key_may_lead_to_a_group_or_a_constant():
+    def act(seen, mode):
+        return seen["arm"] * seen["goal", "near"] * len(mode)
+
+    policy = TensorDictModule(act, ["seen", "mode"], ["action"])
+    arm, near = torch.randn(2, 4, 3)
+    data = TensorDict({"seen": {"arm": arm, "goal": {"near": near}}, "mode": "fast"}, [4])
+    file = program_of(policy, data)
+    assert_close(file({"seen.arm": arm, "seen.goal.near": near}), {"action": 4 * arm * near})
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("pixels", torch.uint8), ("action_mask", torch.bool)])
+def test_made_up_images_and_masks_vary_enough_to_show_a_fault(name, dtype):
+    def act(x):
+        return x.float().roll(1 if torch.compiler.is_compiling() else 0, -1)
+
+    env = PendulumEnv()
+    env.observation_spec = Composite({name: Unbounded((8,), dtype=dtype)})
+    with pytest.raises(VmapinfoError, match="does not match"):
+        program_of(TensorDictModule(act, [name], ["action"]), env=env)

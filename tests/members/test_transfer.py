@@ -163,3 +163,28 @@ def test_a_weight_that_members_share_cannot_be_set_for_one():
     nn.init.zeros_(critic[0].module.bias)
     with pytest.raises(ValueError, match="shared by all members"):
         assign(loss, 1, critic)
+
+
+def stepped(kind, held):
+    optimizer = kind([held])
+    held.grad = torch.rand_like(held) + 1
+    optimizer.step()
+    return optimizer, optimizer.state[held]
+
+
+def test_a_row_of_a_flat_population_loses_its_moments():
+    template, population = mlp(6, 2), torch.randn(3, 14, requires_grad=True)
+    optimizer, state = stepped(torch.optim.Adam, population)
+    assign(template, 1, mlp(6, 2), params=population, optimizer=optimizer)
+    assert state["exp_avg"].count_nonzero(1).tolist() == [14, 0, 14]
+
+
+def test_a_factored_moment_needs_a_share_for_each_member():
+    template, weights = nn.Linear(6, 2), {"weight": torch.ones(3, 2, 6), "bias": torch.ones(3, 2)}
+    optimizer, state = stepped(torch.optim.Adafactor, weights["weight"])
+    assign(template, 1, template, params=weights, optimizer=optimizer)
+    assert state["col_var"].count_nonzero((1, 2)).tolist() == [6, 0, 6]
+    optimizer, _ = stepped(torch.optim.Adafactor, weights["bias"])
+    with pytest.raises(ValueError, match=r"'col_var' of .* has no share for each member"):
+        assign(template, 2, template, params=weights, optimizer=optimizer)
+    assert not torch.equal(weights["weight"][2], template.weight)
