@@ -140,11 +140,11 @@ def test_a_key_may_lead_to_a_group_or_a_constant():
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("pixels", torch.uint8), ("action_mask", torch.bool)])
-def test_made_up_images_and_masks_vary_enough_to_show_a_fault(name, dtype):
+def test_made_up_images_and_masks_vary_enough_to_show_a_fault(tmp_path, name, dtype):
     def act(x):
         return x.float().roll(1 if torch.compiler.is_compiling() else 0, -1)
 
     env = PendulumEnv()
     env.observation_spec = Composite({name: Unbounded((8,), dtype=dtype)})
     with pytest.raises(VmapinfoError, match="does not match"):
-        program_of(TensorDictModule(act, [name], ["action"]), env=env)
+        loaded(tmp_path, TensorDictModule(act, [name], ["action"]), env=env)
