@@ -18,8 +18,9 @@ from oracles import codes
 from safetensors.torch import save_file
 from tensordict import TensorDict
 from torch import nn
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.testing._internal.two_tensor import TwoTensor
 
 from vmapinfo import diff, extract, summarize_checkpoint
 from vmapinfo.values import blocks
@@ -209,6 +210,14 @@ def save_as_two_ranks(whole, folder):
     first_writer.finish(metadata, written)
 
 
+def test_one_rank_has_the_values_of_what_is_replicated(tmp_path):
+    layer = nn.Linear(3, 2, bias=False)
+    with as_rank(1) as mesh:
+        weight = distribute_tensor(layer.weight.data, mesh, [Replicate()], src_data_rank=None)
+        torch.save({"weight": weight}, tmp_path / "a.pt")
+    assert is_same(layer, tmp_path / "a.pt")
+
+
 def test_what_two_ranks_saved(tmp_path, monkeypatch):
     net = team()
     save_as_two_ranks({k: v for k, v in net.state_dict().items() if torch.is_tensor(v)}, tmp_path)
@@ -390,6 +399,19 @@ def test_sparse_and_meta_weights(tmp_path):
     summary = summarize_checkpoint(tmp_path / "a.pt", stats=True)
     assert (summary.params, summary.param_bytes) == (10, 40)
     assert {"sparse", "no-stats"} <= set(codes(summary))
+
+
+def test_an_unknown_subclass_counts_with_the_shape_that_it_claims(tmp_path):
+    torch.save({"weight": TwoTensor(torch.ones(2, 3), torch.ones(2, 3))}, tmp_path / "a.pt")
+    summary = summarize_checkpoint(tmp_path / "a.pt")
+    assert (summary.params, summary.param_bytes) == (6, 2 * 6 * 4)
+    assert "tensor-subclass" in codes(summary)
+
+
+def test_large_compressed_arrays(tmp_path):
+    layer = nn.Linear(2, 20_000)
+    np.savez_compressed(tmp_path / "a.npz", **layer.state_dict())
+    assert is_same(layer, tmp_path / "a.npz")
 
 
 def test_a_zipped_folder(tmp_path):
