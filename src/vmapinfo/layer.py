@@ -336,7 +336,7 @@ class Layer:
         while pending:
             layer = pending.pop()
             yield layer
-            pending.extend(reversed(layer.children))
+            pending += layer.children[::-1]
 
 
 def innermost(layer: Layer) -> Layer:

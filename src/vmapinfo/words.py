@@ -57,7 +57,7 @@ def range_text(values: Iterable[float], text_of: Callable[[float], str]) -> str:
     return low if low == high else f"{low}…{high}"
 
 
-def scaled(value: int, units: Sequence[str]) -> str:
+def _in_units(value: int, units: Sequence[str]) -> str:
     size = float(value)
     for unit in units[:-1]:
         if size < 999.95:
@@ -67,7 +67,7 @@ def scaled(value: int, units: Sequence[str]) -> str:
 
 
 def bytes_text(value: int) -> str:
-    return scaled(value, ("B", "kB", "MB", "GB", "TB"))
+    return _in_units(value, ("B", "kB", "MB", "GB", "TB"))
 
 
 def parse_bytes(amount: int | float | str) -> int:
@@ -92,9 +92,9 @@ def parse_bytes(amount: int | float | str) -> int:
 @functools.lru_cache(maxsize=1024)
 def rounded(value: int) -> str:
     """A count, exact below a million."""
-    return (
-        f"{value:,}" if value < SMALLEST_ROUNDED else scaled(value, ("", "k", "M", "G", "T", "P"))
-    )
+    if value < SMALLEST_ROUNDED:
+        return f"{value:,}"
+    return _in_units(value, ("", "k", "M", "G", "T", "P"))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -83,6 +83,15 @@ def test_fitting_closes_rows_and_removes_none(seed):
     assert [row.totals for row in leaves(top)] == [row.totals for row in leaves(unfitted)]
 
 
+@every_seed
+def test_a_tree_that_just_fits_keeps_its_weightless_layers(seed):
+    for depth in (None, 4):
+        whole, hidden = OverviewRows(summary_of(seed), depth, ["params"]).within(10**6)
+        rows = len(whole.flat())
+        top, also_hidden = OverviewRows(summary_of(seed), depth, ["params"]).within(rows)
+        assert (len(top.flat()), also_hidden) == (rows, hidden)
+
+
 def test_the_seeds_reach_every_way_of_folding():
     texts = [str(summary_of(seed)) for seed in SEEDS]
     clues = ["smaller layers", "deeper layers", " others", "stacks of", "more weights", "[…]"]

@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vmapinfo.layer import Shape
 from vmapinfo.render.grid import clip
 from vmapinfo.render.rows import Row
 from vmapinfo.report import Report, macs_are_partial
-from vmapinfo.words import bytes_text, count_text, percent, printable, rounded, shape_text
+from vmapinfo.words import bytes_text, count_text, percent, rounded, shape_text
 
 _MAX_SHAPES = 4
 _LONGEST_TEXT_CELL = 32
@@ -23,8 +22,8 @@ class Column(NamedTuple):
 
     key: str
     header: str
-    figure: Callable[[Row], Any]
-    """What a cell is made from. Rows fold only where this is equal, since cells are rounded."""
+    figures: tuple[str, ...]
+    """The row's attributes behind a cell. Cells are rounded, so rows fold where these are equal."""
     cell: Callable[[Row, Report], str]
     """A cell with several shapes has one line for each."""
     numeric: bool = True
@@ -39,6 +38,14 @@ def _shapes(shapes: tuple[Shape, ...]) -> str:
         rest = sum(count for _, count in runs[_MAX_SHAPES - 1 :])
         lines[_MAX_SHAPES - 1 :] = [f"+ {rest} more"]
     return "\n".join(lines)
+
+
+def _inputs(row: Row, _: Report) -> str:
+    return _shapes(row.input_shapes)
+
+
+def _outputs(row: Row, _: Report) -> str:
+    return _shapes(row.output_shapes)
 
 
 def _params_each(row: Row, _: Report) -> str:
@@ -74,64 +81,56 @@ def _size(text: Callable[[int], str], row: Row, _: Report) -> str:
     return f"{each} of {text(params)}"  # the members share some of them
 
 
-def _dtypes(row: Row) -> str:
-    weights = [w for layer in row.layer.walk() for w in layer.weights] if row.layer else row.weights
-    params = [weight for weight in weights if weight.role != "buffer"] or weights
-    return printable(", ".join(dict.fromkeys(weight.dtype for weight in params)))
+def _total(key: str, header: str, text: Callable[[int], str], name: str, flag: str = "") -> Column:
+    """The column of one of the ``Totals``, and of the flag that makes it a lower bound."""
 
+    def cell(row: Row, _: Report) -> str:
+        value = getattr(row.totals, name)
+        if flag and getattr(row.totals, flag):
+            return f"≥ {text(value)}" if value else "?"
+        return text(value) if value else ""
 
-def _figure(text: Callable[[int], str], value: int, is_bound: bool = False) -> str:
-    if is_bound:
-        return f"≥ {text(value)}" if value else "?"
-    return text(value) if value else ""
+    return Column(key, header, (f"totals.{name}", f"totals.{flag or name}"), cell)
 
 
 def _trainable(row: Row, _: Report) -> str:
     return count_text(row.totals.trainable, row.totals.lazy, "0" if row.totals.params else "")
 
 
-def _kernel(row: Row) -> str:
-    return shape_text(row.layer.kernel_size) if row.layer and row.layer.kernel_size else ""
-
-
-def _input_shapes(row: Row) -> tuple[Shape, ...]:
-    return row.layer.input_shapes if row.layer else ()
-
-
-_OUTPUT, _PARAMS = attrgetter("output_shapes"), attrgetter("totals.params", "totals.lazy")
-_MACS = attrgetter("totals.macs", "totals.uncounted")
-_BACK = attrgetter("totals.backward_macs", "totals.backward_uncounted")
-_BYTES = attrgetter("totals.param_bytes", "totals.lazy")
-_TARGETS, _BUFFERS = attrgetter("totals.targets"), attrgetter("totals.buffers")
-_SAVED = attrgetter("totals.saved_bytes")
+_EXACT = "{:,}".format
+_PARAMS, _MACS = ("totals.params", "totals.lazy"), ("totals.macs", "totals.uncounted")
 
 COLUMNS = {
     column.key: column
     for column in (
-        Column("input", "Input", _input_shapes, lambda r, _: _shapes(_input_shapes(r)), False),
-        Column("output", "Output", _OUTPUT, lambda r, _: _shapes(r.output_shapes), False),
+        Column("input", "Input", ("input_shapes",), _inputs, False),
+        Column("output", "Output", ("output_shapes",), _outputs, False),
         Column("params_each", "Params each", _PARAMS, _params_each),
-        Column("params", "Params", _PARAMS, lambda r, _: count_text(*_PARAMS(r))),
+        _total("params", "Params", _EXACT, "params", "lazy"),
         Column("share", "Share", _PARAMS, _share),
         Column("trainable", "Trainable", _PARAMS, _trainable),
-        Column("targets", "Targets", _TARGETS, lambda r, _: count_text(_TARGETS(r))),
-        Column("buffers", "Buffers", _BUFFERS, lambda r, _: count_text(_BUFFERS(r))),
-        Column("dtype", "Dtype", _dtypes, lambda r, _: _dtypes(r), False),
-        Column("bytes", "Bytes", _BYTES, lambda r, _: _figure(bytes_text, *_BYTES(r))),
-        Column("kernel_size", "Kernel", _kernel, lambda r, _: _kernel(r), False),
-        Column("macs", "MACs", _MACS, lambda r, _: _figure(rounded, *_MACS(r))),
+        _total("targets", "Targets", _EXACT, "targets"),
+        _total("buffers", "Buffers", _EXACT, "buffers"),
+        Column("dtype", "Dtype", ("dtypes",), lambda row, _: row.dtypes, False),
+        _total("bytes", "Bytes", bytes_text, "param_bytes", "lazy"),
+        Column("kernel_size", "Kernel", ("kernel",), lambda row, _: row.kernel, False),
+        _total("macs", "MACs", rounded, "macs", "uncounted"),
         Column("macs_share", "% MACs", _MACS, _macs_share),
-        Column("backward_macs", "Backward", _BACK, lambda r, _: _figure(rounded, *_BACK(r))),
-        Column("saved_bytes", "Saved", _SAVED, lambda r, _: _figure(bytes_text, _SAVED(r))),
+        _total("backward_macs", "Backward", rounded, "backward_macs", "backward_uncounted"),
+        _total("saved_bytes", "Saved", bytes_text, "saved_bytes"),
     )
-}  # fmt: skip
-# One column that says what "params_each" and "params" say, with exact or with shorter figures.
-SIZE = Column("params", "Params", _PARAMS, functools.partial(_size, "{:,}".format))
-ROUNDED_SIZE = SIZE._replace(cell=functools.partial(_size, rounded))
-_EACH_OR_ALL = {
-    key: COLUMNS[key]._replace(header=f"{COLUMNS[key].header} {word}")
-    for key, word in (("input", "each"), ("output", "each"), ("params", "all"), ("macs", "all"))
 }
+# One column that says what "params_each" and "params" say, with exact or with shorter figures.
+SIZE = Column("params", "Params", _PARAMS, functools.partial(_size, _EXACT))
+ROUNDED_SIZE = SIZE._replace(cell=functools.partial(_size, rounded))
+
+
+def _saying(word: str, *keys: str) -> dict[str, Column]:
+    return {key: COLUMNS[key]._replace(header=f"{COLUMNS[key].header} {word}") for key in keys}
+
+
+_OF_ALL = COLUMNS | _saying("all", "params", "macs")
+_OF_COPIES = _OF_ALL | _saying("each", "input", "output")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -147,7 +146,7 @@ def one_line_cells(column: Column, rows: list[Row], report: Report) -> list[str]
     if column.numeric:
         return [column.cell(row, report) for row in rows]
     if column.key in ("input", "output"):
-        return [_shapes_on_one_line(column.figure(row)) for row in rows]
+        return [_shapes_on_one_line(getattr(row, column.figures[0])) for row in rows]
     return [clip(column.cell(row, report), _LONGEST_TEXT_CELL) for row in rows]
 
 
@@ -183,14 +182,9 @@ def choose_columns(rows: list[Row], keys: Sequence[str], by_default: bool) -> li
     has_each = has_copies or any(row.each and row.each != row.totals.params for row in rows)
     if by_default and not has_each:
         keys = [key for key in keys if key != "params_each"]
-    counts_all = "params_each" in keys or (by_default and has_each)
     # A stack without a template runs as one layer, so its shapes are not one member's.
-    return [
-        _EACH_OR_ALL.get(key, COLUMNS[key])
-        if has_copies or (counts_all and COLUMNS[key].numeric)
-        else COLUMNS[key]
-        for key in keys
-    ]
+    columns = _OF_COPIES if has_copies else _OF_ALL if "params_each" in keys else COLUMNS
+    return [columns[key] for key in keys]
 
 
 def with_one_size(columns: list[Column]) -> list[Column]:

@@ -17,7 +17,7 @@ Line = list[tuple[str, str]]
 Entry = tuple[str, list[str]]
 
 _UP_TO_A_JOINT = re.compile(r".+(?:[._]|[a-z](?=[A-Z]))")
-_TEXT = itemgetter(0)
+_TEXT, _WIDTH = itemgetter(0), itemgetter(1)
 # Latin-1 and the tables' own symbols take one column each, so most output needs no rich.
 _is_narrow = re.compile(r"[\x00-\xff├└│─→…≥≈]*").fullmatch
 
@@ -36,27 +36,25 @@ class Grid:
 
     def __init__(self, height: int, columns: Iterable[Cells]) -> None:
         self.height = height
-        self.columns = list(columns)
-        self._sizes = {column.key: longest_line(column.texts) for column in self.columns}
+        self._set(list(columns))
 
-    @property
-    def width(self) -> int:
-        return sum([len(GAP) + self._sizes[column.key] for column in self.columns])
+    def _set(self, columns: list[Cells]) -> None:
+        self.columns = columns
+        self._sizes = [longest_line(column.texts) for column in columns]
+        self.width = sum(self._sizes) + len(GAP) * len(columns)
 
     def replace(self, new: Cells) -> None:
         """Puts it in the place of the column with its key."""
-        self.columns = [new if column.key == new.key else column for column in self.columns]
-        self._sizes[new.key] = longest_line(new.texts)
+        self._set([new if column.key == new.key else column for column in self.columns])
 
     def drop(self, key: str) -> None:
-        self.columns = [column for column in self.columns if column.key != key]
+        self._set([column for column in self.columns if column.key != key])
 
     def rows(self) -> list[str]:
         """Each row's aligned cells, the header first. Where a cell has several lines, so has it."""
-        if not self.columns:
-            return [""] * self.height
-        fields = [f"%{'' if c.align_right else '-'}{self._sizes[c.key]}s" for c in self.columns]
-        pattern = GAP + GAP.join(fields)
+        pattern = ""
+        for column, size in zip(self.columns, self._sizes, strict=True):
+            pattern += f"{GAP}%{size if column.align_right else -size}s"
         rows = []
         for cells in zip(*[column.texts for column in self.columns], strict=True):
             text = pattern % cells
@@ -64,7 +62,7 @@ class Grid:
                 lines = zip_longest(*[cell.split("\n") for cell in cells], fillvalue="")
                 text = "\n".join(pattern % line for line in lines)
             rows.append(text)
-        return rows
+        return rows or [""] * self.height
 
 
 def longest_line(cells: Iterable[str]) -> int:
@@ -72,15 +70,12 @@ def longest_line(cells: Iterable[str]) -> int:
     return max(map(len, "\n".join(cells).split("\n")))
 
 
-def beside(label: Line, used: int, label_width: int, figures: str) -> Line:
-    """A label of width ``used``, and its figures."""
-    return [*label, (" " * (label_width - used) + figures, "figures")]
-
-
-def framed(title: str, label_width: int, header: str, body: Iterable[Line]) -> list[Line]:
-    """The header line, and the body between two rules."""
-    rule = [("─" * (label_width + len(header)), "lines")]
-    return [[(title.ljust(label_width) + header, "header")], rule, *body, rule]
+def framed(title: str, header: str, body: Sequence[tuple[Line, int, str]]) -> list[Line]:
+    """The header, and between two rules each label, which comes with its width and its figures."""
+    width = max(len(title), *map(_WIDTH, body))
+    rule = [("─" * (width + len(header)), "lines")]
+    lines = [[*label, (" " * (width - used) + text, "figures")] for label, used, text in body]
+    return [[(title.ljust(width) + header, "header")], rule, *lines, rule]
 
 
 def hanging(entries: Sequence[Entry], style: str) -> Iterator[Line]:
@@ -91,8 +86,8 @@ def hanging(entries: Sequence[Entry], style: str) -> Iterator[Line]:
             yield [(("" if at else label).ljust(indent), style), (line, "plain")]
 
 
-def plain(line: Line) -> str:
-    return "".join(map(_TEXT, line))
+def plain(lines: Iterable[Line]) -> list[str]:
+    return ["".join(map(_TEXT, line)).rstrip() for line in lines]
 
 
 def width_of(text: str) -> int:

@@ -88,7 +88,7 @@ def _fragment(report: Report, table: Table, is_overview: bool, **options: object
         widths=widths,
         cells=cells,
         share=share,
-        kind=lambda row: _kind(row, is_overview and row is not top),
+        kind=_kind,
         config=lambda row: essential_config(row.type, row.config) if is_overview else row.config,
         badges=_badges,
         open_levels=open_levels,
@@ -106,8 +106,8 @@ def _overview(
     return overview.with_stats(table, len(table.top.flat()), how_to_open)
 
 
-def _kind(row: Row, may_omit: bool) -> str:
-    if may_omit and row.keys_replace_type:
+def _kind(row: Row) -> str:
+    if row.keys_replace_type:
         return ""
     return row.type if row.stacks else row.what
 

@@ -12,7 +12,8 @@ from vmapinfo.words import arguments, keys_text, plural, printable, stacks_text
 # Its lines, each with its width.
 Label = list[tuple[Line, int]]
 
-SHORTEST_LINE = 20
+SHORTEST_LINE, _DEEP_ROOM = 20, 14
+GUIDE = "│ "  # before the later lines of a row that has children
 _LONGEST_WORD, _LONGEST_USUAL_WORD, _ROOM_FOR_KEYS = 80, 50, 48
 _UNLIMITED = 10**9
 _TYPES_LISTED, _MOST_KEYS = 4, 20
@@ -43,11 +44,11 @@ _MOST_ARGUMENTS = 40
 class _Flow:
     """Sets the parts of a label one after another. One that does not fit starts a new line."""
 
-    def __init__(self, room: int, span: int) -> None:
+    def __init__(self, room: int) -> None:
         self.lines: list[Line] = [[]]
         self.widths = [0]
-        self.left = room
-        self.span = span  # the room of each later line
+        self.left = max(room, _DEEP_ROOM)
+        self.span = self.left - len(GUIDE)  # the room of each later line
 
     def room_after(self, joint: str) -> int:
         return self.left - len(joint) if self.lines[-1] else self.left
@@ -81,6 +82,14 @@ class _Flow:
             short = shorten_config(row.type, config, self.span - 2)
         self.add("", short and f"({short})", "config")
 
+    def add_keys(self, row: Row, joint: str) -> None:
+        """What a network reads is worth another line. The last of a loss's results are not."""
+        line = max(self.span, _ROOM_FOR_KEYS)
+        keys = _fewer_keys(row, line if row.in_keys else self.left - 1)
+        if width_of(keys) > line:
+            keys = clip(_KEY_GROUP.sub("", keys), _LONGEST_WORD)
+        self.add(joint, keys, "keys")
+
     def put(self, text: str, style: str) -> None:
         self.lines[-1].append((text, style))
         width = width_of(text)
@@ -91,9 +100,9 @@ class _Flow:
         return list(zip(self.lines, self.widths, strict=True))
 
 
-def full_label(row: Row, room: int, span: int) -> Label:
-    """The lines of a label in the full table: the first has ``room``, and the others ``span``."""
-    flow = _Flow(room, span)
+def full_label(row: Row, room: int) -> Label:
+    """The lines of a label in the full table."""
+    flow = _Flow(room)
     if row.name:  # never broken, since it is part of a path
         flow.put(_name(row.name, bool(row.what or row.config)), "name")
     flow.add(" ", row.what, "stack" if row.stacks else "type")
@@ -110,85 +119,76 @@ def _name(name: str, has_more: bool) -> str:
     return f"{name}:" if name and has_more else name
 
 
-class OverviewLabel:
-    """A row's label in the overview. Its name, type, sizes and stacks wrap, and are not cut."""
+def one_line_label(row: Row) -> tuple[Line, int]:
+    """A row's label in the overview where there is room for all of it, and its width."""
+    has_more = row.in_keys or row.out_keys or row.distribution or row.stacks_inside
+    if has_more or (row.stacks and row.config) or not 0 < len(row.type) <= _LONGEST_WORD:
+        return _overview_flow(row, _UNLIMITED).label()[0]
+    style = "stack" if row.stacks else "type"
+    return _usual_label(row.name, row.what, style, row.type, row.config, row.tags)
 
-    def __init__(self, row: Row, is_top: bool) -> None:
-        self.row = row
-        self.keys = row.keys if row.out_keys or row.in_keys else ""
-        self.what = "" if self.keys and row.keys_replace_type and not is_top else row.what
-        if len(row.type) > _LONGEST_WORD:
-            self.what = " ".join(clip(word, _LONGEST_WORD) for word in self.what.split(" "))
-        self.config = row.config and essential_config(row.type, row.config)
-        is_special = self.keys or row.distribution or row.stacks_inside or not row.type
-        if not (is_special or (row.stacks and self.config)):
-            # Most rows are just this, and so are quick.
-            name, config = row.name and f"{row.name}: ", self.config and f"({self.config})"
-            self._line = [(name, "name"), (self.what, "stack" if row.stacks else "type")]
-            self._line.append((config, "config"))
-            self.width = width_of(name + self.what + config)
-            for tag in row.tags:
-                self._line.append((f", {tag.removesuffix('.weight')}", "tag"))
-                self.width += width_of(self._line[-1][0])
-        else:
-            ((self._line, self.width),) = self._set(_UNLIMITED, _UNLIMITED).label()
 
-    def needed(self) -> int:
-        """The room for its name, type, sizes and first keys on one line."""
-        row = self.row
-        config = self.config and shorten_config(row.type, self.config, 0, keep_sizes=True)
-        parts = [_name(row.name, True), self.what + row.bracketed(config), _fewer_keys(row, 0)]
-        return width_of(" ".join(filter(None, parts)))
+@functools.lru_cache(maxsize=1024)
+def _usual_label(
+    name: str, what: str, style: str, type_name: str, config: str, tags: tuple[str, ...]
+) -> tuple[Line, int]:
+    """Most rows are just this, and so are quick."""
+    config = essential_config(type_name, config)
+    line = [(name and f"{name}: ", "name"), (what, style), (config and f"({config})", "config")]
+    line += [(f", {tag.removesuffix('.weight')}", "tag") for tag in tags]
+    return line, width_of("".join([text for text, _ in line]))
 
-    def least(self) -> int:
-        """The room in which neither its name nor its type is broken; 0 for absurdly long ones."""
-        words = [*f"{self.row.name}:".split(), *(self.what and self.row.type).split()]
-        least = len("│ ") + max(map(width_of, words))
-        return least if least <= _LONGEST_USUAL_WORD else 0
 
-    def lines(self, room: int, span: int) -> Label:
-        """The first line has ``room``, and the others ``span``."""
-        row = self.row
-        if self.width <= room and not row.is_closed:
-            return [(self._line, self.width)]
-        flow = self._set(room, span)
-        if row.is_closed and not row.stacks_inside:
-            fitting = (text for text in _contents(row) if width_of(text) <= flow.room_after(", "))
-            flow.add(", ", next(fitting, ""), "config")
-        return flow.label()
+def overview_label(row: Row, room: int) -> Label:
+    """Its name, type, sizes and stacks wrap, and are not cut. A closed row says what it holds."""
+    flow = _overview_flow(row, room)
+    if row.is_closed and not row.stacks_inside:
+        fitting = (text for text in _contents(row) if width_of(text) <= flow.room_after(", "))
+        flow.add(", ", next(fitting, ""), "config")
+    return flow.label()
 
-    def _set(self, room: int, span: int) -> _Flow:
-        row, flow = self.row, _Flow(room, span)
-        has_more = bool(self.what or self.config or self.keys)
-        name = " … ".join(short_path(end, _LONGEST_WORD) for end in row.name.split(" … "))
-        flow.add("", _name(name, has_more), "name")
-        if row.stacks:
-            what, shared, sharers = self.what.partition(" shared by ")
-            flow.add(" ", what, "stack")
-            flow.add_config(row, self.config)
-            flow.add(" ", shared.lstrip() + sharers, "stack")
-        else:
-            flow.add(" ", self.what, "type")
-            flow.add_config(row, self.config)
-        if self.keys:
-            self._add_keys(flow)
-        if row.distribution:
-            flow.add(" ", f"({clip(row.distribution, _LONGEST_WORD)})", "type")
-        if row.stacks_inside:
-            flow.add(", ", f"with {stacks_text(row.stacks_inside)}", "stack")
-        for tag in row.tags:
-            flow.add(", ", _short_tag(tag.removesuffix(".weight")), "tag")
-        return flow
 
-    def _add_keys(self, flow: _Flow) -> None:
-        row, joint = self.row, " "
-        if row.in_keys and self.what:
-            joint = GAP if row.name else ": "
-        # What a network reads is worth another line. The last of a loss's results are not.
-        keys = _fewer_keys(row, max(flow.span, _ROOM_FOR_KEYS) if row.in_keys else flow.left - 1)
-        if width_of(keys) > max(flow.span, _ROOM_FOR_KEYS):
-            keys = clip(_KEY_GROUP.sub("", keys), _LONGEST_WORD)
-        flow.add(joint, keys, "keys")
+def needed_room(row: Row) -> int:
+    """The room for its name, type, sizes and first keys on one line."""
+    config = shorten_config(row.type, essential_config(row.type, row.config), 0, keep_sizes=True)
+    parts = [_name(row.name, True), _what(row) + row.bracketed(config), _fewer_keys(row, 0)]
+    return width_of(" ".join(filter(None, parts)))
+
+
+def least_room(row: Row) -> int:
+    """The room in which neither its name nor its type is broken; 0 for absurdly long ones."""
+    words = [*f"{row.name}:".split(), *(_what(row) and row.type).split()]
+    least = len(GUIDE) + max(map(width_of, words))
+    return least if least <= _LONGEST_USUAL_WORD else 0
+
+
+def _what(row: Row) -> str:
+    if row.keys_replace_type:
+        return ""
+    if len(row.type) > _LONGEST_WORD:
+        return " ".join(clip(word, _LONGEST_WORD) for word in row.what.split(" "))
+    return row.what
+
+
+def _overview_flow(row: Row, room: int) -> _Flow:
+    flow, what, config = _Flow(room), _what(row), essential_config(row.type, row.config)
+    name = " … ".join([short_path(end, _LONGEST_WORD) for end in row.name.split(" … ")])
+    flow.add("", _name(name, bool(what or config or row.keys)), "name")
+    own, shared, sharers = what.partition(" shared by ") if row.stacks else (what, "", "")
+    flow.add(" ", own, "stack" if row.stacks else "type")
+    flow.add_config(row, config)
+    flow.add(" ", shared.lstrip() + sharers, "stack")
+    if row.in_keys and what:
+        flow.add_keys(row, GAP if row.name else ": ")
+    elif row.in_keys or row.out_keys:
+        flow.add_keys(row, " ")
+    if row.distribution:
+        flow.add(" ", f"({clip(row.distribution, _LONGEST_WORD)})", "type")
+    if row.stacks_inside:
+        flow.add(", ", f"with {stacks_text(row.stacks_inside)}", "stack")
+    for tag in row.tags:
+        flow.add(", ", _short_tag(tag.removesuffix(".weight")), "tag")
+    return flow
 
 
 def _fewer_keys(row: Row, room: int) -> str:

@@ -6,7 +6,8 @@ There is a row for each layer, but a stack and its template share one.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 
@@ -48,13 +49,15 @@ class Row:
     """The params of one member, in one repeat."""
     layer: Layer | None = None
     config: str = ""
+    in_keys: tuple[str, ...] = ()
+    out_keys: tuple[str, ...] = ()
+    output_shapes: tuple[Shape, ...] = ()
+    calls: int = 0
+    order: float = math.inf
+    """The rank of its layer's first call."""
     tags: tuple[str, ...] = ()
     stacks: tuple[Stack, ...] = ()
     """Set where the row opens a stack."""
-    in_keys: Sequence[str] = ()
-    out_keys: Sequence[str] = ()
-    output_shapes: tuple[Shape, ...] = ()
-    calls: int = 0
     children: list[Row] = field(default_factory=list)
     weights: tuple[Weight, ...] = ()
     """Those of a row that is not a whole layer."""
@@ -105,6 +108,21 @@ class Row:
         return keys_text(self.in_keys, self.out_keys)
 
     @property
+    def input_shapes(self) -> tuple[Shape, ...]:
+        return self.layer.input_shapes if self.layer else ()
+
+    @property
+    def kernel(self) -> str:
+        return shape_text(self.layer.kernel_size) if self.layer and self.layer.kernel_size else ""
+
+    @property
+    def dtypes(self) -> str:
+        layer = self.layer
+        weights = [w for below in layer.walk() for w in below.weights] if layer else self.weights
+        params = [weight for weight in weights if weight.role != "buffer"] or weights
+        return printable(", ".join(dict.fromkeys(weight.dtype for weight in params)))
+
+    @property
     def keys_replace_type(self) -> bool:
         """Whether it is a mere wrapper, for which the overview prints the keys and no type."""
         return self.is_wrapper and bool(self.out_keys) and not self.stacks and self.run == 1
@@ -117,36 +135,39 @@ class Row:
             return f"({config})"
         return f" × {config}" if self.what else f": {config}"
 
-    def walk(self, step: int = 3) -> Iterator[tuple[Row, str, str]]:
-        """Each visible row with the tree lines before it, and before any lines that continue it."""
-        dash = "─" * (step - 2)
-        last, other = (f"└{dash} ", " " * step), (f"├{dash} ", "│".ljust(step))
-        pending = [(self, "", "")]
-        while pending:
-            row, prefix, indent = pending.pop()
-            yield row, prefix, indent
-            if row.is_closed:
-                continue
-            for child in reversed(row.children):
-                branch, below = last if child is row.children[-1] else other
-                pending.append((child, indent + branch, indent + below))
+    def walk(self, step: int = 3) -> list[Branch]:
+        """The visible rows from top to bottom, each level indented by ``step``."""
+        tree = [(self, "", "")]
+        _add_branches(tree, self.visible_children, "", "─" * (step - 2))
+        return tree
 
     def flat(self) -> list[Row]:
         """This row and the visible ones below it, level by level."""
         rows = [self]
         for row in rows:
-            if not row.is_closed:
+            if row.children and not row.is_closed:
                 rows += row.children
         return rows
 
     def copy(self) -> Row:
-        """A tree of its own, which can be folded without changing this one."""
-        row = Row(*_ALL_FIELDS(self))
-        row.children = [child.copy() for child in self.children]
-        return row
+        """It shares the list of children."""
+        return Row(*_ALL_FIELDS(self))
 
 
+# A row with the tree lines before it, and before any lines that continue it.
+Branch = tuple[Row, str, str]
 _ALL_FIELDS = attrgetter(*[known.name for known in fields(Row)])
+
+
+def _add_branches(tree: list[Branch], rows: list[Row], indent: str, dash: str) -> None:
+    gap = " " * (len(dash) + 1)
+    prefix, below = f"{indent}├{dash} ", f"{indent}│{gap}"
+    for row in rows:
+        if row is rows[-1]:
+            prefix, below = f"{indent}└{dash} ", f"{indent} {gap}"
+        tree.append((row, prefix, below))
+        if row.children and not row.is_closed:
+            _add_branches(tree, row.children, below, dash)
 
 
 def group(name: str, what: str, rows: list[Row], parent: Row) -> Row:
@@ -193,26 +214,29 @@ class _Builder:
             name += f".{layer.name}"
         inner = innermost(layer) if layer.stack else layer
         shown = layer if self.expand else inner
-        totals = layer.totals._replace(lazy=True) if layer.path in self.uncounted else layer.totals
         kind, config = _type_and_config(inner.type, shown.config)
-        row = Row(printable(name), kind, totals, shown.totals.params, shown, config)
-        row.in_keys, row.out_keys = shown.in_keys, shown.out_keys or shown.result_keys
-        row.output_shapes, row.calls = shown.output_shapes, shown.calls
-        row.tags = self._tags(layer, shown)
+        row = Row(
+            printable(name), kind, layer.totals, shown.totals.params, shown, config,
+            shown.in_keys, shown.out_keys or shown.result_keys, shown.output_shapes, shown.calls,
+            math.inf if shown.order is None else shown.order,
+        )  # fmt: skip
+        if layer.path in self.uncounted:
+            row.totals = row.totals._replace(lazy=True)
         if shown.stacks or shown.stack:
             row.stacks = shown.all_stacks if layer.stack else ()
             row.copies = shown.copies
             row.each = row.each and shown.params_each
-        batched = self.batched.of(shown) if row.each else None
-        if batched:
-            row.each //= batched.size
-            row.copies *= batched.size
-            if not outer_batched:
-                row.stacks += (batched,)
-        # A target repeats the layers of its online stack.
-        is_open = depth != 0 and (self.expand or TARGET not in layer.tags)
-        if is_open and (shown.children or (shown.weights and _lists_weights(shown, batched))):
-            row.children = self._children(shown, None if depth is None else depth - 1, batched)
+        if not _is_ordinary_leaf(layer):
+            row.tags = self._tags(layer, shown)
+            batched = self.batched.of(shown) if row.each else None
+            if batched:
+                row.each //= batched.size
+                row.copies *= batched.size
+                if not outer_batched:
+                    row.stacks += (batched,)
+            # A target repeats the layers of its online stack.
+            if depth != 0 and (self.expand or TARGET not in layer.tags):
+                row.children = self._children(shown, None if depth is None else depth - 1, batched)
         if self.from_file and row.type == _TYPE_IN_FILES:
             row.type = "Checkpoint" if layer is self.root else ""
             row.config = "" if row.children else shapes_text(shown.weights)
@@ -243,8 +267,7 @@ class _Builder:
         if layer.weights and layer.same_as is None and _lists_weights(layer, batched):
             shown = [w for w in layer.weights if self.buffers or w.role != "buffer"]
             rows = [_weight_row(layer, weight, batched) for weight in shown]
-        for child in layer.children:
-            rows.append(self.row(child, depth, batched))
+        rows += [self.row(child, depth, batched) for child in layer.children]
         if not rows:
             return rows
         if NOT_RUN in layer.tags:
@@ -260,6 +283,15 @@ class _Builder:
 def _type_and_config(kind: str, config: str) -> tuple[str, str]:
     config = "" if kind.startswith("Parameter") else " ".join(config.split())
     return printable(kind), printable(config)
+
+
+def _is_ordinary_leaf(layer: Layer) -> bool:
+    """Most layers are: their rows have no tag, no stack and no row below them."""
+    for weight in layer.weights:
+        if weight.tied_to or weight.batched:
+            return False
+    is_marked = layer.tags or layer.same_as is not None
+    return not (layer.children or is_marked or layer.type.startswith("Parameter"))
 
 
 def _lists_weights(layer: Layer, batched: Stack | None) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from vmapinfo.layer import Layer, Stats, Weight, is_sound_buffer, join_path, sizes_of
@@ -35,7 +35,7 @@ def stats_rows(report: Report) -> list[StatsRow]:
 
 def ranked_stats_rows(report: Report) -> list[tuple[int, StatsRow]]:
     """Each row with its position: first the broken, then those that stand out, then the largest."""
-    rows = list(_rows(report))
+    rows = _rows(report)
 
     def rank(position: int) -> tuple[bool, bool, bool, int]:
         row, weight = rows[position]
@@ -46,12 +46,14 @@ def ranked_stats_rows(report: Report) -> list[tuple[int, StatsRow]]:
     return [(at, rows[at][0]) for at in sorted(range(len(rows)), key=rank)]
 
 
-def _rows(report: Report) -> Iterator[tuple[StatsRow, Weight]]:
+def _rows(report: Report) -> list[tuple[StatsRow, Weight]]:
     """Buffers show only when broken."""
-    for layer in report.root.walk():
-        for weight in layer.weights:
-            if weight.stats and not is_sound_buffer(weight):
-                yield _row(layer, weight, weight.batched_stats or weight.stats), weight
+    return [
+        (_row(layer, weight, weight.batched_stats or weight.stats), weight)
+        for layer in report.root.walk()
+        for weight in layer.weights
+        if weight.stats and not is_sound_buffer(weight)
+    ]
 
 
 def _row(layer: Layer, weight: Weight, stats: Stats) -> StatsRow:

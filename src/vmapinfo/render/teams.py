@@ -14,7 +14,7 @@ from typing import Any
 from vmapinfo.comparison import Matrix, PerMember, TeamComparison
 from vmapinfo.layer import Note
 from vmapinfo.render.footer import note_lines
-from vmapinfo.render.grid import GAP, Cells, Grid, beside, framed, plain, width_of
+from vmapinfo.render.grid import GAP, Cells, Grid, framed, plain, width_of
 from vmapinfo.render.records import csv_text
 from vmapinfo.render.stats import outliers
 from vmapinfo.render.table import FOOTER_INDENT, WIDTH
@@ -45,12 +45,8 @@ def _block(team: TeamComparison, expand: bool) -> list[str]:
     numeric = len(columns_of(team))  # the nearest member comes after the figures
     cells = [Cells(texts[0], texts, at < numeric) for at, texts in enumerate(columns)]
     header, *figures = Grid(len(names), cells).rows()
-    width = max(map(width_of, names))
-    body = [
-        beside([(name, "name")], width_of(name), width, text)
-        for name, text in zip(names[1:], figures, strict=True)
-    ]
-    table = [plain(line).rstrip() for line in framed("", width, header, body)]
+    body = [([(n, "name")], width_of(n), text) for n, text in zip(names[1:], figures, strict=True)]
+    table = plain(framed("", header, body))
     below = [
         line for name, text in footer(team) for line in _wrap(f"{name:<{FOOTER_INDENT}}", text)
     ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 
 from vmapinfo.garbage import collection_paused
@@ -15,7 +15,6 @@ from vmapinfo.render.grid import (
     Entry,
     Grid,
     Line,
-    beside,
     clip,
     framed,
     hanging,
@@ -24,8 +23,17 @@ from vmapinfo.render.grid import (
     short_path,
     width_of,
 )
-from vmapinfo.render.labels import SHORTEST_LINE, Label, OverviewLabel, full_label
-from vmapinfo.render.rows import Row
+from vmapinfo.render.labels import (
+    GUIDE,
+    SHORTEST_LINE,
+    Label,
+    full_label,
+    least_room,
+    needed_room,
+    one_line_label,
+    overview_label,
+)
+from vmapinfo.render.rows import Branch, Row
 from vmapinfo.render.stats import STATS_HEADERS, StatsRow
 from vmapinfo.render.table import FOOTER_INDENT, WIDTH, Overview, Table, full_table
 from vmapinfo.report import Report
@@ -36,8 +44,7 @@ _DROPS = ("macs_share", "trainable", "targets", "dtype", "backward_macs", "macs"
 # The share of labels that may take a second line before such a column goes.
 _WRAPPED, _WRAPPED_FOR_SHARE, _WRAPPED_FOR_LAST = 0.25, 0.1, 0.6
 _SHORTEST_LABEL, _ROOMY_LABEL = 30, 40  # in the full table
-_SHALLOW_INDENT, _DEEP_ROOM = 6, 14
-_GUIDE = "│ "  # before the later lines of a row that has children
+_SHALLOW_INDENT = 6
 _SEE_FULL, _NO_ROOM = "see table() or --full", "No room"
 _SHORTEST_WEIGHT, _LONGEST_REMARK = 30, 36
 _STYLES = {
@@ -56,8 +63,7 @@ def to_text(
     report: Report, depth: int | None, keys: Sequence[str] | None, expand: bool, compact: bool
 ) -> str:
     with collection_paused():
-        lines = _lay_out(report, depth, keys, expand, compact, None)
-        return "\n".join([plain(line).rstrip() for line in lines])
+        return "\n".join(plain(_lay_out(report, depth, keys, expand, compact, None)))
 
 
 def show(
@@ -128,30 +134,34 @@ def _overview_layers(
 
     To fit, it indents less, rounds the params, and leaves out columns. Labels then wrap.
     """
-    tree = list(table.top.walk())
+    tree = table.top.walk()
     rows = [row for row, _, _ in tree]
-    labels = {row: OverviewLabel(row, row is table.top) for row in rows}
+    labels = list(map(one_line_label, rows))
 
     def cells(column: Column) -> Cells:
         texts = [column.header, *one_line_cells(column, rows, report)]
         return Cells(column.key, texts, column.numeric)
 
-    def too_wide() -> list[tuple[int, OverviewLabel]]:
-        room = width - grid.width
-        return [(len(p), labels[row]) for row, p, _ in tree if len(p) + labels[row].width > room]
+    def too_wide() -> list[tuple[int, Row]]:
+        room, pairs = width - grid.width, zip(tree, labels, strict=True)
+        return [(len(p), row) for (row, p, _), (_, used) in pairs if len(p) + used > room]
 
     grid, left_out = Grid(1 + len(rows), map(cells, table.columns)), []
     if too_wide():
         if max([len(prefix) for _, prefix, _ in tree]) > _SHALLOW_INDENT:
-            tree = list(table.top.walk(step=2))
+            tree = table.top.walk(step=2)
         if by_default and report.params >= SMALLEST_ROUNDED and too_wide():
             grid.replace(cells(ROUNDED_SIZE))
         if by_default and (cramped := too_wide()):
-            needs = [indent + label.needed() for indent, label in cramped]
-            least = max([indent + label.least() for indent, label in cramped], default=0)
+            needs = [indent + needed_room(row) for indent, row in cramped]
+            least = max([indent + least_room(row) for indent, row in cramped])
             left_out = _drop_columns(grid, width, needs, least)
     room = max(width - grid.width, SHORTEST_LINE)
-    return _draw(tree, lambda row, *rooms: labels[row].lines(*rooms), room, grid), left_out
+    fitted = [
+        overview_label(row, room - len(p)) if row.is_closed or len(p) + one[1] > room else [one]
+        for (row, p, _), one in zip(tree, labels, strict=True)
+    ]
+    return _draw(tree, fitted, grid), left_out
 
 
 def _drop_columns(grid: Grid, width: int, needs: list[int], least: int) -> list[str]:
@@ -174,29 +184,20 @@ def _left_out_text(headers: list[str]) -> str:
     return f"for {', '.join(headers)}; see table()"
 
 
-def _draw(
-    tree: list[tuple[Row, str, str]],
-    label_of: Callable[[Row, int, int], Label],
-    room: int,
-    grid: Grid,
-) -> list[Line]:
+def _draw(tree: list[Branch], labels: list[Label], grid: Grid) -> list[Line]:
     """A row takes as many lines as its label or its cells need."""
     header, *figures = grid.rows()
     body: list[tuple[Line, int, str]] = []
-    for (row, prefix, indent), cells in zip(tree, figures, strict=True):
-        left = max(room - len(prefix), _DEEP_ROOM)
-        label = label_of(row, left, left - len(_GUIDE))
-        line, used = label[0]
-        first, is_tall, rest = cells.partition("\n")
-        body.append(([(prefix, "lines"), *line], len(prefix) + used, first))
-        if is_tall or len(label) > 1:
-            guide = indent + (_GUIDE if row.visible_children else "  ")
-            for part, text in zip_longest(label[1:], rest.splitlines()):
-                line, used = part or ([], 0)
-                body.append(([(guide, "lines"), *line], len(guide) + used, text or ""))
-    label_width = max(len("Layer"), *[used for _, used, _ in body])
-    lines = [beside(line, used, label_width, text) for line, used, text in body]
-    return framed("Layer", label_width, header, lines)
+    for (row, prefix, indent), label, cells in zip(tree, labels, figures, strict=True):
+        if len(label) == 1 and "\n" not in cells:
+            ((line, used),) = label
+            body.append(([(prefix, "lines"), *line], len(prefix) + used, cells))
+            continue
+        for part, text in zip_longest(label, cells.split("\n")):
+            line, used = part or ([], 0)
+            body.append(([(prefix, "lines"), *line], len(prefix) + used, text or ""))
+            prefix = indent + (GUIDE if row.visible_children else "  ")
+    return framed("Layer", header, body)
 
 
 def _overview_stats(rows: list[StatsRow], width: int) -> Iterator[Line]:
@@ -232,7 +233,7 @@ def _full_layers(
     report: Report, table: Table, width: int, by_default: bool, may_drop: bool
 ) -> tuple[list[Line], list[str]]:
     """Like ``_overview_layers``. No figure is rounded, and only a terminal loses columns."""
-    tree = list(table.top.walk())
+    tree = table.top.walk()
     rows = [row for row, _, _ in tree]
 
     def cells(column: Column) -> Cells:
@@ -247,9 +248,9 @@ def _full_layers(
             left_out = _drop_columns(grid, width, [], _SHORTEST_LABEL)
     room = max(width - grid.width, _SHORTEST_LABEL)
     if any(len(prefix) + SHORTEST_LINE + 3 > room for _, prefix, _ in tree):  # deep, so indent less
-        tree = list(table.top.walk(step=2))
+        tree = table.top.walk(step=2)
     room = max(room, SHORTEST_LINE + max([len(prefix) for _, prefix, _ in tree]))
-    return _draw(tree, full_label, room, grid), left_out
+    return _draw(tree, [full_label(row, room - len(p)) for row, p, _ in tree], grid), left_out
 
 
 def _full_stats(rows: list[StatsRow], width: int) -> Iterator[Line]:

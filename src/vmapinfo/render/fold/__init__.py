@@ -8,67 +8,77 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from vmapinfo.render.columns import COLUMNS
 from vmapinfo.render.fold import budget, wrappers
-from vmapinfo.render.fold.repeats import fold_repeats
+from vmapinfo.render.fold.repeats import Repeats, outline
 from vmapinfo.render.rows import Row, build_rows
 from vmapinfo.report import Report
 from vmapinfo.words import plural
 
 _DEEPEST = 12
-_FEW_ROWS = 20  # so small a tree keeps its weightless layers, and needs no copy
+_FEW_ROWS = 20  # so small a tree keeps its weightless layers
 
 
 def full_rows(report: Report, depth: int | None, keys: Sequence[str], expand: bool = False) -> Row:
     """Every layer down to a depth. Siblings that read the same in these columns share a row."""
     top = build_rows(report, depth, expand, buffers="buffers" in keys)
     if not expand:
-        fold_repeats(top, [COLUMNS[key].figure for key in keys], cycles=False)
+        Repeats(keys, cycles=False).fold(top)
     _tag_calls(top)
     return top
 
 
 class OverviewRows:
-    """Builds the rows once, and folds a copy of them for each budget that is tried."""
+    """Simplifies the rows, and fits them to each budget that is tried."""
 
     def __init__(self, report: Report, depth: int | None, keys: Sequence[str]) -> None:
+        self._report = report
         self._levels = _DEEPEST if depth is None else min(depth, _DEEPEST)
         # What all blocks save, such as a position embedding, counts at the first. It should fold.
-        self._figures = [COLUMNS[key].figure for key in keys if key != "saved_bytes"]
-        self._buffers = "buffers" in keys
-        self._pruned = {wrappers.WRAPPERS: 0, wrappers.WEIGHTLESS: 0}
-        self._source = top = build_rows(report, None, expand=False, buffers=self._buffers)
-        wrappers.show_keys_once(top)  # before the steps that it reads are pruned
-        wrappers.prune(top, self._pruned, False, self._buffers)
-        wrappers.sort_by_run(top)  # only layers that run one after another are repeats
-        self._may_prune = len(top.flat()) > _FEW_ROWS
-        self._simplify()
+        self._keys = [key for key in keys if key != "saved_bytes"]
+        self._length = 0
+        self._may_prune = False
 
     def within(self, most_rows: int) -> tuple[Row, dict[str, int]]:
         """A tree with at most that many visible rows, and how many layers of each kind it hides.
 
         Weightless layers are the first to go, and stay gone in later calls. Then rows are closed.
         """
+        if not self._length:
+            self._simplify(most_rows)
         if self._length > most_rows and self._may_prune:
-            self._may_prune = False
-            wrappers.prune(self._source, self._pruned, True, self._buffers)
-            self._simplify()
+            self._simplify(0)
         if self._length <= most_rows:
             return self._top, self._hidden
-        top = self._top.copy()
-        return top, {**self._hidden, "smaller layers": budget.fit(top, most_rows)}
+        top, closed = budget.fit(self._top, most_rows)
+        return top, {**self._hidden, "smaller layers": closed}
 
-    def _simplify(self) -> None:
-        self._top = top = self._source.copy() if self._may_prune else self._source
-        self._hidden = dict(self._pruned)
-        fold_repeats(top, self._figures, cycles=True)  # before merging changes the numbered names
-        wrappers.merge_wrappers(top, self._hidden)
+    def _simplify(self, most_rows: int) -> None:
+        """Builds the rows anew; without weightless layers if they clearly exceed ``most_rows``."""
+        buffers = "buffers" in self._keys
+        self._top = top = build_rows(self._report, None, False, buffers)
+        self._hidden = hidden = {wrappers.WRAPPERS: 0, wrappers.WEIGHTLESS: 0}
+        wrappers.show_keys_once(top)  # before the steps that it reads are pruned
+        wrappers.prune(top, hidden, False, buffers)
+        wrappers.sort_by_run(top)  # only layers that run one after another are repeats
+        self._may_prune = len(top.flat()) > _FEW_ROWS
+        # A cycle and a stack's members may each put a level of their own above a row.
+        if self._may_prune and _fewest_rows(top, self._levels // 3) > most_rows:
+            self._may_prune = False
+            wrappers.prune(top, hidden, True, buffers)
+        Repeats(self._keys, cycles=True).fold(top)  # before merging changes the numbered names
+        wrappers.merge_wrappers(top, hidden)
+        top.is_wrapper = False  # the model's type is always shown
         wrappers.absorb_own_weights(top)  # merging needs children that add up to their parent
         _tag_calls(top)
-        self._length = len(top.flat())
-        if self._length > self._levels:  # fewer rows cannot be that deep
-            self._hidden["deeper layers"] = budget.close_at(top, self._levels)
-            self._length = len(top.flat())
+        self._length, hidden["deeper layers"] = budget.close_at(top, self._levels)
+
+
+def _fewest_rows(row: Row, levels: int) -> int:
+    """So many rows stay however they are folded: layers with params, and forks between them."""
+    children = row.children if levels else ()
+    unlike = {outline(child): child for child in children if child.each and child.layer}
+    below = [_fewest_rows(child, levels - 1) if child.children else 1 for child in unlike.values()]
+    return sum(below) + (len(below) != 1)
 
 
 def _tag_calls(row: Row, outer_calls: int = 1) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import heapq
 from itertools import count, groupby
 
-from vmapinfo.layer import Stack
 from vmapinfo.render.rows import Row, group
 from vmapinfo.words import plural
 
@@ -15,47 +14,45 @@ _ALL_CHILDREN = -1
 _STACK_FIRST = 1e6
 
 
-def close_at(row: Row, depth: int) -> int:
-    """Closes the rows at a depth, and returns how many layers that hides."""
-    if depth == 0:
-        return _close(row)
-    return sum([close_at(child, depth - 1) for child in row.children if child.children])
+def close_at(top: Row, depth: int) -> tuple[int, int]:
+    """Closes the rows at a depth. Returns how many rows still show, and how many layers do not."""
+    level, shown = [top], 1
+    for _ in range(depth):
+        level = [child for row in level for child in row.children]
+        if not level:
+            return shown, 0
+        shown += len(level)
+    return shown, sum(map(_close, level))
 
 
-def fit(top: Row, most_rows: int) -> int:
-    """Closes rows until at most ``most_rows`` show, and returns how many layers that hides."""
+def fit(top: Row, most_rows: int) -> tuple[Row, int]:
+    """A tree in which at most ``most_rows`` show, and how many layers that hides."""
     return _apply(top, _Chooser(top, most_rows).choose())
-
-
-def _stacks_in(rows: list[Row]) -> list[tuple[Stack, ...]]:
-    below = [row for top in rows for row in top.flat()]
-    return [stacks for row in below for stacks in (row.stacks, *row.stacks_inside) if stacks]
 
 
 def _close(row: Row) -> int:
     if not row.visible_children:
         return 0
-    hidden = sum(part.repeats for part in row.flat()[1:] if part.layer)
-    row.stacks_inside = _stacks_in(row.children)
+    below = [part for child in row.children for part in child.flat()]
+    row.stacks_inside = [s for part in below for s in (part.stacks, *part.stacks_inside) if s]
     row.is_closed = True
-    return hidden
+    return sum([part.repeats for part in below if part.layer])
 
 
-def _apply(row: Row, shown: dict[Row, set[int]]) -> int:
-    """Closes what was not chosen. Neighbours that are left out go under one closed row."""
-    if not shown.get(row):
-        return _close(row)
-    children = []
-    hidden = 0
-    for is_shown, pairs in groupby(enumerate(row.children), lambda pair: pair[0] in shown[row]):
-        rows = [child for _, child in pairs]
-        if not is_shown and len(rows) > 1:
-            rows = [_gap(rows, row)]
-        for child in rows:
-            hidden += _apply(child, shown)
-            children.append(child)
-    row.children = children
-    return hidden
+def _apply(source: Row, shown: dict[Row, set[int]]) -> tuple[Row, int]:
+    """Closes what was not chosen, in a copy. Neighbours that are left out go under one row."""
+    row, chosen = source.copy(), shown.get(source)
+    if not chosen:
+        return row, _close(row)
+    row.children, hidden = [], 0
+    for is_shown, run in groupby(range(len(source.children)), chosen.__contains__):
+        rows = [source.children[at] for at in run]
+        for child in rows if is_shown or len(rows) == 1 else [_gap(rows, row)]:
+            if child.children:
+                child, inside = _apply(child, shown)
+                hidden += inside
+            row.children.append(child)
+    return row, hidden
 
 
 def _gap(rows: list[Row], parent: Row) -> Row:
@@ -77,7 +74,7 @@ class _Chooser:
         self.arrival = count()
         self.above_stacks: set[Row] = set()
         for row in reversed(top.flat()):
-            if any(self._leads_to_stack(child) for child in row.visible_children):
+            if row.children and any(map(self._leads_to_stack, row.visible_children)):
                 self.above_stacks.add(row)
 
     def choose(self) -> dict[Row, set[int]]:

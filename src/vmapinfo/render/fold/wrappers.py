@@ -28,7 +28,7 @@ def show_keys_once(row: Row, shown_above: Collection[str] = (), in_policy: bool 
     """
     if not _has_keys(row):
         if row.out_keys:  # what a loss or the like was seen to return
-            row.out_keys = sorted(row.out_keys, key=lambda key: not key.startswith("loss"))
+            row.out_keys = tuple(sorted(row.out_keys, key=lambda key: not key.startswith("loss")))
             row.output_shapes = row.output_shapes if len(row.out_keys) == 1 else ()
         for child in row.children:
             if child.children or child.in_keys or child.out_keys:
@@ -82,7 +82,7 @@ def _keep_results(row: Row, steps: list[Row], without_log_prob: bool) -> None:
     if kept:
         if len(row.output_shapes) == len(row.out_keys):
             row.output_shapes = tuple(row.output_shapes[at] for at in kept)
-        row.out_keys = [row.out_keys[at] for at in kept]
+        row.out_keys = tuple(row.out_keys[at] for at in kept)
 
 
 def _has_keys(row: Row) -> bool:
@@ -101,7 +101,7 @@ def _is_network(row: Row) -> bool:
     totals = row.totals
     if totals.params or totals.targets or totals.macs or totals.lazy or totals.uncounted:
         return True
-    if row.stacks or any(tag.startswith((SAME_AS, TIED_TO)) for tag in row.tags):
+    if row.stacks or (row.tags and any(tag.startswith((SAME_AS, TIED_TO)) for tag in row.tags)):
         return True
     return any(map(_is_network, row.children))
 
@@ -143,13 +143,11 @@ def _is_idle(row: Row, a_sibling_ran: bool) -> bool:
 
 def sort_by_run(row: Row) -> float:
     """Returns when the row first ran. One that did not, or a target, stays after its neighbour."""
-    first = math.inf if row.layer is None or row.layer.order is None else row.layer.order
-    if len(row.children) <= 1:
-        return min(first, sort_by_run(row.children[0])) if row.children else first
-    ranks, rank = {}, -1.0
+    first, ranks, rank = row.order, {}, -1.0
     for child in row.children:
-        ran = sort_by_run(child)
-        first = min(first, ran)
+        ran = sort_by_run(child) if child.children else child.order
+        if ran < first:
+            first = ran
         if ran < math.inf and TARGET not in child.tags:
             rank = ran
         elif _is_own_operations(child):
