@@ -78,10 +78,12 @@ def slice_agent(
             f"agent {agent.number} is out of range: {repr(group) if group else layout.title} has "
             f"{count} {layout.noun}, so use 0 to {count - 1}"
         )
+    # The inputs and outputs that are no other group's.
+    in_reach = {name for name in (*step.inputs, *step.outputs) if group_of(name) in (group, "")}
 
     def agent_axis(name: str) -> AgentAxis | None:
         """The dimension of an input or output that indexes the group's agents, if any."""
-        return layout.axis_of(name) if group_of(name) in (group, "") else None
+        return layout.axis_of(name) if name in in_reach else None
 
     chosen = [name for name in main if named or name not in layout.not_own] + states
     outputs = {name: agent_axis(name) for name in chosen}
@@ -97,18 +99,14 @@ def slice_agent(
         raise InvalidInputError(
             f"{chosen} do not depend on any input, so there is nothing to export"
         )
-    others = [
-        name
-        for name, own_axis in inputs.items()
-        if own_axis is None and (agent_axis(name) or group_of(name) not in (group, ""))
-    ]
+    whole = [name for name, axis in inputs.items() if axis is None]
+    others = [name for name in whole if agent_axis(name) or name not in in_reach]
     if others:
         # All inputs then keep their agent dimension, except for the agent's own state.
         inputs |= dict.fromkeys(inputs.keys() - step.states)
     # A control loop sends the reset flag whether or not this policy has a use for it.
-    flags = {name: agent_axis(name) for name in step.inputs if is_reset_flag(name)}
-    flags = {name: at for name, at in flags.items() if group_of(name) in ("", group)}
-    inputs = {name: (flags | inputs)[name] for name in step.inputs if name in flags | inputs}
+    inputs = {name: agent_axis(name) for name in in_reach if is_reset_flag(name)} | inputs
+    inputs = {name: inputs[name] for name in step.inputs if name in inputs}
     return ProgramBuilder(plan).build(inputs), _warnings(plan, layout, others)
 
 
