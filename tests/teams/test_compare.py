@@ -32,7 +32,15 @@ from torchrl.data import Bounded, Unbounded
 from torchrl.modules import MLP, AdditiveGaussianModule, MultiAgentConvNet, ValueOperator
 from torchrl.objectives import REDQLoss
 
-from vmapinfo import TraceError, assign, compare_members, extract, summarize, unstack
+from vmapinfo import (
+    TraceError,
+    assign,
+    compare_members,
+    extract,
+    summarize,
+    summarize_checkpoint,
+    unstack,
+)
 from vmapinfo.render import teams_html
 from vmapinfo.teams import behaviour, distances
 from vmapinfo.values import progress
@@ -503,6 +511,49 @@ def test_critics_that_run_in_one_vmap_with_their_targets(delay):
         with weights.to_module(loss.qvalue_network):
             values.append(loss.qvalue_network(data.clone())["state_action_value"])
     close(compare_members(loss, data).output_distance, pairwise(torch.stack(values)))
+
+
+@pytest.mark.parametrize("delay", [True, False])
+def test_units_of_critics_that_run_in_one_vmap_with_their_targets(delay):
+    net = MLP(8, 1, num_cells=[8], activation_class=nn.ReLU)
+    options = {"num_qvalue_nets": 4, "delay_qvalue": delay, "action_spec": Bounded(-1, 1, (2,))}
+    loss = REDQLoss(policy(mlp(6, 4)), ValueOperator(net, ["observation", "action"]), **options)
+    data, first = transitions(8), loss.qvalue_network_params["module", "0"].data
+    for critic in range(4):
+        first["bias"][critic, : 2 * critic] = -100
+    inputs = torch.cat([data["observation"], data["action"]], 1)
+    units = (inputs @ first["weight"].mT + first["bias"][:, None]).relu().mean(1)
+    dormant = (units <= 0.025 * units.mean(1, keepdim=True)).double().mean(1)
+    close(compare_members(loss, data).teams[0].figures.dormant, dormant)
+    first["bias"][1, 0] = torch.nan
+    found = compare_members(loss, data).teams[0]
+    close(found.figures.dormant[2:], dormant[2:])
+    assert found.flagged == (1,)
+
+
+def test_a_note_says_why_units_are_not_counted():
+    template = mlp(6, 2)
+
+    def run(self, x):
+        halved = {name: weight / 2 for name, weight in self.stacked.items()}
+        call = lambda weights: torch.func.functional_call(self.net, weights, (x,))  # noqa: E731
+        return torch.vmap(call)(halved)
+
+    stacked = {n: nn.Parameter(torch.randn(3, *w.shape)) for n, w in template.named_parameters()}
+    members = compare_members(Holder(run, net=template, stacked=stacked), torch.randn(8, 6))
+    assert members.teams[0].figures.dormant is None
+    ((_, message),) = messages(members, "incomplete")
+    assert "ran only with copies" in message
+
+
+def test_a_file_says_that_its_stack_was_guessed(tmp_path):
+    file = tmp_path / "critics.pt"
+    weights = {"0.weight": torch.randn(3, 4, 6), "0.bias": torch.randn(3, 4)}
+    torch.save({f"qvalue_network_params.params.{key}": v for key, v in weights.items()}, file)
+    ((path, guess),) = messages(summarize_checkpoint(file), "ambiguous-stack")
+    ((same_path, repeated),) = messages(compare_members(file), "ambiguous-stack")
+    assert (same_path, repeated[: len(guess)]) == (path, guess)
+    assert compare_members(file, team=summarize_checkpoint(file).teams[0]).notes == ()
 
 
 @pytest.mark.parametrize("rows", [5, 32])  # as many rows as members must not confuse it

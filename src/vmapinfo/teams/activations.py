@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from vmapinfo.comparison import PerMember
 from vmapinfo.compat.containers import tensors_in
 from vmapinfo.compat.tensors import hidden_dims_first, physical, storage_id
 from vmapinfo.resolve.tree import Node, Slot
@@ -38,18 +38,10 @@ class _Layer(NamedTuple):
 
     path: str
     levels: list[int]  # of the vmaps over its weights
+    span: slice  # of the team in the outermost of them
     member: int | None  # where the members run one by one
     unit_dim: int
     is_batched: bool  # whether the members lie along an axis of its own weights
-
-
-@dataclass
-class _Units:
-    """Sums over the inputs of one activation, as [members, units]."""
-
-    magnitude: Tensor
-    near_bound: Tensor | None
-    inputs: Tensor
 
 
 class ActivationRecorder(TorchFunctionMode):
@@ -64,15 +56,17 @@ class ActivationRecorder(TorchFunctionMode):
         self.faults: dict[int, Fault] = {}
         self.broken_inputs: set[int] = set()  # the agents whose input is not finite
         self.ambiguous: list[Tensor] = []  # in which several dimensions could list the members
+        self.had_own_weights: set[bool] = set()  # what held in the calls of the team's layers
         self._team, self._run, self._perturbed = team, run, iter(perturbed)
         self._last: _Layer | None = None
-        self._units: dict[tuple[str, str, int], _Units] = {}
-        layers = dict(reversed(team.params))  # each layer's first weight
-        for path, parts in layers.items():
+        # By layer, activation and width: sums over the inputs, as [3, members, units].
+        self._sums: dict[tuple[str, str, int], Tensor] = {}
+        for path, parts in dict(reversed(team.params)).items():  # each layer's first weight
             for member, slot in enumerate(parts):
-                wrapper = partial(self._run_layer, path, slot, member if len(parts) > 1 else None)
+                find = partial(self._layer, path, slot, member if len(parts) > 1 else None)
                 is_store = isinstance(slot.node.module, (nn.ParameterList, nn.ParameterDict))
-                run.wrap_forward(slot.node.parent or slot.node if is_store else slot.node, wrapper)
+                node = slot.node.parent or slot.node if is_store else slot.node
+                run.wrap_forward(node, partial(self._run_layer, find))
         for node in _member_roots(team):
             run.wrap_forward(node, self._run_member)
         owner, innermost = team.holders[0].parent, team.stacks[-1]
@@ -97,34 +91,27 @@ class ActivationRecorder(TorchFunctionMode):
         self._last = None
         return result
 
-    def _run_layer(
-        self,
-        path: str,
-        slot: Slot,
-        member: int | None,
-        forward: Callable[..., Any],
-        args: Any,
-        kwargs: Any,
-    ) -> Any:
+    def _layer(self, path: str, slot: Slot, member: int | None) -> _Layer | None:
+        """None if it runs with other weights than the team's, such as the target's."""
         module, own = self._run.module(slot.node), self._run.weight(slot)
         weight = getattr(module, slot.name, None)
-        layer = None
-        # The same template also runs with the target's weights, which are not the team's.
-        if isinstance(weight, Tensor) and own is not None:
-            if storage_id(physical(weight)) == storage_id(own):
-                window = vars(module).get("kernel_size")
-                unit_dim = -1 - len(window) if isinstance(window, tuple) else -1
-                layer = _Layer(
-                    path,
-                    hidden_dims_first(weight)[1],
-                    member,
-                    unit_dim,
-                    slot.member_dim is not None,
-                )
-        # A norm after a convolution keeps the convolution's channels as its units.
-        if layer and self._last and len(slot.shape or ()) <= 1:
-            layer = layer._replace(unit_dim=self._last.unit_dim)
-        self._last = layer
+        if not isinstance(weight, Tensor) or own is None:
+            return None
+        span = _span(weight, own)
+        self.had_own_weights.add(span is not None)
+        if span is None:
+            return None
+        window = vars(module).get("kernel_size")
+        unit_dim = -1 - len(window) if isinstance(window, tuple) else -1
+        if self._last and len(slot.shape or ()) <= 1:  # a norm has the units of the layer before
+            unit_dim = self._last.unit_dim
+        levels = hidden_dims_first(weight)[1]
+        return _Layer(path, levels, span, member, unit_dim, slot.member_dim is not None)
+
+    def _run_layer(
+        self, find: Callable[[], _Layer | None], forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        layer = self._last = find()
         if layer is None:
             return forward(*args, **kwargs)
         for tensor in tensors_in(args):
@@ -133,7 +120,7 @@ class ActivationRecorder(TorchFunctionMode):
             elif tensor.is_floating_point() and len(self._team.stacks) == 1:
                 if not physical(tensor).isfinite().all():  # only rows and features: all share it
                     for at in range(self._team.size):
-                        self.faults.setdefault(at, Fault(at, path, "input"))
+                        self.faults.setdefault(at, Fault(at, layer.path, "input"))
         result = forward(*args, **kwargs)
         self._find_faults(layer, tensors_in([result]), "activations")
         return result
@@ -154,6 +141,8 @@ class ActivationRecorder(TorchFunctionMode):
         if not set(levels).issuperset(layer.levels):
             return None
         dims = [levels.index(level) for level in layer.levels]
+        if dims:
+            values = values[(*[slice(None)] * dims[0], layer.span)]
         if layer.is_batched:
             size = self._team.stacks[-1].size
             fitting = [
@@ -187,32 +176,45 @@ class ActivationRecorder(TorchFunctionMode):
 
     def _add(self, layer: _Layer, name: str, values: Tensor) -> None:
         key = (layer.path, name, values.shape[-1])
-        if key not in self._units:
-            zeros = torch.zeros(self._team.size, values.shape[-1], device="cpu")
-            self._units[key] = _Units(
-                zeros, zeros.clone() if name in _BOUNDED else None, zeros.clone()
-            )
-        units = self._units[key]
+        if key not in self._sums:
+            self._sums[key] = torch.zeros(3, self._team.size, values.shape[-1], device="cpu")
         rows = slice(None) if layer.member is None else slice(layer.member, layer.member + 1)
-        units.magnitude[rows] += values.abs().nansum(1, dtype=torch.float32).cpu()
-        seen = values.shape[1] if is_surely_finite(values) else (~values.isnan()).sum(1).cpu()
-        units.inputs[rows] += seen
-        if units.near_bound is not None:
+        magnitude, near_bound, inputs = self._sums[key][:, rows]
+        magnitude += values.abs().nansum(1, dtype=torch.float32).cpu()
+        inputs += values.shape[1] if is_surely_finite(values) else (~values.isnan()).sum(1).cpu()
+        if name in _BOUNDED:
             middle, half = _BOUNDED[name]
-            units.near_bound[rows] += ((values - middle).abs_() >= _NEAR_BOUND * half).sum(1).cpu()
+            near_bound += ((values - middle).abs_() >= _NEAR_BOUND * half).sum(1).cpu()
 
-    def shares(self, path: str | None = None) -> dict[str, Tensor]:
+    def shares(self, path: str | None = None) -> dict[str, PerMember]:
         """Each member's shares of dormant and saturated units, in one layer or in all."""
         marks = defaultdict(list)
-        for (at, _, _), units in self._units.items():
+        for (at, name, _), sums in self._sums.items():
             if path in (None, at):
-                unseen = torch.where(units.inputs > 0, 0.0, torch.nan)
-                mean = units.magnitude.mean(1, keepdim=True)
-                marks["dormant"].append((units.magnitude <= _DORMANT * mean) + unseen)
-                if units.near_bound is not None:
-                    saturated = units.near_bound >= _MOST_INPUTS * units.inputs
-                    marks["saturated"].append(saturated + unseen)
-        return {name: torch.cat(parts, 1).double().mean(1) for name, parts in marks.items()}
+                magnitude, near_bound, inputs = sums
+                unseen = torch.where(inputs > 0, 0.0, torch.nan)
+                mean = magnitude.mean(1, keepdim=True)
+                marks["dormant"].append((magnitude <= _DORMANT * mean) + unseen)
+                if name in _BOUNDED:
+                    marks["saturated"].append((near_bound >= _MOST_INPUTS * inputs) + unseen)
+        shares = {name: torch.cat(parts, 1).double().mean(1) for name, parts in marks.items()}
+        return {name: tuple(values.tolist()) for name, values in shares.items()}
+
+
+def _span(weight: Tensor, own: Tensor) -> slice | None:
+    """Where the outermost vmap over a weight has the team's ``own``; None if it has not.
+
+    One vmap may run copies of several stacks end to end. As for the outputs, the last counts.
+    """
+    if storage_id(physical(weight)) == storage_id(own):
+        return slice(None)
+    values, levels = hidden_dims_first(weight)
+    if levels and own.dim() and values.shape[1:] == own.shape[1:] and len(values) > len(own):
+        for start in reversed(range(len(values) - len(own) + 1)):
+            span = slice(start, start + len(own))
+            if torch.allclose(values[span], own.to(values), rtol=0, atol=0, equal_nan=True):
+                return span
+    return None
 
 
 def _true_indices(mask: Tensor) -> list[int]:

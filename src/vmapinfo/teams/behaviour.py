@@ -12,7 +12,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from math import prod
@@ -54,9 +53,10 @@ _MAX_VALUES, _MAX_DIFFERENCES = 2**23, 2**30
 _LEAST_OBSERVATIONS, _LEAST_ROWS = 32, 4
 
 
-class Arguments(NamedTuple):
-    """How the model is called."""
+class Call(NamedTuple):
+    """A model, and how it is called."""
 
+    model: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     with_grad: bool  # whether its forward needs a graph
@@ -73,10 +73,10 @@ class IsolatedRun:
     that every run draws the same numbers.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, call: Call) -> None:
         gc.collect(0)  # frees the previous run's copy, since the sandbox pauses the collector
-        self._isolation = Isolation()
-        self._model = self._isolation.copy_model(model)
+        self._call, self._isolation = call, Isolation()
+        self._model = self._isolation.copy_model(call.model)
         self._next_step: set[int] = set()  # storages that only the inputs' "next" entries have
 
     def module(self, node: Node) -> nn.Module | None:
@@ -100,20 +100,16 @@ class IsolatedRun:
         now = (tensor for name, tensor in tensors if not name.startswith("next."))
         return any(storage_id(physical(tensor)) in self._next_step for tensor in now)
 
-    def forward(self, arguments: Arguments) -> Exception | None:
+    def forward(self) -> Exception | None:
         """Runs the copy, once. Returns the error that its forward raised, if any."""
-        args, kwargs = self._isolation.copier.copy((arguments.args, arguments.kwargs))
+        _, args, kwargs, with_grad = self._call
+        args, kwargs = self._isolation.copier.copy((args, kwargs))
         named = [(name.startswith("next."), storage_id(t)) for name, t in survey(args)[1]]
         self._next_step = {key for is_next, key in named if is_next and (False, key) not in named}
         # Exploration noise is not part of a member's behaviour.
         quiet = deterministic() if "tensordict.nn" in sys.modules else nullcontext()
         try:
-            with (
-                sandbox(),
-                quiet,
-                torch.set_grad_enabled(arguments.with_grad),
-                Guard(self._isolation),
-            ):
+            with sandbox(), quiet, torch.set_grad_enabled(with_grad), Guard(self._isolation):
                 self._model(*args, **kwargs)
         except _StopRun:
             pass
@@ -146,6 +142,7 @@ class MemberAxis(NamedTuple):
 
 
 Outputs = dict[Output, Tensor]
+MemberAxes = dict[Output, list[MemberAxis]]  # one for each stack of several members
 
 
 def _output_layers(team: LiveTeam) -> Iterator[Node]:
@@ -160,14 +157,8 @@ def _output_layers(team: LiveTeam) -> Iterator[Node]:
         yield node
 
 
-def capture_outputs(
-    model: nn.Module,
-    team: LiveTeam,
-    arguments: Arguments,
-    change: Callable[[IsolatedRun], None] | None = None,
-    until: Output | None = None,
-) -> Outputs:
-    """What the layers around a team return, in a run of a copy that ``change`` has edited.
+def capture_outputs(team: LiveTeam, run: IsolatedRun, until: Output | None = None) -> Outputs:
+    """What the layers around a team return in this run.
 
     The run stops once ``until`` is captured. If the forward fails, the outputs so far are returned.
     """
@@ -188,13 +179,10 @@ def capture_outputs(
             raise _StopRun
         return result
 
-    run = IsolatedRun(model)
     for node in _output_layers(team):
         if until is None or node is until.node or is_list:
             run.wrap_forward(node, partial(capture, node))
-    if change:
-        change(run)
-    run.forward(arguments)
+    run.forward()
     return _with_list_stacked(captured, team.top.entries) if is_list else captured
 
 
@@ -263,8 +251,7 @@ class CannotCompare(Exception):
     """The members' outputs cannot be had one by one. The text says why."""
 
 
-@dataclass
-class Behaviour:
+class Behaviour(NamedTuple):
     """Every member's outputs on the same observations."""
 
     outputs: Tensor  # [observations, members, features]
@@ -275,55 +262,46 @@ class Behaviour:
 
 
 class BehaviourProbe:
-    """Measures the behaviour of one team.
+    """Measures the behaviour of one team. ``advance`` is told the share of members that ran."""
 
-    ``member_axes`` has, for each output that is the members' own, the dimensions that index them.
-    ``advance`` is told the share of the members that have run.
-    """
-
-    def __init__(
-        self, model: nn.Module, team: LiveTeam, arguments: Arguments, advance: Advance
-    ) -> None:
-        self._team, self._arguments, self._advance = team, arguments, advance
+    def __init__(self, team: LiveTeam, call: Call, advance: Advance) -> None:
+        self._team, self._call, self._advance = team, call, advance
         self._generator = torch.Generator().manual_seed(0)
-        self._capture = partial(capture_outputs, model, team)
         # The stacks whose members seem to get the same inputs, as an ensemble's do.
         self._same_inputs = list(range(len(team.stacks)))
-        self.member_axes: dict[Output, list[MemberAxis]] = {}
+        self._axes: MemberAxes = {}
         self._squeezed: set[Output] = set()  # which have one number for each observation
 
     def measure(self) -> Behaviour:
-        baseline = self._capture(self._arguments)
-        self.member_axes = self._own_outputs(baseline)
-        chosen, measure = _choose_outputs(list(self.member_axes))
+        baseline = capture_outputs(self._team, IsolatedRun(self._call))
+        self._axes = self._own_outputs(baseline)
+        chosen, measure = _choose_outputs(list(self._axes))
         if measure != "total variation":
             self._squeezed = {o for o in chosen if self._ends_in_observations(o, baseline[o])}
         own = self._features(baseline, chosen)
         members, rows, width = own.shape
         most = min(_MAX_VALUES // members, _MAX_DIFFERENCES // members**2) // width
         most = max(most, _LEAST_OBSERVATIONS)
-        arguments = self._arguments
-        if members * rows > most and all(axis.dim for o in chosen for axis in self.member_axes[o]):
-            arguments = self._fewer_rows(len(baseline[chosen[0]]), most / (members * rows))
+        call = self._call
+        if members * rows > most and all(axis.dim for o in chosen for axis in self._axes[o]):
+            call = self._fewer_rows(len(baseline[chosen[0]]), most / (members * rows))
         outputs = own.transpose(0, 1)
         if members > 1:
-            outputs = self._on_every_observation(chosen, arguments, most)
+            outputs = self._on_every_observation(chosen, call, most)
         if not is_surely_finite(outputs):
             outputs = outputs[outputs.isfinite().all(2).any(1)]  # drops NaN observations
         if not len(outputs):
             raise CannotCompare("no output is finite")
-        spread = _spread(
-            self._features(baseline, chosen[:1] if measure == "2-Wasserstein" else chosen)
-        )
+        means = self._features(baseline, chosen[:1]) if measure == "2-Wasserstein" else own
         names = tuple(output.name or _default_name(self._team, output) for output in chosen)
         repeats = prod(self._team.stacks[level].size for level in self._same_inputs)
         observations = members * rows // repeats if members * rows > most else len(outputs)
-        return Behaviour(outputs, spread, measure, names, observations)
+        return Behaviour(outputs, _spread(means), measure, names, observations)
 
     def _features(self, captured: Outputs, chosen: list[Output]) -> Tensor:
         """[members, rows, features] on the CPU."""
         parts = [
-            _as_features(self._team, o, captured[o], self.member_axes[o], o in self._squeezed)
+            _as_features(self._team, o, captured[o], self._axes[o], o in self._squeezed)
             for o in chosen
         ]
         return torch.cat([part for part in parts if part.shape[1] == parts[0].shape[1]], 2)
@@ -334,14 +312,17 @@ class BehaviourProbe:
         Equal lengths prove nothing, so the model runs with one more row. In case its batch is
         fixed, it also runs with one row replaced.
         """
-        last = (axis.each for axis in self.member_axes[output] if axis.dim == values.dim() - 1)
+        last = (axis.each for axis in self._axes[output] if axis.dim == values.dim() - 1)
         rows = next(last, values.shape[-1])
-        inputs = tree_leaves(self._arguments, is_leaf=is_tensor_collection)
-        choices = max(len(_row_dims(value, rows)) for value in inputs) if rows > 1 else 0
+        inputs = self._call.args, self._call.kwargs
+        leaves = tree_leaves(inputs, is_leaf=is_tensor_collection) if rows > 1 else []
+        choices = max((len(_row_dims(value, rows)) for value in leaves), default=0)
         for order, choice in product(([*range(rows), 0], [1, *range(1, rows)]), range(choices)):
             take = partial(_take_rows, rows, choice, order)
-            arguments = tree_map(take, self._arguments, is_leaf=is_tensor_collection)
-            if (other := self._capture(arguments, None, output).get(output)) is None:
+            args, kwargs = tree_map(take, inputs, is_leaf=is_tensor_collection)
+            call = self._call._replace(args=args, kwargs=kwargs)
+            other = capture_outputs(self._team, IsolatedRun(call), output).get(output)
+            if other is None:
                 continue
             if other.shape[-1] != values.shape[-1]:
                 return True
@@ -350,27 +331,29 @@ class BehaviourProbe:
                     return True
         return False
 
-    def _own_outputs(self, baseline: Outputs) -> dict[Output, list[MemberAxis]]:
-        """The outermost call's outputs that list the members, and the dimensions that do."""
-        dims: dict[Output, list[MemberAxis]] = {output: [] for output in baseline}
+    def _axes_of_members(self, baseline: Outputs) -> tuple[MemberAxes, set[Output]]:
+        """The outputs that list the members, and all that change with some member's weights."""
+        dims: MemberAxes = {output: [] for output in baseline}
         changed: set[Output] = set()
         for level, stack in enumerate(self._team.stacks):
             if stack.size == 1 and self._team.size > 1:
                 continue
-            fitting: dict[Output, list[MemberAxis]] = {}
+            fitting: MemberAxes = {}
             for index in {0, stack.size // 2, stack.size - 1}:  # some may see only NaN
-                perturb = partial(self.perturb, level, index)
-                for output, other in self._capture(self._arguments, perturb).items():
+                outputs = capture_outputs(self._team, self.perturbed(level, index))
+                for output, other in outputs.items():
                     differs = differing(baseline[output], other) if output in baseline else None
                     if differs is not None and differs.any():
                         changed.add(output)
                         found = confining_axes(differs, stack.size, index, output.vmaps)
-                        fitting[output] = [
-                            dim for dim in fitting.get(output, found) if dim in found
-                        ]
+                        fitting[output] = [a for a in fitting.get(output, found) if a in found]
             if stack.size > 1:
                 dims = {o: [*known, fitting[o][0]] for o, known in dims.items() if fitting.get(o)}
-        dims = {output: known for output, known in dims.items() if output in changed}
+        return {output: known for output, known in dims.items() if output in changed}, changed
+
+    def _own_outputs(self, baseline: Outputs) -> MemberAxes:
+        """The outermost call's outputs that list the members, and the dimensions that do."""
+        dims, changed = self._axes_of_members(baseline)
         apart = {o: known for o, known in dims.items() if all(axis.each == 1 for axis in known)}
         dims = apart if apart or len(self._team.stacks) > 1 else dims
         if not dims:
@@ -384,14 +367,12 @@ class BehaviourProbe:
         own = {o: known for o, known in dims.items() if (o.node, o.call) == (node, call)}
         chosen = _choose_outputs(list(own))[0]
         leading, shape = own[chosen[0]], baseline[chosen[0]].shape
-        if not leading:
+        if not leading or max(leading).dim != len(shape) - 2:
             return own
         for output in changed - dims.keys():
             # An action is the member's own, even if a critic goes on to mix it with the others'.
             is_later = output.name == chosen[0].name or not _is_policy_output(chosen[0])
-            is_alike = (
-                baseline[output].shape[:-1] == shape[:-1] and max(leading).dim == len(shape) - 2
-            )
+            is_alike = baseline[output].shape[:-1] == shape[:-1]
             if is_later and is_alike and len(output.node.path) <= len(node.path):
                 if output.node is not node or output.call == call:
                     raise CannotCompare("each one's output also depends on the others' weights")
@@ -404,8 +385,9 @@ class BehaviourProbe:
             if len(tensors) == len(parts):
                 yield tensors, parts[0]
 
-    def perturb(self, level: int, index: int, run: IsolatedRun) -> None:
-        """Adds noise to the params of one member of one stack."""
+    def perturbed(self, level: int, index: int) -> IsolatedRun:
+        """A run with noise in the params of one member of one stack."""
+        run = IsolatedRun(self._call)
         for tensors, slot in self._weights(run):
             is_stacked = len(tensors) == 1 and self._team.size > 1
             if slot.role != "param" or not tensors[0].is_floating_point():
@@ -418,9 +400,11 @@ class BehaviourProbe:
                 part = slot.members_first(part).select(sum(slot.axes[:level]), index)
             noise = torch.randn(part.shape, generator=self._generator, device="cpu")
             part.nan_to_num_(0.0, 0.0, 0.0).mul_(0.9).add_(noise.to(part), alpha=0.05)
+        return run
 
-    def _broadcast_member(self, index: tuple[int, ...], run: IsolatedRun) -> None:
-        """Gives every member the weights of this one."""
+    def _all_as_member(self, index: tuple[int, ...], call: Call) -> IsolatedRun:
+        """A run in which every member has the weights of this one."""
+        run = IsolatedRun(call)
         for tensors, slot in self._weights(run):
             source = tensors[index[0] if len(tensors) > 1 else 0]
             own = select_member(slot.members_first(source.detach()), slot.axes, index)
@@ -430,23 +414,22 @@ class BehaviourProbe:
                 else:  # a forward may write to its buffers, and view its raw weights
                     tensor.data = torch.empty_like(tensor)
                     slot.members_first(tensor.data).copy_(own)
+        return run
 
-    def _on_every_observation(
-        self, chosen: list[Output], arguments: Arguments, most: int
-    ) -> Tensor:
+    def _on_every_observation(self, chosen: list[Output], call: Call, most: int) -> Tensor:
         """[observations, members, features] for ``most`` observations at most, in a run each."""
         outputs: Tensor | None = None
         sample = None
         sizes = [stack.size for stack in self._team.stacks]
         for member, index in enumerate(self._team.indices()):
-            captured = self._capture(arguments, partial(self._broadcast_member, index), chosen[0])
+            captured = capture_outputs(self._team, self._all_as_member(index, call), chosen[0])
             if all(output in captured for output in chosen):  # or it failed, as NaN weights may
                 own = self._features(captured, chosen).unflatten(0, sizes)
                 rounding = _rounding(captured[chosen[0]])
                 same = [at for at in self._same_inputs if _is_constant(own, at, rounding)]
                 was_wrong, self._same_inputs = same != self._same_inputs, same
                 if was_wrong and outputs is not None:  # the earlier members ignored a difference
-                    return self._on_every_observation(chosen, arguments, most)
+                    return self._on_every_observation(chosen, call, most)
                 for level in same:
                     own = own.narrow(level, 0, 1)
                 own = own.flatten(0, -2)
@@ -461,26 +444,28 @@ class BehaviourProbe:
             raise CannotCompare("the forward fails when all of them have the same weights")
         return outputs.transpose(0, 1)
 
-    def _fewer_rows(self, rows: int, share: float) -> Arguments:
+    def _fewer_rows(self, rows: int, share: float) -> Call:
         """A random part of the batch, if all inputs have its rows first."""
-        args, kwargs, _ = self._arguments
-        batches = [
-            v for v in (*args, *kwargs.values()) if isinstance(v, Tensor) or is_tensor_collection(v)
-        ]
+        _, args, kwargs, _ = self._call
+        batches = list(filter(_has_shape, (*args, *kwargs.values())))
         if len(batches) < len(args) or any(batch.shape[:1] != (rows,) for batch in batches):
-            return self._arguments
+            return self._call
         order = torch.randperm(rows, generator=self._generator, device="cpu")
         kept = order[: max(_LEAST_ROWS, int(rows * share) + 1)]
         fewer = {id(batch): batch[kept] for batch in batches}
-        return self._arguments._replace(
+        return self._call._replace(
             args=tuple(fewer[id(v)] for v in args),
             kwargs={k: fewer.get(id(v), v) for k, v in kwargs.items()},
         )
 
 
+def _has_shape(value: Any) -> bool:
+    return isinstance(value, Tensor) or is_tensor_collection(value)
+
+
 def _row_dims(value: Any, rows: int) -> list[int]:
     """The dimensions of an input that may list this many observations."""
-    shape = value.shape if isinstance(value, Tensor) or is_tensor_collection(value) else ()
+    shape = value.shape if _has_shape(value) else ()
     has_features = isinstance(value, Tensor) and value.is_floating_point() and len(shape) > 1
     return [dim for dim in range(len(shape) - has_features) if shape[dim] == rows]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vmapinfo.comparison import Figures, Matrix, PerMember, TeamComparison
+from vmapinfo.comparison import Figures, Matrix, TeamComparison
 from vmapinfo.compat.tensordicts import is_tensordict
 from vmapinfo.errors import InvalidInputError, UnknownPathError, VmapinfoError
 from vmapinfo.freeze import Measurements, freeze
 from vmapinfo.integrations import require_whole
 from vmapinfo.isolate.plain import PlainCopy
 from vmapinfo.isolate.sandbox import sandbox
-from vmapinfo.layer import ALL_MEMBERS, Note
+from vmapinfo.layer import ALL_MEMBERS, Note, Stats
 from vmapinfo.paths import follow, is_at_or_below
 from vmapinfo.render import teams as render
 from vmapinfo.report import Team
@@ -28,13 +27,7 @@ from vmapinfo.resolve.tree import Node
 from vmapinfo.summary import Summary
 from vmapinfo.teams import distances, health
 from vmapinfo.teams.activations import ActivationRecorder
-from vmapinfo.teams.behaviour import (
-    Arguments,
-    Behaviour,
-    BehaviourProbe,
-    CannotCompare,
-    IsolatedRun,
-)
+from vmapinfo.teams.behaviour import Behaviour, BehaviourProbe, Call, CannotCompare, IsolatedRun
 from vmapinfo.teams.find import LiveTeam, find_teams
 from vmapinfo.trace import trace
 from vmapinfo.trace.inputs import parse_inputs
@@ -47,6 +40,8 @@ from vmapinfo.words import plural
 _DRAWN_OBSERVATIONS = 64
 # For the progress bar: the usual shares of the time for the runs, and for their outputs' distances.
 _RUNNING, _PAIRING = 0.8, 0.15
+_ONLY_COPIES = "these layers ran only with copies of the weights, so their units are not counted."
+_SETTLE_GUESS = "To compare them without this guess, load the file into its model."
 
 
 @dataclass(frozen=True, repr=False)
@@ -164,13 +159,13 @@ def compare_members(
         module = plain.model
         given = parse_inputs(plain.translate(inputs), None, None, input_kwargs, env, module)
         if given is None:
-            return _compare(_teams_at(resolve(module).root, None, path, members, team), None, None)
+            return _compare(_teams_at(resolve(module).root, None, path, members, team))
         args = given.args if env is None else (_drawn_steps(env, given.args[0]),)
         for attempt in _input_variants(args):
             run = trace(module, replace(given, args=attempt))
             try:
                 teams = _teams_at(run.resolved.root, run, path, members, team)
-                return _compare(teams, module, Arguments(attempt, given.kwargs, run.with_grad))
+                return _compare(teams, Call(module, attempt, given.kwargs, run.with_grad))
             except _ForwardFailed as failure:
                 error = failure.__cause__
             except InvalidInputError as failure:
@@ -197,17 +192,29 @@ def _from_file(
     from vmapinfo.checkpoint.open import open_saved
 
     with sandbox():
-        root = open_saved(file).root
+        saved = open_saved(file)
         try:
-            teams = _teams_at(root, None, path, members, team)
+            teams = _teams_at(saved.root, None, path, members, team)
         except InvalidInputError as error:
             if members is None:
                 raise
             try:  # the members may be modules, such as a key for each agent
-                teams = _teams_at(open_saved(file, members).root, None, path, None, team)
+                saved = open_saved(file, members)
+                teams = _teams_at(saved.root, None, path, None, team)
             except InvalidInputError:
                 raise error from None
-        return _compare(teams, None, None)
+        found = _compare(teams)
+    guesses = () if isinstance(team, Team) else _guesses_about(teams, saved.notes)
+    return Members(found.teams, (*found.notes, *guesses))
+
+
+def _guesses_about(teams: list[LiveTeam], notes: list[Note]) -> Iterator[Note]:
+    """Those of a file's notes which say that a stack of these teams was guessed."""
+    around = (at for live in teams for node in live.holders for at in (node, *node.ancestors()))
+    paths = {node.path for node in around if node.stack}
+    for note in notes:
+        if note.code == "ambiguous-stack" and note.path in paths:
+            yield replace(note, message=f"{note.message} {_SETTLE_GUESS}")
 
 
 def _drawn_steps(env: Any, step: Any) -> Any:
@@ -257,11 +264,10 @@ def _part_below(live: LiveTeam, top: Node) -> LiveTeam:
     )
 
 
-def _compare(
-    teams: list[LiveTeam], model: nn.Module | None, arguments: Arguments | None
-) -> Members:
+def _compare(teams: list[LiveTeam], call: Call | None = None) -> Members:
+    """Must be called inside the sandbox. Without a ``call``, only the weights are read."""
     with progress("comparing members", len(teams)) as advance:
-        results = [_compare_team(live, model, arguments, advance) for live in teams]
+        results = [_compare_team(live, call, advance) for live in teams]
     notes = tuple(note for _, found in results for note in found)
     return Members(tuple(team for team, _ in results), notes)
 
@@ -271,58 +277,69 @@ class _ForwardFailed(Exception):
 
 
 def _compare_team(
-    live: LiveTeam, model: nn.Module | None, arguments: Arguments | None, advance: Advance
+    live: LiveTeam, call: Call | None, advance: Advance
 ) -> tuple[TeamComparison, list[Note]]:
-    """Must be called inside the sandbox. Without ``arguments``, only the weights are read."""
     nbytes = sum(slot.nbytes for _, parts in live.weights for slot in parts)
-    reading = 1 if arguments is None else 1 - _RUNNING - _PAIRING
+    reading = 1 if call is None else 1 - _RUNNING - _PAIRING
     has_read = scaled(advance, reading / max(2 * nbytes, 1))  # for the norms, and the distances
     readings = health.readings_of(
         live, lambda s: stats_of(s, has_read, fingerprints=False) if has_values(s) else None
     )
-    norms, grad_norms = _norms(readings)
     faults = health.faults_in(readings)
-    path = live.path
     has_distances = live.size <= distances.MAX_MEMBERS
     caveats = [doubt] if (doubt := live.doubt()) else []
     activations = behaviour = None
-    if arguments is not None and live.stacks[-1].noun == "experts":
+    if call and live.stacks[-1].noun == "experts":
         caveats.append(_not_compared(live, "a router decides what each of them sees"))
-    elif arguments is not None and model is not None:
-        probe = BehaviourProbe(model, live, arguments, scaled(advance, _RUNNING))
+    elif call:
+        probe = BehaviourProbe(live, call, scaled(advance, _RUNNING))
         try:
             behaviour = probe.measure() if has_distances else None
         except CannotCompare as reason:
             caveats.append(_not_compared(live, str(reason)))
-        activations, error = _record(live, IsolatedRun(model), arguments)
+        activations, error = _record(live, IsolatedRun(call))
         if activations.ambiguous:  # as when a batch has as many rows as there are members
-            probe.perturb(len(live.stacks) - 1, 0, run := IsolatedRun(model))
-            perturbed = _record(live, run, arguments)[0].ambiguous
-            activations, error = _record(live, IsolatedRun(model), arguments, perturbed)
+            perturbed = _record(live, probe.perturbed(len(live.stacks) - 1, 0))[0].ambiguous
+            activations, error = _record(live, IsolatedRun(call), perturbed)
         has_broken_weights = any(fault.what == "weights" for fault in faults)
         if error and not (activations.faults or activations.broken_inputs or has_broken_weights):
             raise _ForwardFailed from error
+        if activations.had_own_weights == {False}:
+            caveats.append(Note("incomplete", live.path, _ONLY_COPIES))
 
-    def figures(layer: str | None) -> Figures:
-        shares = activations.shares(layer) if activations else {}
-        columns = {name: _column(values) for name, values in shares.items()}
-        return Figures(_total(norms, layer) or (), _total(grad_norms, layer), **columns)
+    def figures(params: list[Stats], layer: str | None) -> Figures:
+        norms = health.combined(stats.norm for stats in params)
+        grad_norms = health.combined(stats.grad_norm for stats in params) or None
+        return Figures(norms, grad_norms, **(activations.shares(layer) if activations else {}))
 
-    layers = tuple((layer, figures(layer)) for layer in norms)
-    team = TeamComparison(path, live.stacks, live.keys(), figures(None), layers, name=live.name)
+    by_layer = health.params_by_layer(readings)
+    layers = tuple((layer, figures(params, layer)) for layer, params in by_layer.items())
+    whole = figures([stats for params in by_layer.values() for stats in params], None)
+    team = TeamComparison(live.path, live.stacks, live.keys(), whole, layers, name=live.name)
     if has_distances:
         in_weights = distances.weight_distances(live, has_read)
         team = _with_distances(team, in_weights, behaviour, scaled(advance, _PAIRING))
     else:
         message = f"distances are left out for more than {distances.MAX_MEMBERS:,} members."
-        caveats.append(Note("incomplete", path, message))
+        caveats.append(Note("incomplete", team.path, message))
     if team.sampled:
         message = f"distances in behaviour are estimates: {team.compared}."
-        caveats.append(Note("sampled", path, message))
-    judge = health.Judge.of(live)
-    notes, flagged = [], set()
+        caveats.append(Note("sampled", team.path, message))
+    notes, flagged = _judged(team, health.Judge.of(live), readings, faults, activations)
+    return replace(team, flagged=tuple(sorted(flagged))), [*notes, *caveats]
+
+
+def _judged(
+    team: TeamComparison,
+    judge: health.Judge,
+    readings: list[health.Reading],
+    faults: list[health.Fault],
+    activations: ActivationRecorder | None,
+) -> tuple[list[Note], set[int]]:
+    """The notes on health, and the members that they are about."""
+    notes, flagged = [], set(judge.without_gradient(readings))
     if activations:
-        first_layer, broken = layers[0][0], sorted(activations.broken_inputs)
+        first_layer, broken = team.layers[0][0], sorted(activations.broken_inputs)
         # Broken inputs explain the first layer's faults.
         faults += [f for f in activations.faults.values() if not broken or f.path != first_layer]
         notes += judge.broken_inputs(broken, first_layer)
@@ -332,51 +349,18 @@ def _compare_team(
     matrices = {"weights": team.weight_distance, "behaviour": team.output_distance}
     notes += judge.non_finite(faults) + judge.no_gradient(readings)
     notes += judge.collapsed(team.collapsed, {what: m for what, m in matrices.items() if m})
-    flagged.update(
-        [fault.member for fault in faults], judge.without_gradient(readings), *team.collapsed
-    )
-    return replace(team, flagged=tuple(sorted(flagged))), [*notes, *caveats]
+    return notes, flagged.union([fault.member for fault in faults], *team.collapsed)
 
 
 def _record(
-    live: LiveTeam, run: IsolatedRun, arguments: Arguments, perturbed: Sequence[Tensor] = ()
+    live: LiveTeam, run: IsolatedRun, perturbed: Sequence[Tensor] = ()
 ) -> tuple[ActivationRecorder, Exception | None]:
     with (recorder := ActivationRecorder(live, run, perturbed)):
-        return recorder, run.forward(arguments)
-
-
-def _norms(readings: list[health.Reading]) -> tuple[dict[str, PerMember], dict[str, PerMember]]:
-    """Each member's norms of params and of gradients, by layer."""
-    norms: dict[str, list[PerMember]] = defaultdict(list)
-    grad_norms: dict[str, list[PerMember]] = defaultdict(list)
-    for path, _, role, stats in readings:
-        if role == "param":
-            norms[path].append(stats.norm)
-            if stats.grad_norm:
-                grad_norms[path].append(stats.grad_norm)
-    return (
-        {path: _combined(columns) for path, columns in norms.items()},
-        {path: _combined(columns) for path, columns in grad_norms.items()},
-    )
-
-
-def _combined(columns: Sequence[PerMember]) -> PerMember:
-    return tuple(math.hypot(*norms) for norms in zip(*columns, strict=True))
-
-
-def _total(norms: Mapping[str, PerMember], layer: str | None) -> PerMember | None:
-    """The norms of one layer, or of all layers together."""
-    if layer is not None:
-        return norms.get(layer)
-    return _combined(list(norms.values())) or None
-
-
-def _column(values: Tensor) -> PerMember:
-    return tuple(values.tolist())
+        return recorder, run.forward()
 
 
 def _matrix(values: Tensor) -> Matrix:
-    return tuple(map(_column, values))
+    return tuple(map(tuple, values.tolist()))
 
 
 def _not_compared(live: LiveTeam, reason: str) -> Note:
@@ -400,7 +384,7 @@ def _with_distances(
         team = replace(
             team,
             output_distance=_matrix(in_outputs),
-            spread=None if behaviour.spread is None else _column(behaviour.spread),
+            spread=None if behaviour.spread is None else tuple(behaviour.spread.tolist()),
             compared=f"{measure} distance of {names}, on {count}",
             sampled=sampled,
         )

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from math import isnan, prod
+from math import hypot, isnan, prod
 from typing import NamedTuple
 
 import torch
@@ -91,13 +91,9 @@ class Judge(NamedTuple):
         """The members whose gradient is exactly zero in a layer where another's is not."""
         if not self.stacks or self.stacks[-1].noun == "experts":  # a batch need not reach them all
             return {}
-        by_layer = defaultdict(list)
-        for reading in readings:
-            if reading.role == "param" and reading.stats.grad_norm:
-                by_layer[reading.path].append(reading.stats.grad_norm)
         learning, idle = 0, defaultdict(list)
-        for path, columns in by_layer.items():
-            norms = list(map(sum, zip(*columns, strict=True)))
+        for path, params in params_by_layer(readings).items():
+            norms = combined(stats.grad_norm for stats in params)
             if any(norm > 0 for norm in norms):
                 learning += 1
                 for member in (at for at, norm in enumerate(norms) if norm == 0):
@@ -127,13 +123,11 @@ class Judge(NamedTuple):
             who, which = " and ".join(names), "they"
             if len(group) > 2:
                 who, which = listed(names), "the first two"
-            apart = [
+            apart = " and ".join(
                 f"{rows[group[0]][group[1]]:.2g} in {what}" for what, rows in distances.items()
-            ]
-            how = f"{which} are apart by {' and '.join(apart)}"
-            message = (
-                f"{who} have collapsed into one: {how if apart else 'their weights are equal'}."
             )
+            how = f"{which} are apart by {apart}" if apart else "their weights are equal"
+            message = f"{who} have collapsed into one: {how}."
             notes.append(Note("identical-members", self.path, message))
         return _capped(notes, self.path)
 
@@ -147,11 +141,7 @@ def _capped(notes: list[Note], path: str) -> list[Note]:
 
 def non_finite_text(what: str, who: str, counts: str = "") -> str:
     where = f"the {what} of {who}" if who else f"the {what}"
-    return (
-        f"NaN or infinite values in {where}: {counts}."
-        if counts
-        else f"NaN or infinite values in {where}."
-    )
+    return f"NaN or infinite values in {where}{counts and f': {counts}'}."
 
 
 def readings_of(team: LiveTeam, stats_of: Callable[[Slot], Stats | None]) -> list[Reading]:
@@ -161,6 +151,19 @@ def readings_of(team: LiveTeam, stats_of: Callable[[Slot], Stats | None]) -> lis
         if sum(len(stats.norm) for stats in found) == team.size:
             readings.append(Reading(path, parts[0].name, parts[0].role, side_by_side(found)))
     return readings
+
+
+def params_by_layer(readings: Iterable[Reading]) -> dict[str, list[Stats]]:
+    by_layer = defaultdict(list)
+    for path, _, role, stats in readings:
+        if role == "param":
+            by_layer[path].append(stats)
+    return by_layer
+
+
+def combined(norms: Iterable[Sequence[float] | None]) -> tuple[float, ...]:
+    """Each member's norm over those of several weights that have one."""
+    return tuple(hypot(*own) for own in zip(*filter(None, norms), strict=True))
 
 
 def faults_in(readings: Iterable[Reading]) -> list[Fault]:
@@ -181,9 +184,18 @@ def faults_in(readings: Iterable[Reading]) -> list[Fault]:
     return faults
 
 
+def members_in(slot: Slot) -> int:
+    return prod(stack.size for stack in slot.node.stacks)
+
+
+def member_rows(slot: Slot, tensor: Tensor) -> Tensor:
+    """A weight or its gradient as [members, elements]."""
+    return by_member(slot, tensor.detach().to_dense()).reshape(members_in(slot), -1)
+
+
 def broken_members(slot: Slot, tensor: Tensor) -> list[int]:
     """The rule of ``faults_in``, for a weight or its gradient, on the tensor's own device."""
-    rows = by_member(slot, tensor.to_dense()).reshape(prod(s.size for s in slot.node.stacks), -1)
+    rows = member_rows(slot, tensor)
     broken = rows.isnan() if may_be_mask(slot.name, slot.role) else ~rows.isfinite()
     return list(broken.any(1).nonzero()[:, 0].tolist())
 
@@ -239,7 +251,7 @@ def health_notes(root: Layer, teams: Sequence[LiveTeam]) -> Iterator[Note]:
     def take(slot: Slot) -> Stats | None:
         _, weight = weights.get(slot.path, (None, None))
         stats = (weight.batched_stats or weight.stats) if weight else None
-        if stats is None or len(stats.norm) != prod(stack.size for stack in slot.node.stacks):
+        if stats is None or len(stats.norm) != members_in(slot):
             return None  # it belongs to a team within this one
         del weights[slot.path]
         return stats
@@ -281,16 +293,13 @@ def moment_notes(moments: Iterable[Moment], sliced: Iterable[Slot]) -> list[Note
     found: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for moment in moments:
         owners = [stacked.get(slot.path, slot) for slot in moment.owners]
+        what = f"optimizer's state ({moment.optimizer})"
         caveat = ", if it has its params in the file's order" if moment.is_by_order else ""
         for path, who, count, weight in _located(moment._replace(owners=owners)):
-            found[moment.optimizer, path, who].append(
-                f"{count:,} in {moment.name} of {weight}{caveat}"
-            )
+            found[what, path, who].append(f"{count:,} in {moment.name} of {weight}{caveat}")
     notes = [
-        Note(
-            "non-finite", path, non_finite_text(f"optimizer's state ({name})", who, listed(counts))
-        )
-        for (name, path, who), counts in found.items()
+        Note("non-finite", path, non_finite_text(what, who, listed(counts)))
+        for (what, path, who), counts in found.items()
     ]
     return _capped(notes, "")
 

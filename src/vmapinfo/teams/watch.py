@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import cmath
-import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -27,9 +25,9 @@ from vmapinfo.report import Team
 from vmapinfo.resolve import resolve
 from vmapinfo.resolve.tree import Slot
 from vmapinfo.teams.find import Parts, find_teams
-from vmapinfo.teams.health import broken_members, non_finite_text
+from vmapinfo.teams.health import broken_members, member_rows, members_in, non_finite_text
 from vmapinfo.teams.loggers import Log, as_function
-from vmapinfo.values.blocks import by_member, gradient_of, trained_tensor
+from vmapinfo.values.blocks import gradient_of, trained_tensor
 from vmapinfo.words import listed, member_name
 
 Optimizers = Optimizer | Iterable[Optimizer] | Mapping[Any, Optimizer]
@@ -269,22 +267,19 @@ class Watch:
             warnings.warn(f"step {step}: {message} {cure}", RuntimeWarning, stacklevel=5)
 
 
-@dataclass(eq=False)
 class _WatchedTeam:
     """The params of one team, or of one part of the model that lies in no stack."""
 
-    name: str
-    stacks: tuple[Stack, ...]
-    keys: tuple[str, ...]
-    own: list[Parts]
-
-    def __post_init__(self) -> None:
-        readable = [parts for parts in self.own if all(map(_has_norm, parts))]
+    def __init__(
+        self, name: str, stacks: tuple[Stack, ...], keys: tuple[str, ...], own: list[Parts]
+    ) -> None:
+        self.name, self.stacks, self.keys = name, stacks, keys
+        readable = [parts for parts in own if all(map(_has_norm, parts))]
         self.weights = [parts for parts in readable if parts[0].role == "param"]
         self.buffers = [parts for parts in readable if parts[0].role == "buffer"]
         # Each one's place in a table of [weights, members].
         self.slots = {
-            slot: (row, slice(first, first + _members_in(slot)))
+            slot: (row, slice(first, first + members_in(slot)))
             for row, parts in enumerate(self.weights)
             for first, slot in enumerate(parts)
         }
@@ -343,7 +338,7 @@ class GradientNanHook:
         if gradient is None or is_capturing_graph():
             return
         if self.broken or not cmath.isfinite(gradient.sum().item()):
-            self.broken.difference_update(range(first, first + _members_in(slot)))
+            self.broken.difference_update(range(first, first + members_in(slot)))
             self.broken.update(first + member for member in broken_members(slot, gradient))
 
 
@@ -356,10 +351,6 @@ def _broken(weights: list[Parts], tensor_of: Callable[[Slot], Tensor | None]) ->
     return sorted(found)
 
 
-def _members_in(slot: Slot) -> int:
-    return math.prod(stack.size for stack in slot.node.stacks)
-
-
 def _is_trained(slot: Slot) -> bool:
     weight = trained_tensor(slot)
     return weight.requires_grad and weight.is_leaf
@@ -368,8 +359,8 @@ def _is_trained(slot: Slot) -> bool:
 def _member_norms(slot: Slot, tensor: Tensor | None) -> Tensor:
     """In float64 on the CPU."""
     if tensor is None:
-        return torch.zeros(_members_in(slot), dtype=torch.float64, device="cpu")
-    rows = by_member(slot, tensor.detach().to_dense()).reshape(_members_in(slot), -1)
+        return torch.zeros(members_in(slot), dtype=torch.float64, device="cpu")
+    rows = member_rows(slot, tensor)
     wide = None if rows.element_size() >= 4 else torch.float32  # half precision would overflow
     norms: Tensor = torch.linalg.vector_norm(rows, dim=1, dtype=wide).cpu().double()
     for member in norms.isinf().nonzero()[:, 0].tolist():  # squares overflow before values do
@@ -417,6 +408,5 @@ def _outside_teams(slots: list[Slot], covered: set[str]) -> Iterator[_WatchedTea
             by_child[slot.path.partition(".")[0]].append((slot,))
     with_stacks = {path.partition(".")[0] for path in covered}
     for name, weights in by_child.items():
-        yield _WatchedTeam(
-            name, (), (f"{name}/unstacked" if name in with_stacks else name,), weights
-        )
+        key = f"{name}/unstacked" if name in with_stacks else name
+        yield _WatchedTeam(name, (), (key,), weights)
