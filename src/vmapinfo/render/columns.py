@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from vmapinfo.layer import Shape
-from vmapinfo.render.grid import clip
+from vmapinfo.render.grid import Cells, clip
 from vmapinfo.render.rows import Row
 from vmapinfo.report import Report, macs_are_partial
 from vmapinfo.words import bytes_text, count_text, percent, rounded, shape_text
@@ -141,13 +141,15 @@ def _shapes_on_one_line(shapes: tuple[Shape, ...]) -> str:
     return clip(text, _LONGEST_TEXT_CELL)
 
 
-def one_line_cells(column: Column, rows: list[Row], report: Report) -> list[str]:
-    """The cells as the overview has them."""
-    if column.numeric:
-        return [column.cell(row, report) for row in rows]
-    if column.key in ("input", "output"):
-        return [_shapes_on_one_line(getattr(row, column.figures[0])) for row in rows]
-    return [clip(column.cell(row, report), _LONGEST_TEXT_CELL) for row in rows]
+def cells_of(column: Column, rows: list[Row], report: Report, one_line: bool = False) -> Cells:
+    """With ``one_line``, they are as the overview has them."""
+    if column.numeric or not one_line:
+        texts = [column.cell(row, report) for row in rows]
+    elif column.key in ("input", "output"):
+        texts = [_shapes_on_one_line(getattr(row, column.figures[0])) for row in rows]
+    else:
+        texts = [clip(column.cell(row, report), _LONGEST_TEXT_CELL) for row in rows]
+    return Cells(column.key, [column.header, *texts], column.numeric)
 
 
 def check_columns(keys: Sequence[str] | None) -> None:

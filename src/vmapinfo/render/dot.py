@@ -229,9 +229,8 @@ class _FlowPicture:
             self._contents(box, row, children)
             if row.alike:  # the first of a run is drawn open, and the others as one node
                 others = self._vertices_in(*row.alike)
-                self._node(
-                    box, others, _label(f"{row.run - 1:,} more, alike"), style="rounded,dashed"
-                )
+                label = _label(f"{row.run - 1:,} more, alike")
+                self._node(box, others, label, style="rounded,dashed")
         if row.stacks or row.type == "Sequential":
             nodes = {f"n{at}" for at in range(first, self.drawn + 1)}
             self.entrances[f"n{first}"] = (cluster, nodes)

@@ -48,10 +48,8 @@ def total_lines(report: Report, room: int, is_overview: bool) -> Iterator[tuple[
         yield from _team_lines(report, teams, room)
     if report.inactive_params:
         active = report.params - report.inactive_params
-        yield (
-            "Active",
-            f"{bound}{active:,} params for each token ({percent(active, report.params)})",
-        )
+        share = percent(active, report.params)
+        yield "Active", f"{bound}{active:,} params for each token ({share})"
     if is_overview:
         if besides := list(_besides(report)):
             yield "Also", "; ".join(besides)
@@ -172,12 +170,10 @@ def _memory_lines(memory: Memory, is_step: bool, room: int) -> list[str]:
     when = memory.when
     first = f"{peak} at peak" + (f", in {when.phase}" if when else "")
     parts = _parts_text(memory, room)
-    second = [parts] if parts else []
-    if when and when.path:
-        left = room - len(parts) - len(", at ")
-        if second and left >= min(len(when.path), 24):
-            second = [f"{parts}, at {short_path(printable(when.path), left)}"]
-    return [f"{first} {basis}", *second, *fit]
+    left = room - len(parts) - len(", at ")
+    if parts and when and when.path and left >= min(len(when.path), 24):
+        parts += f", at {short_path(printable(when.path), left)}"
+    return list(filter(None, [f"{first} {basis}", parts, *fit]))
 
 
 def _fit(memory: Memory) -> str:
@@ -218,10 +214,6 @@ def note_lines(notes: Sequence[Note], more: str) -> Iterator[tuple[str, str]]:
 def paths_text(paths: Sequence[str], room: int = _PATHS_ROOM) -> str:
     """As many of the paths as fit, and the number of the others."""
     names = [printable(path) or "the model" for path in dict.fromkeys(paths)]
-    shown = [short_path(names[0], room)]
-    for name in names[1:_PATHS_LISTED]:
-        if width_of(", ".join([*shown, name])) > room:
-            break
-        shown.append(name)
-    rest = len(names) - len(shown)
-    return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
+    names[0] = short_path(names[0], room)
+    fitting = (n for n in range(_PATHS_LISTED, 1, -1) if width_of(", ".join(names[:n])) <= room)
+    return listed(names, next(fitting, 1))

@@ -5,23 +5,24 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any
 
 import jinja2
 
 from vmapinfo.layer import Stack
-from vmapinfo.render.columns import one_line_cells
+from vmapinfo.render.columns import cells_of
 from vmapinfo.render.grid import longest_line
 from vmapinfo.render.labels import essential_config
 from vmapinfo.render.rows import Row
 from vmapinfo.render.stats import STATS_HEADERS
 from vmapinfo.render.table import WIDTH, Overview, Table, full_table
-from vmapinfo.report import Memory, Report
+from vmapinfo.report import Memory, Moment, Report
 from vmapinfo.words import at_least, bytes_text, plural, printable, stacks_text
 
 # Levels start open for as long as the open rows stay under this number.
 _OPEN_ROWS = 60
 _FOOTER_ROOM = 120
+_WITH_BARS = ("params", "macs", "backward_macs", "saved_bytes")
 _PLOT_WIDTH, _PLOT_HEIGHT = 640, 120
 _LETTER_WIDTH = 7
 
@@ -56,42 +57,27 @@ def to_page(report: Report, depth: int | None, keys: Sequence[str] | None, expan
 
 
 def _fragment(report: Report, table: Table, is_overview: bool, **options: object) -> str:
-    top, columns = table.top, table.columns
+    top = table.top
     rows = [top]
     for row in rows:
         rows += row.children
-    by_column = [
-        one_line_cells(column, rows, report)
-        if is_overview
-        else [column.cell(r, report) for r in rows]
-        for column in columns
-    ]
-    cells = {row: [texts[at] for texts in by_column] for at, row in enumerate(rows)}
-    widths = [
-        longest_line([column.header, *texts])
-        for column, texts in zip(columns, by_column, strict=True)
-    ]
-    open_levels = len(rows) if is_overview else _open_levels(top)
+    cells = [cells_of(column, rows, report, one_line=is_overview).texts for column in table.columns]
 
     def share(row: Row, key: str) -> float:
-        part, whole = {
-            "params": (row.totals.params, report.params),
-            "macs": (row.totals.macs, report.macs),
-            "backward_macs": (row.totals.backward_macs, report.backward_macs),
-            "saved_bytes": (row.totals.saved_bytes, report.root.saved_bytes),
-        }.get(key, (0, 0))
-        return 100 * part / whole if whole else 0
+        """In percent, for the columns that have bars."""
+        whole = getattr(report.root.totals, key) if key in _WITH_BARS else 0
+        return 100 * getattr(row.totals, key) / whole if whole else 0
 
     return template("summary.html").render(
         table._asdict(),
         title=top.what,
-        widths=widths,
-        cells=cells,
+        widths=list(map(longest_line, cells)),
+        cells={row: [texts[at] for texts in cells] for at, row in enumerate(rows, start=1)},
         share=share,
         kind=_kind,
         config=lambda row: essential_config(row.type, row.config) if is_overview else row.config,
         badges=_badges,
-        open_levels=open_levels,
+        open_levels=len(rows) if is_overview else _open_levels(top),
         stats_headers=STATS_HEADERS,
         plot=_plot(report.memory) if report.backward_macs is not None else None,
         **options,
@@ -141,53 +127,30 @@ def _open_levels(top: Row) -> int:
     return levels
 
 
-class Bar(NamedTuple):
-    """One moment of the step, in the plot's pixels."""
-
-    x: float
-    width: float
-    height: float
-    phase: str
-    tooltip: str
-    is_peak: bool
-
-
-class Plot(NamedTuple):
-    """What the HTML template needs to draw the memory over a step."""
-
-    bars: list[Bar]
-    phases: list[tuple[float, str]]
-    """Where each phase starts, and its name if there is room for that."""
-    peak: str
-    """The peak in words, with its moment."""
-    top: str
-    """The label at the top of the axis."""
-    width: int = _PLOT_WIDTH
-    height: int = _PLOT_HEIGHT
-
-
-def _plot(memory: Memory | None) -> Plot | None:
+def _plot(memory: Memory | None) -> dict[str, Any] | None:
+    """What the template needs to draw the memory over a step, with a bar for each moment."""
     if memory is None or len(memory.timeline) < 2 or not memory.peak:
         return None
-    width = _PLOT_WIDTH / len(memory.timeline)
-    peak_at = max(range(len(memory.timeline)), key=lambda at: memory.timeline[at].nbytes)
-    bars = [
-        Bar(
-            at * width,
-            width,
-            _PLOT_HEIGHT * moment.nbytes / memory.peak,
-            moment.phase,
-            f"{bytes_text(moment.nbytes)} in {moment.phase}"
-            + (f", at {printable(moment.path)}" if moment.path else ""),
-            at == peak_at,
-        )
-        for at, moment in enumerate(memory.timeline)
-    ]
-    starts = [(next(run).x, phase) for phase, run in groupby(bars, key=lambda bar: bar.phase)]
-    ends = [x for x, _ in starts[1:]] + [float("inf")]
-    phases = [
-        (x, name if end - x > _LETTER_WIDTH * len(name) else "")
-        for (x, name), end in zip(starts, ends, strict=True)
-    ]
-    peak = f"peak {at_least(not memory.exact)}{bars[peak_at].tooltip}"
-    return Plot(bars, phases, peak, bytes_text(memory.peak))
+    moments = memory.timeline
+    step = _PLOT_WIDTH / len(moments)
+    peak_at = max(range(len(moments)), key=lambda at: moments[at].nbytes)
+    phases = []  # where each starts, and its name if there is room for that
+    for phase, run in groupby(range(len(moments)), lambda at: moments[at].phase):
+        bars = list(run)
+        has_room = len(bars) * step > _LETTER_WIDTH * len(phase) or bars[-1] == len(moments) - 1
+        phases.append((bars[0] * step, phase if has_room else ""))
+    return {
+        "width": _PLOT_WIDTH,
+        "height": _PLOT_HEIGHT,
+        "step": step,
+        "bars": [(m.phase, _PLOT_HEIGHT * m.nbytes / memory.peak, _tooltip(m)) for m in moments],
+        "phases": phases,
+        "peak_at": peak_at,
+        "peak": f"peak {at_least(not memory.exact)}{_tooltip(moments[peak_at])}",
+        "top": bytes_text(memory.peak),
+    }
+
+
+def _tooltip(moment: Moment) -> str:
+    text = f"{bytes_text(moment.nbytes)} in {moment.phase}"
+    return f"{text}, at {printable(moment.path)}" if moment.path else text

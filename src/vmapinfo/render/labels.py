@@ -60,9 +60,7 @@ class _Flow:
         if width_of(joined) <= self.left:
             self.put(joined, style)
             return
-        for part in wrap(
-            text, self.span if self.lines[-1] else min(self.left, self.span), len(text)
-        ):
+        for part in wrap(text, self.span, len(text)):
             if self.lines[-1]:
                 self.lines.append([])
                 self.widths.append(0)

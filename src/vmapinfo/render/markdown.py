@@ -31,10 +31,9 @@ def to_markdown(report: Report, depth: int | None, keys: Sequence[str] | None, e
         _line([":--", *("--:" if column.numeric else ":--" for column in columns)]),
     ]
     for row, prefix, _ in table.top.walk():
-        label = row.title + row.bracketed(row.config)
-        label = " ".join(
-            filter(None, [label, f"({', '.join(row.tags)})" if row.tags else "", row.keys])
-        )
+        title = ": ".join(filter(None, [row.name, row.what])) + row.bracketed(row.config)
+        tags = f"({', '.join(row.tags)})" if row.tags else ""
+        label = " ".join(filter(None, [title, tags, row.keys]))
         cells = [(column, column.cell(row, report).replace("\n", ", ")) for column in columns]
         figures = (_text(cell) if column.key == "dtype" else cell for column, cell in cells)
         lines.append(_line([prefix.replace(" ", "\u00a0") + _text(label), *figures]))

@@ -100,10 +100,6 @@ class Row:
         return f"{self.run:,}" if self.config else f"{self.run:,} alike"
 
     @property
-    def title(self) -> str:
-        return ": ".join(filter(None, [self.name, self.what]))
-
-    @property
     def keys(self) -> str:
         return keys_text(self.in_keys, self.out_keys)
 
@@ -204,8 +200,11 @@ class _Builder:
         self.buffers = buffers
         self.from_file = has_only_names(report)
         self.uncounted = paths_with_uncounted_weights(report) if report.notes else ()
-        self.batched = BatchedStacks()
-        self._weighted: set[str] | None = None
+        self._known_batched: dict[str, Stack | None] = {}
+
+    @functools.cached_property
+    def _weighted(self) -> set[str]:
+        return {layer.path for layer in self.root.walk() if layer.weights or layer.children}
 
     def row(self, layer: Layer, depth: int | None, outer_batched: Stack | None) -> Row:
         name = layer.name
@@ -228,7 +227,7 @@ class _Builder:
             row.each = row.each and shown.params_each
         if not _is_ordinary_leaf(layer):
             row.tags = self._tags(layer, shown)
-            batched = self.batched.of(shown) if row.each else None
+            batched = self._batched(shown) if row.each else None
             if batched:
                 row.each //= batched.size
                 row.copies *= batched.size
@@ -250,15 +249,27 @@ class _Builder:
         tags = layer.tags if shown is layer else tuple(dict.fromkeys(layer.tags + shown.tags))
         tags = tags and tuple(map(printable, tags))
         if shown.same_as is not None:
-            if self._weighted is None:
-                self._weighted = {x.path for x in self.root.walk() if x.weights or x.children}
             if shown.same_as in self._weighted:
                 tags += (SAME_AS + (printable(shown.same_as) or "the model"),)
             return tags
-        for weight in shown.weights:
-            if weight.tied_to and weight.role != "buffer":
-                return (*tags, TIED_TO + printable(weight.tied_to))
-        return tags
+        tie = shown.weights and first_tie(shown)
+        return (*tags, TIED_TO + printable(tie)) if tie else tags
+
+    def _batched(self, layer: Layer) -> Stack | None:
+        """The stack, if any, that all params of a layer have along a dimension of their own."""
+        if layer.path in self._known_batched:
+            return self._known_batched[layer.path]
+        found = {weight.batched for weight in layer.weights if weight.role == "param"}
+        for child in layer.children:
+            if None in found:
+                break
+            if child.totals.params:
+                stack = None if child.stack else self._batched(child)
+                # An ensemble's member runs through all layers, but each layer has its own experts.
+                is_its_own = stack and stack.noun == EXPERTS and layer.type in CONTAINERS
+                found.add(None if is_its_own else stack)
+        stack = self._known_batched[layer.path] = found.pop() if len(found) == 1 else None
+        return stack
 
     def _children(self, layer: Layer, depth: int | None, batched: Stack | None) -> list[Row]:
         if layer.stack:
@@ -283,6 +294,10 @@ class _Builder:
 def _type_and_config(kind: str, config: str) -> tuple[str, str]:
     config = "" if kind.startswith("Parameter") else " ".join(config.split())
     return printable(kind), printable(config)
+
+
+def first_tie(layer: Layer) -> str | None:
+    return next((w.tied_to for w in layer.weights if w.tied_to and w.role != "buffer"), None)
 
 
 def _is_ordinary_leaf(layer: Layer) -> bool:
@@ -324,31 +339,3 @@ def _weight_row(layer: Layer, weight: Weight, outer_batched: Stack | None) -> Ro
         weights=(weight,),
         copies=copies,
     )
-
-
-class BatchedStacks:
-    """Finds the stack, if any, that all params of a layer have along their first dimension."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, Stack | None] = {}
-
-    def of(self, layer: Layer) -> Stack | None:
-        found = set()
-        for weight in layer.weights:
-            if weight.role == "param":
-                if weight.batched is None:
-                    return None
-                found.add(weight.batched)
-        if layer.path not in self._known:
-            self._known[layer.path] = self._with_children(layer, found)
-        return self._known[layer.path]
-
-    def _with_children(self, layer: Layer, found: set[Stack]) -> Stack | None:
-        for child in layer.children:
-            if child.totals.params:
-                stack = None if child.stack else self.of(child)
-                # An ensemble's member runs through all layers, but each layer has its own experts.
-                if stack is None or (stack.noun == EXPERTS and layer.type in CONTAINERS):
-                    return None
-                found.add(stack)
-        return found.pop() if len(found) == 1 else None

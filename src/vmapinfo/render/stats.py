@@ -71,9 +71,7 @@ def _row(layer: Layer, weight: Weight, stats: Stats) -> StatsRow:
 
 
 def _cell(values: Sequence[float]) -> str:
-    if not values:
-        return ""
-    return range_text(values, _number) or _number(values[0])
+    return (range_text(values, _number) or _number(values[0])) if values else ""
 
 
 def _number(value: float) -> str:

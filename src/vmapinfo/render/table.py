@@ -126,12 +126,10 @@ def _short_stats(
 
 def _short_notes(by_code: dict[str, list[Note]], width: int) -> list[Entry]:
     """One entry for each code, within ``_NOTE_LINES`` lines in all."""
-    codes = list(by_code)
-    if not codes:
-        return []
-    rest = codes[_NOTE_LINES - 1 :] if len(codes) > _NOTE_LINES else []
-    codes = codes[: len(codes) - len(rest)]
-    room = max(width - min(max(map(len, codes)), _LONGEST_CODE) - len("[]  "), 20)
+    codes, rest = list(by_code), []
+    if len(codes) > _NOTE_LINES:
+        codes, rest = codes[: _NOTE_LINES - 1], codes[_NOTE_LINES - 1 :]
+    room = max(width - min(max(map(len, codes), default=0), _LONGEST_CODE) - len("[]  "), 20)
     entries: list[Entry] = []
     for at, code in enumerate(codes):
         left = _NOTE_LINES - bool(rest) - _lines(entries)

@@ -18,7 +18,7 @@ from vmapinfo.render.grid import GAP, Cells, Grid, framed, plain, width_of
 from vmapinfo.render.records import csv_text
 from vmapinfo.render.stats import outliers
 from vmapinfo.render.table import FOOTER_INDENT, WIDTH
-from vmapinfo.words import member_name, plural, printable, range_text
+from vmapinfo.words import member_name, plural, printable, range_text, stack_text
 
 HEADERS = {
     "weight_norm": "Weight norm",
@@ -75,9 +75,7 @@ def name_of(team: TeamComparison, member: int) -> str:
 
 def heading(team: TeamComparison) -> str:
     parts = [plural(stack.size, stack.noun) for stack in team.stacks if stack.shared_by is None]
-    parts += [
-        f"one net, shared by {plural(s.shared_by, s.noun)}" for s in team.stacks if s.shared_by
-    ]
+    parts += [f"one net, {stack_text([stack], '')}" for stack in team.stacks if stack.shared_by]
     counts = " × ".join(parts)
     title = team.path if team.name in ("", team.stacks[0].noun) else team.name
     return f"{printable(title)}: {counts}" if title else counts
@@ -86,27 +84,22 @@ def heading(team: TeamComparison) -> str:
 def member_rows(team: TeamComparison, expand: bool = False) -> list[list[str]]:
     """The headers, and a row for each member; for a large team, the range and the outliers."""
     columns, nearest = columns_of(team), team.nearest
-    has_neighbours = any(nearest)
-    rows = [["", *(HEADERS[name] for name in columns)]]
-    if has_neighbours:
-        rows[0].append(f"Nearest in {'behaviour' if team.output_distance else 'weights'}")
+    measure = "behaviour" if team.output_distance else "weights"
+    rows = [["", *(HEADERS[name] for name in columns), f"Nearest in {measure}"]]
     shown, rest = list(range(team.size)), 0
     if team.size > _ALL_ROWS and not expand:
         striking = _standing_out(team)
         shown, rest = sorted(striking[:_STANDOUTS]), len(striking) - _STANDOUTS
-        rows.append([f"all {team.size:,}", *(_span(name, c) for name, c in columns.items())])
-        if has_neighbours:
-            rows[-1].append(_span("", [pair[1] for pair in nearest if pair]))
+        spans = [_span(name, column) for name, column in columns.items()]
+        rows.append([f"all {team.size:,}", *spans, _span("", [p[1] for p in nearest if p])])
     for at in shown:
-        rows.append([name_of(team, at), *(figure_text(n, c[at]) for n, c in columns.items())])
-        if has_neighbours:
-            pair = nearest[at]
-            rows[-1].append(
-                f"{name_of(team, pair[0])} at {figure_text('', pair[1])}" if pair else ""
-            )
+        figures = [figure_text(name, column[at]) for name, column in columns.items()]
+        pair = nearest[at]
+        neighbour = f"{name_of(team, pair[0])} at {figure_text('', pair[1])}" if pair else ""
+        rows.append([name_of(team, at), *figures, neighbour])
     if rest > 0:
         rows.append([f"and {rest:,} more", *[""] * (len(rows[0]) - 1)])
-    return rows
+    return rows if any(nearest) else [row[:-1] for row in rows]
 
 
 def _standing_out(team: TeamComparison) -> list[int]:

@@ -7,8 +7,7 @@ import math
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from vmapinfo.comparison import Matrix, TeamComparison
 from vmapinfo.layer import Note
@@ -43,8 +42,7 @@ _PALETTE = [
 ]
 
 
-@dataclass
-class HeatMap:
+class HeatMap(NamedTuple):
     """Values with a column for each member, and the shade of each."""
 
     title: str
@@ -52,7 +50,7 @@ class HeatMap:
     figure: str
     rows: Sequence[str]
     values: Matrix
-    shades: list[bytes]
+    shades: list[bytearray]
     is_square: bool
 
     @property
@@ -122,26 +120,21 @@ def _distance_maps(team: TeamComparison, labels: list[str]) -> Iterator[HeatMap]
             scale = f"0 to {figure_text('', full)}"
             if team.size > _MAX_CELLS_ACROSS:
                 scale += " or more"
-            yield HeatMap(
-                f"Distance in {what}", scale, "", labels, matrix, [*map(bytes, shades)], True
-            )
+            yield HeatMap(f"Distance in {what}", scale, "", labels, matrix, shades, True)
 
 
 def _layer_maps(team: TeamComparison) -> Iterator[HeatMap]:
     for name, _ in team.figures.columns():
         layers = {path: column for path, f in team.layers if (column := getattr(f, name))}
-        shades = []
-        for column in layers.values():
+        labels, shades = [], []
+        for path, column in layers.items():
+            label = printable(path.removeprefix(team.path).lstrip(".*"))
+            labels.append(f"layer {label}".strip() if label.isdecimal() or not label else label)
             full = 1.0 if name in SHARES else _full_scale((column,))
             row = _shades(column, full)
             if name == "grad_norm" and full:
                 row = bytearray(s if v else _WARNING for s, v in zip(row, column, strict=True))
-            shades.append(bytes(row))
-        labels = [printable(path.removeprefix(team.path).lstrip(".*")) for path in layers]
-        labels = [
-            f"layer {label}".strip() if label.isdecimal() or not label else label
-            for label in labels
-        ]
+            shades.append(row)
         scale = "0 to 100%" if name in SHARES else "from 0, by each layer's own scale"
         title = f"{HEADERS[name]} by layer"
         yield HeatMap(title, scale, name, labels, tuple(layers.values()), shades, False)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from vmapinfo.garbage import collection_paused
-from vmapinfo.render.columns import ROUNDED_SIZE, SIZE, Column, one_line_cells
+from vmapinfo.render import labels
+from vmapinfo.render.columns import ROUNDED_SIZE, SIZE, cells_of
 from vmapinfo.render.grid import (
     FRAME_LINES,
     GAP,
@@ -23,16 +24,7 @@ from vmapinfo.render.grid import (
     short_path,
     width_of,
 )
-from vmapinfo.render.labels import (
-    GUIDE,
-    SHORTEST_LINE,
-    Label,
-    full_label,
-    least_room,
-    needed_room,
-    one_line_label,
-    overview_label,
-)
+from vmapinfo.render.labels import GUIDE, SHORTEST_LINE, Label
 from vmapinfo.render.rows import Branch, Row
 from vmapinfo.render.stats import STATS_HEADERS, StatsRow
 from vmapinfo.render.table import FOOTER_INDENT, WIDTH, Overview, Table, full_table
@@ -91,12 +83,18 @@ def _lay_out(
     expand: bool,
     compact: bool,
     terminal_width: int | None,
-) -> Iterable[Line]:
+) -> list[Line]:
     width = terminal_width or WIDTH
     if compact and not expand:
         return _overview(report, depth, keys, min(width, WIDTH))
     table = full_table(report, depth, keys, expand, width - FOOTER_INDENT)
-    return _full(report, table, width, keys is None, may_drop=terminal_width is not None)
+    lines = _full_layers(report, table, width, keys is None, may_drop=terminal_width is not None)
+    lines += hanging(_wrapped(table.totals, width), "header")
+    if table.stats:
+        lines += [[], *_full_stats(table.stats, width)]
+    if table.notes:
+        lines += [[], *hanging(_wrapped(_bracketed(table.notes), width), "note")]
+    return lines
 
 
 def _overview(
@@ -106,15 +104,13 @@ def _overview(
     most_rows = overview.row_lines
     while True:
         table = overview.table(most_rows, _SEE_FULL)
-        lines, left_out = _overview_layers(report, table, width, by_default=keys is None)
+        lines = _overview_layers(report, table, width, by_default=keys is None)
         taken = len(lines) - FRAME_LINES
         if taken <= overview.row_lines or most_rows == 1:
             break
         # Some labels took several lines, so there is room for fewer rows.
         most_rows = max(len(table.top.flat()) * overview.row_lines // taken, 1)
     table = overview.with_stats(table, taken, _SEE_FULL)
-    if left_out:
-        table.totals.append((_NO_ROOM, [clip(_left_out_text(left_out), width - FOOTER_INDENT)]))
     lines += hanging(table.totals, "header")
     if table.stats or table.stats_left_out:
         lines.append([])
@@ -127,45 +123,44 @@ def _overview(
     return lines
 
 
-def _overview_layers(
-    report: Report, table: Table, width: int, by_default: bool
-) -> tuple[list[Line], list[str]]:
-    """The rows between their rules, and the headers of the columns that had no room.
+def _overview_layers(report: Report, table: Table, width: int, by_default: bool) -> list[Line]:
+    """The rows between their rules. Columns that had no room are named in the table's totals.
 
     To fit, it indents less, rounds the params, and leaves out columns. Labels then wrap.
     """
     tree = table.top.walk()
     rows = [row for row, _, _ in tree]
-    labels = list(map(one_line_label, rows))
-
-    def cells(column: Column) -> Cells:
-        texts = [column.header, *one_line_cells(column, rows, report)]
-        return Cells(column.key, texts, column.numeric)
+    one_liners = list(map(labels.one_line_label, rows))
+    grid = Grid(1 + len(rows), [cells_of(c, rows, report, one_line=True) for c in table.columns])
 
     def too_wide() -> list[tuple[int, Row]]:
-        room, pairs = width - grid.width, zip(tree, labels, strict=True)
+        room, pairs = width - grid.width, zip(tree, one_liners, strict=True)
         return [(len(p), row) for (row, p, _), (_, used) in pairs if len(p) + used > room]
 
-    grid, left_out = Grid(1 + len(rows), map(cells, table.columns)), []
     if too_wide():
-        if max([len(prefix) for _, prefix, _ in tree]) > _SHALLOW_INDENT:
+        if _deepest_indent(tree) > _SHALLOW_INDENT:
             tree = table.top.walk(step=2)
         if by_default and report.params >= SMALLEST_ROUNDED and too_wide():
-            grid.replace(cells(ROUNDED_SIZE))
+            grid.replace(cells_of(ROUNDED_SIZE, rows, report))
         if by_default and (cramped := too_wide()):
-            needs = [indent + needed_room(row) for indent, row in cramped]
-            least = max([indent + least_room(row) for indent, row in cramped])
-            left_out = _drop_columns(grid, width, needs, least)
+            needs = [indent + labels.needed_room(row) for indent, row in cramped]
+            least = max([indent + labels.least_room(row) for indent, row in cramped])
+            if left_out := _drop_columns(grid, width, needs, least):
+                table.totals.append((_NO_ROOM, [clip(left_out, width - FOOTER_INDENT)]))
     room = max(width - grid.width, SHORTEST_LINE)
-    fitted = [
-        overview_label(row, room - len(p)) if row.is_closed or len(p) + one[1] > room else [one]
-        for (row, p, _), one in zip(tree, labels, strict=True)
-    ]
-    return _draw(tree, fitted, grid), left_out
+    fitted = []
+    for (row, prefix, _), (line, used) in zip(tree, one_liners, strict=True):
+        fits = len(prefix) + used <= room and not row.is_closed
+        fitted.append([(line, used)] if fits else labels.overview_label(row, room - len(prefix)))
+    return _draw(tree, fitted, grid)
 
 
-def _drop_columns(grid: Grid, width: int, needs: list[int], least: int) -> list[str]:
-    """Makes ``least`` room, and what most labels need. Returns the dropped columns' headers."""
+def _deepest_indent(tree: list[Branch]) -> int:
+    return max([len(prefix) for _, prefix, _ in tree])
+
+
+def _drop_columns(grid: Grid, width: int, needs: list[int], least: int) -> str:
+    """Makes ``least`` room, and what most labels need. Says which columns went, if any."""
     headers = {column.key: column.texts[0] for column in grid.columns}
     spare, left_out = [key for key in _DROPS if key in headers], []
     for key in spare:
@@ -177,18 +172,14 @@ def _drop_columns(grid: Grid, width: int, needs: list[int], least: int) -> list[
         if wrapped > tolerated or room < least:
             grid.drop(key)
             left_out.append(headers[key].removesuffix(" all"))
-    return left_out
+    return f"for {', '.join(left_out)}; see table()" if left_out else ""
 
 
-def _left_out_text(headers: list[str]) -> str:
-    return f"for {', '.join(headers)}; see table()"
-
-
-def _draw(tree: list[Branch], labels: list[Label], grid: Grid) -> list[Line]:
+def _draw(tree: list[Branch], fitted: list[Label], grid: Grid) -> list[Line]:
     """A row takes as many lines as its label or its cells need."""
     header, *figures = grid.rows()
     body: list[tuple[Line, int, str]] = []
-    for (row, prefix, indent), label, cells in zip(tree, labels, figures, strict=True):
+    for (row, prefix, indent), label, cells in zip(tree, fitted, figures, strict=True):
         if len(label) == 1 and "\n" not in cells:
             ((line, used),) = label
             body.append(([(prefix, "lines"), *line], len(prefix) + used, cells))
@@ -213,44 +204,23 @@ def _overview_stats(rows: list[StatsRow], width: int) -> Iterator[Line]:
         yield _stats_line(text, clip(remark, width - width_of(text)), is_header=at == 0)
 
 
-def _full(
-    report: Report, table: Table, width: int, by_default: bool, may_drop: bool
-) -> Iterator[Line]:
-    lines, left_out = _full_layers(report, table, width, by_default, may_drop)
-    yield from lines
-    if left_out:
-        table.totals.append((_NO_ROOM, [_left_out_text(left_out)]))
-    yield from hanging(_wrapped(table.totals, width), "header")
-    if table.stats:
-        yield []
-        yield from _full_stats(table.stats, width)
-    if table.notes:
-        yield []
-        yield from hanging(_wrapped(_bracketed(table.notes), width), "note")
-
-
 def _full_layers(
     report: Report, table: Table, width: int, by_default: bool, may_drop: bool
-) -> tuple[list[Line], list[str]]:
+) -> list[Line]:
     """Like ``_overview_layers``. No figure is rounded, and only a terminal loses columns."""
     tree = table.top.walk()
     rows = [row for row, _, _ in tree]
-
-    def cells(column: Column) -> Cells:
-        texts = [column.header, *[column.cell(row, report) for row in rows]]
-        return Cells(column.key, texts, column.numeric)
-
-    grid, left_out = Grid(1 + len(rows), map(cells, table.columns)), []
+    grid = Grid(1 + len(rows), [cells_of(column, rows, report) for column in table.columns])
     if by_default and width - grid.width < _ROOMY_LABEL:
         grid.drop("params_each")
-        grid.replace(cells(SIZE))
-        if may_drop:
-            left_out = _drop_columns(grid, width, [], _SHORTEST_LABEL)
+        grid.replace(cells_of(SIZE, rows, report))
+        if may_drop and (left_out := _drop_columns(grid, width, [], _SHORTEST_LABEL)):
+            table.totals.append((_NO_ROOM, [left_out]))
     room = max(width - grid.width, _SHORTEST_LABEL)
-    if any(len(prefix) + SHORTEST_LINE + 3 > room for _, prefix, _ in tree):  # deep, so indent less
+    if _deepest_indent(tree) + SHORTEST_LINE + 3 > room:
         tree = table.top.walk(step=2)
-    room = max(room, SHORTEST_LINE + max([len(prefix) for _, prefix, _ in tree]))
-    return _draw(tree, [full_label(row, room - len(p)) for row, p, _ in tree], grid), left_out
+    room = max(room, SHORTEST_LINE + _deepest_indent(tree))
+    return _draw(tree, [labels.full_label(row, room - len(p)) for row, p, _ in tree], grid)
 
 
 def _full_stats(rows: list[StatsRow], width: int) -> Iterator[Line]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from itertools import groupby
 
 from vmapinfo.layer import Layer
-from vmapinfo.render.rows import check_depth
+from vmapinfo.render.rows import check_depth, first_tie
 from vmapinfo.words import plural, printable, trainability
 
 COMMENT = "  # "
@@ -24,14 +25,13 @@ class _Printer:
         self.root = root
         self.counts = counts
         self.budget = _REPEATED_LAYERS
-        self._first_places: dict[str, Layer] = {}
 
     def lines(
         self, layer: Layer, depth: int | None, above: frozenset[str], each: bool = False
     ) -> list[str]:
         name = printable(layer.type)
         config = [printable(line) for line in layer.config.split("\n")] if layer.config else []
-        first = self._first_place(layer)
+        first = layer if layer.same_as is None else self._by_path.get(layer.same_as, layer)
         comment = self._comment(layer, first, each) if self.counts else ""
         is_repeat = first is not layer
         if first.children and (
@@ -39,10 +39,8 @@ class _Printer:
         ):
             return [f"{name}({', '.join([*config, '...'])}){comment}"]
         if layer.stack and self.counts:  # the members' line has the counts
-            shared_by = layer.stack.shared_by
-            comment = (
-                f"{COMMENT}shared by {plural(shared_by, layer.stack.noun)}" if shared_by else ""
-            )
+            users = layer.stack.shared_by
+            comment = f"{COMMENT}shared by {plural(users, layer.stack.noun)}" if users else ""
         if is_repeat:
             self.budget -= len(first.children)
         # With counts, a second place has said where the first is; its layers are listed bare.
@@ -53,12 +51,9 @@ class _Printer:
             return [f"{name}({''.join(config)}){comment}"]
         return [f"{name}({comment}", *(f"  {line}" for line in config + body), ")"]
 
-    def _first_place(self, layer: Layer) -> Layer:
-        if layer.same_as is None:
-            return layer
-        if not self._first_places:
-            self._first_places = {other.path: other for other in self.root.walk()}
-        return self._first_places.get(layer.same_as, layer)
+    @functools.cached_property
+    def _by_path(self) -> dict[str, Layer]:
+        return {layer.path: layer for layer in self.root.walk()}
 
     def _body(
         self, layer: Layer, depth: int | None, above: frozenset[str], each: bool
@@ -77,9 +72,8 @@ class _Printer:
             names = [name for name, _ in group]
             if len(names) > 1 and self.counts and not each:
                 block = [_say_each(line) for line in block]
-            body += _named(
-                names[0] if len(names) == 1 else f"{names[0]}-{names[-1]}", block, len(names)
-            )
+            name = names[0] if len(names) == 1 else f"{names[0]}-{names[-1]}"
+            body += _named(name, block, len(names))
         return body
 
     def _comment(self, layer: Layer, first: Layer, each: bool) -> str:
@@ -99,9 +93,7 @@ class _Printer:
             parts.append(trainability(totals.trainable, totals.params))
         if totals.targets:
             parts.append(plural(totals.targets, "target params") + suffix)
-        if tied := next(
-            (w.tied_to for w in layer.weights if w.tied_to and w.role != "buffer"), None
-        ):
+        if tied := first_tie(layer):
             parts.append(f"tied to {printable(tied)}")
         return COMMENT + ", ".join(parts) if parts else ""
 
