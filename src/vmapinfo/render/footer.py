@@ -215,5 +215,5 @@ def paths_text(paths: Sequence[str], room: int = _PATHS_ROOM) -> str:
     """As many of the paths as fit, and the number of the others."""
     names = [printable(path) or "the model" for path in dict.fromkeys(paths)]
     names[0] = short_path(names[0], room)
-    fitting = (n for n in range(_PATHS_LISTED, 1, -1) if width_of(", ".join(names[:n])) <= room)
-    return listed(names, next(fitting, 1))
+    too_wide = (n for n in range(1, _PATHS_LISTED) if width_of(", ".join(names[: n + 1])) > room)
+    return listed(names, next(too_wide, _PATHS_LISTED))

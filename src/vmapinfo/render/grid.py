@@ -36,25 +36,25 @@ class Grid:
 
     def __init__(self, height: int, columns: Iterable[Cells]) -> None:
         self.height = height
-        self._set(list(columns))
+        self.columns = list(columns)
+        self._sizes = {column.key: longest_line(column.texts) for column in self.columns}
 
-    def _set(self, columns: list[Cells]) -> None:
-        self.columns = columns
-        self._sizes = [longest_line(column.texts) for column in columns]
-        self.width = sum(self._sizes) + len(GAP) * len(columns)
+    @property
+    def width(self) -> int:
+        return sum([len(GAP) + self._sizes[column.key] for column in self.columns])
 
     def replace(self, new: Cells) -> None:
         """Puts it in the place of the column with its key."""
-        self._set([new if column.key == new.key else column for column in self.columns])
+        self.columns = [new if column.key == new.key else column for column in self.columns]
+        self._sizes[new.key] = longest_line(new.texts)
 
     def drop(self, key: str) -> None:
-        self._set([column for column in self.columns if column.key != key])
+        self.columns = [column for column in self.columns if column.key != key]
 
     def rows(self) -> list[str]:
         """Each row's aligned cells, the header first. Where a cell has several lines, so has it."""
-        pattern = ""
-        for column, size in zip(self.columns, self._sizes, strict=True):
-            pattern += f"{GAP}%{size if column.align_right else -size}s"
+        fields = [f"%{'' if c.align_right else '-'}{self._sizes[c.key]}s" for c in self.columns]
+        pattern = GAP + GAP.join(fields)
         rows = []
         for cells in zip(*[column.texts for column in self.columns], strict=True):
             text = pattern % cells

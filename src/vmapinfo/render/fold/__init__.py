@@ -28,49 +28,54 @@ def full_rows(report: Report, depth: int | None, keys: Sequence[str], expand: bo
 
 
 class OverviewRows:
-    """Simplifies the rows, and fits them to each budget that is tried."""
+    """Builds the rows once, and fits them to each budget that is tried."""
 
     def __init__(self, report: Report, depth: int | None, keys: Sequence[str]) -> None:
-        self._report = report
         self._levels = _DEEPEST if depth is None else min(depth, _DEEPEST)
         # What all blocks save, such as a position embedding, counts at the first. It should fold.
-        self._keys = [key for key in keys if key != "saved_bytes"]
-        self._length = 0
-        self._may_prune = False
+        self._repeats = Repeats([key for key in keys if key != "saved_bytes"], cycles=True)
+        self._buffers = "buffers" in keys
+        self._pruned = {wrappers.WRAPPERS: 0, wrappers.WEIGHTLESS: 0}
+        self._source = top = build_rows(report, None, expand=False, buffers=self._buffers)
+        wrappers.show_keys_once(top)  # before the steps that it reads are pruned
+        wrappers.prune(top, self._pruned, False, self._buffers)
+        wrappers.sort_by_run(top)  # only layers that run one after another are repeats
+        self._may_prune = len(top.flat()) > _FEW_ROWS
+        self._length = 0  # until it is simplified
+        if not self._may_prune:
+            self._simplify(top)
 
     def within(self, most_rows: int) -> tuple[Row, dict[str, int]]:
         """A tree with at most that many visible rows, and how many layers of each kind it hides.
 
         Weightless layers are the first to go, and stay gone in later calls. Then rows are closed.
         """
-        if not self._length:
-            self._simplify(most_rows)
-        if self._length > most_rows and self._may_prune:
-            self._simplify(0)
+        # A cycle and a stack's members may each put a level of their own above a row.
+        if not self._length and _fewest_rows(self._source, self._levels // 3) <= most_rows:
+            self._simplify(_copy_tree(self._source))
+        if self._may_prune and not 0 < self._length <= most_rows:
+            self._may_prune = False
+            wrappers.prune(self._source, self._pruned, True, self._buffers)
+            self._simplify(self._source)
         if self._length <= most_rows:
             return self._top, self._hidden
         top, closed = budget.fit(self._top, most_rows)
         return top, {**self._hidden, "smaller layers": closed}
 
-    def _simplify(self, most_rows: int) -> None:
-        """Builds the rows anew; without weightless layers if they clearly exceed ``most_rows``."""
-        buffers = "buffers" in self._keys
-        self._top = top = build_rows(self._report, None, False, buffers)
-        self._hidden = hidden = {wrappers.WRAPPERS: 0, wrappers.WEIGHTLESS: 0}
-        wrappers.show_keys_once(top)  # before the steps that it reads are pruned
-        wrappers.prune(top, hidden, False, buffers)
-        wrappers.sort_by_run(top)  # only layers that run one after another are repeats
-        self._may_prune = len(top.flat()) > _FEW_ROWS
-        # A cycle and a stack's members may each put a level of their own above a row.
-        if self._may_prune and _fewest_rows(top, self._levels // 3) > most_rows:
-            self._may_prune = False
-            wrappers.prune(top, hidden, True, buffers)
-        Repeats(self._keys, cycles=True).fold(top)  # before merging changes the numbered names
-        wrappers.merge_wrappers(top, hidden)
+    def _simplify(self, top: Row) -> None:
+        self._top, self._hidden = top, dict(self._pruned)
+        self._repeats.fold(top)  # before merging changes the numbered names
+        wrappers.merge_wrappers(top, self._hidden)
         top.is_wrapper = False  # the model's type is always shown
         wrappers.absorb_own_weights(top)  # merging needs children that add up to their parent
         _tag_calls(top)
-        self._length, hidden["deeper layers"] = budget.close_at(top, self._levels)
+        self._length, self._hidden["deeper layers"] = budget.close_at(top, self._levels)
+
+
+def _copy_tree(source: Row) -> Row:
+    row = source.copy()
+    row.children = [_copy_tree(child) for child in row.children] if row.children else []
+    return row
 
 
 def _fewest_rows(row: Row, levels: int) -> int:
