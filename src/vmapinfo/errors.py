@@ -1,7 +1,8 @@
-"""The library's own exceptions."""
+"""The library's own exceptions, and the check of a count among the arguments."""
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -49,3 +50,11 @@ class UnknownPathError(KeyError):
 
     def __str__(self) -> str:
         return str(self.args[0])  # KeyError would print the message in quotes
+
+
+def require_count(name: str, value: object, least: int = 1) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if int(value) < least:
+        raise InvalidInputError(f"{name} must be {least} or more, not {value}")
+    return int(value)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, fields
 from math import isnan, prod
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
+Key = TypeVar("Key")
 Shape = tuple[int, ...]
 Role = Literal["param", "buffer", "target"]
 
@@ -28,9 +29,10 @@ def join_path(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def unused_name(name: str, taken: Container[str]) -> str:
+def free_name(name: Key | str, taken: Container[Any]) -> Key | str:
+    """Keys that come to read alike, such as 1 and "1", are told apart by underscores."""
     while name in taken:
-        name += "_"
+        name = f"{name}_"
     return name
 
 

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from vmapinfo.callbacks import _print_overview
-from vmapinfo.errors import InvalidInputError
+from vmapinfo.errors import InvalidInputError, require_count
 from vmapinfo.teams.loggers import as_function
-from vmapinfo.teams.watch import check_every, watch
+from vmapinfo.teams.watch import watch
 
 try:
     from benchmarl.experiment.callback import Callback
@@ -27,7 +27,7 @@ class BenchMARLCallback(Callback):  # type: ignore[misc]
 
     def __init__(self, every: int = 100, log: Any = None) -> None:
         super().__init__()
-        check_every(every)
+        require_count("every", every)
         self.every, self._log = every, None if log is None else as_function(log)
         self._latest: dict[str, float] = {}
 

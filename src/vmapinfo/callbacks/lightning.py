@@ -10,10 +10,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from vmapinfo.callbacks import _print_overview
-from vmapinfo.errors import InvalidInputError
+from vmapinfo.errors import InvalidInputError, require_count
 from vmapinfo.isolate.guard import on_one_rank
 from vmapinfo.teams.loggers import Log, as_function
-from vmapinfo.teams.watch import Watch, check_every, watch
+from vmapinfo.teams.watch import Watch, watch
 
 
 def _bases() -> tuple[type, ...]:
@@ -37,7 +37,7 @@ class LightningCallback(*_bases()):  # type: ignore[misc]
     """
 
     def __init__(self, every: int = 100, log: Any = None, members: int | None = None) -> None:
-        check_every(every)
+        require_count("every", every)
         # Lightning sets an attribute called "log" on every callback.
         self.every, self.members, self._log = every, members, log
         self._watch: Watch | None = None

@@ -6,9 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-from vmapinfo.checkpoint.io import free_name
 from vmapinfo.errors import InvalidInputError
-from vmapinfo.layer import join_path
+from vmapinfo.layer import free_name, join_path
 from vmapinfo.resolve.names import says_target
 from vmapinfo.resolve.tree import Node
 from vmapinfo.resolve.walk import Walk

@@ -16,7 +16,7 @@ import tempfile
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -60,13 +60,6 @@ def parsing(name: object) -> Iterator[None]:
         raise too_deep() from None
     except _MALFORMED as error:
         raise damaged(name, f"no {error}" if type(error) is KeyError else error) from error
-
-
-def free_name(name: Any, taken: Container[Any]) -> Any:
-    """Keys that come to read alike, such as 1 and "1", are told apart by underscores."""
-    while name in taken:
-        name = f"{name}_"
-    return name
 
 
 def natural_key(name: str) -> list[Any]:

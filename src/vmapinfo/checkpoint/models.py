@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import nn
 
-from vmapinfo.checkpoint.io import free_name
 from vmapinfo.checkpoint.stand_ins import SavedModel
 from vmapinfo.checkpoint.tensors import saved_encoding, storages_of
 from vmapinfo.compat.modules import is_registered_store
 from vmapinfo.compat.tensors import is_blank
-from vmapinfo.layer import Note, join_path
+from vmapinfo.layer import Note, free_name, join_path
 from vmapinfo.resolve import resolve
 from vmapinfo.resolve.models import Models
 from vmapinfo.resolve.notes import guess_notes

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from functools import cache
-from numbers import Integral
 from pathlib import Path
 
 from vmapinfo.checkpoint.agents import has_stack_of, mark_listed_agents
@@ -26,7 +25,7 @@ from vmapinfo.checkpoint.tensors import saved_encoding
 from vmapinfo.checkpoint.tree import TreeBuilder
 from vmapinfo.checkpoint.unpickle import Skipped
 from vmapinfo.compat.tensors import storage_id
-from vmapinfo.errors import InvalidInputError
+from vmapinfo.errors import InvalidInputError, require_count
 from vmapinfo.garbage import collection_paused
 from vmapinfo.integrations import load_integrations
 from vmapinfo.layer import Note, join_path
@@ -77,11 +76,7 @@ class Saved:
 def open_saved(file: str | os.PathLike[str], agents: int | None = None) -> Saved:
     if not isinstance(file, (str, os.PathLike)):
         raise TypeError(f"the checkpoint must be given as a path, not as {type(file).__name__}")
-    if agents is not None and (not isinstance(agents, Integral) or isinstance(agents, bool)):
-        raise TypeError(f"agents must be a whole number, not {agents!r}")
-    if agents is not None and agents < 1:
-        raise InvalidInputError(f"agents must be 1 or more, not {agents}")
-    agents = None if agents is None else int(agents)
+    agents = None if agents is None else require_count("agents", agents)
     path, reader = Path(file).expanduser(), Reader(FORMATS)
     content = reader.read(path)
     load_integrations()

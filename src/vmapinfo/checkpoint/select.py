@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vmapinfo.checkpoint.io import MAX_DEPTH, free_name, too_deep
+from vmapinfo.checkpoint.io import MAX_DEPTH, too_deep
 from vmapinfo.checkpoint.models import has_params_only_in
 from vmapinfo.checkpoint.optimizer import SavedOptimizer, take_optimizers
 from vmapinfo.checkpoint.quantized import join_parts
@@ -21,7 +21,7 @@ from vmapinfo.compat.containers import ATOMS, contents
 from vmapinfo.compat.modules import is_layer
 from vmapinfo.compat.tensors import is_lazy
 from vmapinfo.integrations.torchrl.modules import copies_of_the_actor
-from vmapinfo.layer import Note, Shape, join_path
+from vmapinfo.layer import Note, Shape, free_name, join_path
 from vmapinfo.words import listed
 
 BATCH_SIZE = "__batch_size"

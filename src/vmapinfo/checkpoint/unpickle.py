@@ -13,9 +13,9 @@ from typing import IO, Any
 
 from torch import Tensor, nn
 
-from vmapinfo.checkpoint.io import free_name
 from vmapinfo.checkpoint.tensors import find_dtype
 from vmapinfo.compat.containers import contents
+from vmapinfo.layer import free_name
 
 _WEIGHTS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_qtensor")
 

@@ -13,7 +13,7 @@ from vmapinfo.compat.containers import ATOMS, attributes_of, contents
 from vmapinfo.compat.tensordicts import is_tensor_collection, is_tensordict, tensordict_items
 from vmapinfo.errors import InvalidInputError
 from vmapinfo.isolate.copier import Copier
-from vmapinfo.layer import unused_name
+from vmapinfo.layer import free_name
 from vmapinfo.resolve.describe import key_text
 from vmapinfo.trace.inputs import Inputs
 
@@ -95,7 +95,7 @@ class Arguments:
         return Inputs(*(_replace(part, put_in) for part in self.template))
 
     def _add(self, path: Path, tensor: Tensor) -> str:
-        name = unused_name(key_text(path), self.tensors)
+        name = free_name(key_text(path), self.tensors)
         self.tensors[name] = tensor
         return name
 

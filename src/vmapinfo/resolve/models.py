@@ -16,7 +16,7 @@ from vmapinfo.compat.modules import is_registered_store, registered_modules
 from vmapinfo.compat.tensordicts import is_lazy_stack, is_tensordict
 from vmapinfo.compat.tensors import is_dense, is_lazy
 from vmapinfo.errors import InvalidInputError
-from vmapinfo.layer import Shape, unused_name
+from vmapinfo.layer import Shape, free_name
 from vmapinfo.resolve.attributes import MAX_NESTING
 from vmapinfo.resolve.describe import is_tensordict_module, tensordict_keys
 from vmapinfo.resolve.templates import batch_size_of, fit, flatten_weights
@@ -31,7 +31,7 @@ class Models(nn.Module):
         super().__init__()
         self.kind, self.given_keys = kind, list(models)
         for key, model in models.items():
-            self._modules[unused_name(str(key).replace(".", "_") or "_", self._modules)] = model
+            self._modules[free_name(str(key).replace(".", "_") or "_", self._modules)] = model
         if all(map(is_tensordict_module, models.values())):
             self.in_keys, self.out_keys = _keys_read(models.values()), list[Any]()
 

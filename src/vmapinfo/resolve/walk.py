@@ -16,7 +16,7 @@ from vmapinfo.compat.modules import is_layer, loose_attributes, packed_weights, 
 from vmapinfo.compat.tensordicts import is_tensordict, tensordict_leaves
 from vmapinfo.compat.tensors import is_blank
 from vmapinfo.errors import InvalidInputError
-from vmapinfo.layer import ALL_MEMBERS, RAW_WEIGHTS, UNREGISTERED, Role, join_path, unused_name
+from vmapinfo.layer import ALL_MEMBERS, RAW_WEIGHTS, UNREGISTERED, Role, free_name, join_path
 from vmapinfo.resolve.attributes import Attribute, all_parts, search_attributes
 from vmapinfo.resolve.matching import Followers, bindings_of
 from vmapinfo.resolve.templates import Kind, ModuleTensor, locate, own_tensors
@@ -205,7 +205,7 @@ class Walk:
             registered = owner.module._modules if owner.module is not None else {}
             taken = {child.name for child in owner.children}
             taken |= {n for n, child in registered.items() if id(child) not in self.replaced}
-            name = unused_name(name, taken)
+            name = free_name(name, taken)
         top = node = self.add_node(owner, name if owner else "")
         top.binding = binding
         scope, leftovers = self._scope_for(top, binding)
@@ -346,7 +346,7 @@ class _UnregisteredFinder:
             return
         name = name.replace(".", "_") or "_"
         if top or not name.isdecimal():
-            name = unused_name(name, {child.name for child in parent.children})
+            name = free_name(name, {child.name for child in parent.children})
         if self.walk.is_omitted(parent, name):
             return
         node = self.walk.add_node(parent, name, value if is_layer(value) else None)

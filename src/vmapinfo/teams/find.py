@@ -13,10 +13,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import product
 from math import prod
-from numbers import Integral
 from typing import Literal, NamedTuple
 
-from vmapinfo.errors import InvalidInputError
+from vmapinfo.errors import InvalidInputError, require_count
 from vmapinfo.hooks import is_loss
 from vmapinfo.layer import ALL_MEMBERS, TARGET, Note, Stack, join_path
 from vmapinfo.paths import member_key
@@ -251,7 +250,7 @@ class _Finder:
 
     def find_slices(self, members: int | None) -> None:
         if members is not None:
-            _check_members(members)
+            members = require_count("members", members, least=2)
         self._sliced.update({slot: Sliced(stack) for slot, stack in self._routing.experts.items()})
         if self._axes:
             self._slices_in_run(members)
@@ -259,7 +258,7 @@ class _Finder:
             if (size := stack_in_layer(node)) and node.slots[0] not in self._sliced:
                 self._slices_by_shape(size)
         if members is not None:
-            self._slices_by_shape(int(members))
+            self._slices_by_shape(members)
             self._require_members(members)
         for slot in self._slots:
             if (tie := slot.tied_to) and tie in self._sliced and tie.shape == slot.shape:
@@ -466,13 +465,6 @@ class _Finder:
             )
         taken.name, taken.doubts = team.name, list(team.doubts)
         return self.found([taken])
-
-
-def _check_members(members: object) -> None:
-    if not isinstance(members, Integral) or isinstance(members, bool):
-        raise TypeError(f"members must be a whole number, not {members!r}")
-    if int(members) < 2:
-        raise InvalidInputError(f"members must be 2 or more, not {members}")
 
 
 def _agents_served(node: Node) -> int:

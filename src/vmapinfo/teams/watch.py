@@ -7,7 +7,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from vmapinfo.compat.dispatch import ReadOnlyHook, runs_step_hooks
 from vmapinfo.compat.switches import is_capturing_graph, is_inside_another_step
 from vmapinfo.compat.tensors import is_lazy
-from vmapinfo.errors import InvalidInputError
+from vmapinfo.errors import InvalidInputError, require_count
 from vmapinfo.integrations import require_whole
 from vmapinfo.layer import Stack
 from vmapinfo.report import Team
@@ -73,7 +72,7 @@ def watch(
         ValueError: no optimizer holds a weight of the model, the model is sharded, or ``every``
             is below 1.
     """
-    check_every(every)
+    require_count("every", every)
     given: Any = optimizer.values() if isinstance(optimizer, Mapping) else optimizer
     optimizers = list(given) if isinstance(given, Iterable) else [given]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
@@ -83,13 +82,6 @@ def watch(
         )
     find = partial(_watched_teams, require_whole(model, params), members, team)
     return Watch(find, list(map(_stepping, optimizers)), as_function(log), int(every))
-
-
-def check_every(every: int) -> None:
-    if not isinstance(every, Integral) or isinstance(every, bool):
-        raise TypeError(f"every must be a whole number of steps, not {every!r}")
-    if every < 1:
-        raise InvalidInputError(f"every must be 1 or more, not {every}")
 
 
 def _stepping(optimizer: Optimizer) -> Optimizer:

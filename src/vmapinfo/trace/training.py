@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from vmapinfo.compat.dispatch import (
 )
 from vmapinfo.compat.tensordicts import is_tensor_collection
 from vmapinfo.compat.tensors import inner_tensors, physical
-from vmapinfo.errors import InvalidInputError
+from vmapinfo.errors import InvalidInputError, require_count
 from vmapinfo.hooks import inner_optimizer
 from vmapinfo.report import OptimizerState
 from vmapinfo.trace.calls import Stage
@@ -78,10 +77,9 @@ def parse_training(
         raise TypeError(
             f"backward must be True, or a function from the output to a scalar, not {backward!r}"
         )
-    if not isinstance(accumulate, Integral) or isinstance(accumulate, bool):
-        raise TypeError(f"accumulate must be a whole number of batches, not {accumulate!r}")
-    if accumulate < 1 or (accumulate > 1 and backward is False):  # type: ignore[operator]
-        raise InvalidInputError("accumulate must be 1 or more, and above 1 needs backward=True")
+    accumulates = require_count("accumulate", accumulate) > 1
+    if accumulates and backward is False:
+        raise InvalidInputError("accumulate above 1 needs backward=True")
     if backward is False:
         if not all(isinstance(given, Optimizer) for given in optimizers):
             raise TypeError(
@@ -91,7 +89,7 @@ def parse_training(
         return None
     if not has_inputs:
         raise InvalidInputError("backward needs a batch to trace: pass inputs, input_size= or env=")
-    return Training(None if backward is True else backward, optimizers, int(accumulate) > 1)
+    return Training(None if backward is True else backward, optimizers, accumulates)
 
 
 def instances_in(optimizer: Any) -> list[Optimizer]:

@@ -14,10 +14,11 @@ from numpy.lib import format as npy
 from torch import Tensor
 
 from vmapinfo.checkpoint.formats import Format, Reader
-from vmapinfo.checkpoint.io import Archive, Source, free_name, natural_key, parsing
+from vmapinfo.checkpoint.io import Archive, Source, natural_key, parsing
 from vmapinfo.checkpoint.quantized import unpack_4bit
 from vmapinfo.checkpoint.tensors import dtype_named, encoded, find_dtype, stored, without_values
 from vmapinfo.checkpoint.unpickle import Decoder, Record, Skipped
+from vmapinfo.layer import free_name
 
 _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64",

@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from vmapinfo.checkpoint.formats import Format, Reader
-from vmapinfo.checkpoint.io import Folder, free_name, natural_key
+from vmapinfo.checkpoint.io import Folder, natural_key
 from vmapinfo.errors import InvalidInputError
+from vmapinfo.layer import free_name
 from vmapinfo.words import listed
 
 _SHARD = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\..*)")

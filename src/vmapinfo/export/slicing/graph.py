@@ -44,8 +44,8 @@ class TeamGraph:
         shapes = dynamic_shapes(example, flat.example.dynamic_axes(batch).values())
         with as_export_error("torch cannot export this model", flat):
             program: Any = torch.export.export(flat, example, dynamic_shapes=shapes, strict=False)
-        if any(map(_needs_functionalizing, program.graph.nodes)):
-            program = program.run_decompositions({})
+            if any(map(_needs_functionalizing, program.graph.nodes)):
+                program = program.run_decompositions({})
         self.root, signature = program.graph_module, program.graph_signature
         self.nodes: list[fx.Node] = list(self.root.graph.nodes)
         for node in self.nodes:
