@@ -22,7 +22,6 @@ BATCH_NORMS = frozenset(
 # cuDNN's recurrent layers have a generator of their own, which this seeds from the device's.
 SEEDS_RNN_DROPOUT = "_cudnn_init_dropout_state"
 
-_ITSELF = ((0, "self"),)
 _BUILT_IN = ("aten", "prim", "profiler")
 
 
@@ -40,6 +39,7 @@ class Operator:
     is_higher_order: bool = False
     composite: Callable[..., Any] | None = None
     is_view_copy: bool = False
+    is_in_place: bool = False  # it writes to its first argument, a tensor, and to nothing else
     takes_tensor: bool = True  # besides one to write its result to
     returns_tensor: bool = True
     may_draw: bool = True  # random numbers
@@ -51,8 +51,6 @@ class Operator:
         return self.name if self.is_higher_order else f"{self.namespace}.{self.name}"
 
     def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-        if self.writes == _ITSELF and args and isinstance(args[0], Tensor):  # nearly always
-            return [args[0]]
         if self.name in BATCH_NORMS and len(args) > 5 and not args[5]:  # not training
             return []
         return tensors_in(
@@ -83,16 +81,18 @@ def _describe(op: Any) -> Operator:
         writes = ((0, "tensor"),)
     schema = op._schema
     rearranges = torch.Tag.inplace_view in op.tags and not name.startswith(("resize", "set"))
+    writes = () if rearranges or name == "set_" else writes
     return Operator(
         op,
         name,
         namespace,
-        () if rearranges or name == "set_" else writes,
+        writes,
         op.is_view or name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"),
         rearranges,
         torch.Tag.pointwise in op.tags,
         composite=composite_kernel(op),
         is_view_copy=torch.Tag.view_copy in op.tags,
+        is_in_place=writes == ((0, "self"),) and str(schema.arguments[0].type) == "Tensor",
         takes_tensor=any("Tensor" in str(a.type) and not a.is_out for a in schema.arguments),
         returns_tensor=any("Tensor" in str(result.type) for result in schema.returns),
         may_draw=torch.Tag.nondeterministic_seeded in op.tags or namespace not in _BUILT_IN,

@@ -60,15 +60,16 @@ class Steering:
         self, operator: Operator, args: Sequence[Any], given: list[Storage], results: list[Storage]
     ) -> None:
         effect = _effect_of(operator)
-        if effect == "draws":
-            self.mark(results, Cause.RANDOM)
-        elif effect != "ignores" and (cause := _cause_in(given)):
-            if effect == "reads out":
-                if operator.name != "index":
-                    self.read(given)
-                elif selects_by_mask("index", args):
-                    self.read(given[1:])
-            self.mark(results, cause)
+        cause = Cause.RANDOM if effect == "draws" else _cause_in(given)
+        if cause is None or effect == "ignores":
+            return
+        if effect == "reads out":
+            if operator.name != "index":
+                self.read(given)
+            elif selects_by_mask("index", args):
+                self.read(given[1:])
+        for storage in results:
+            storage.arbitrary = cause
 
     def read(self, storages: list[Storage]) -> None:
         path, cause = self._recorder.path(), _cause_in(storages)

@@ -115,7 +115,9 @@ class Tracer(Guard):
         if self.emulates_cuda:
             operator = runnable(operator)
         given = list(map(storage_of, tensors))
-        written = list(map(storage_of, operator.written(args, kwargs))) if operator.writes else []
+        written = given[:1] if operator.is_in_place else []
+        if operator.writes and not written:
+            written = list(map(storage_of, operator.written(args, kwargs)))
         for at, storage in enumerate(given):
             storage.is_read = True
             if storage.origin is None:

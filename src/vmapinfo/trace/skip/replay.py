@@ -52,10 +52,10 @@ class Replay:
         """Where these tensors' values come from, for a recipe that will read them."""
         sources = []
         for at, storage in enumerate(given):
-            tensor = tensors[at]
-            recipe = storage.recipe or storage.snapshot or self._snapshot(tensor, storage)
+            recipe = storage.recipe or storage.snapshot or self._snapshot(tensors[at], storage)
             recipe.readers += 1
-            sources.append(Source(recipe, storage.product, tensor.storage_offset()))  # type: ignore[arg-type]
+            fields = recipe, storage.product, tensors[at].storage_offset()
+            sources.append(tuple.__new__(Source, fields))  # twice as quick as Source(*fields)
         return sources
 
     def _snapshot(self, tensor: Tensor, storage: Storage) -> Recipe:

@@ -101,11 +101,11 @@ class Skipper:
             return None
         if signature.is_plain:
             return signature
-        if base_name(operator) in FACTORIES:
+        if (name := base_name(operator)) in FACTORIES:
             may_skip = not needs_memory and prod(signature.created[0].shape) > LARGE
         else:
             may_skip = self._may_skip_writes(signature, tensors, given)
-            may_skip = may_skip and self._meets_demands(operator, args, kwargs)
+            may_skip = may_skip and (name not in CHECKING or self._passes(operator, args, kwargs))
         return signature if may_skip else None
 
     def _may_skip_writes(
@@ -123,12 +123,9 @@ class Skipper:
                 return False
         return True
 
-    def _meets_demands(
-        self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> bool:
-        if (name := base_name(operator)) not in CHECKING:
-            return True
-        if selects_by_mask(name, args):
+    def _passes(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether the values would pass the checks of an operator's kernel."""
+        if selects_by_mask(name := base_name(operator), args):
             return name != "index" and args[2].numel() == 1  # x[mask] = 0
         asked = list(demands(operator, args, kwargs))
         if name in LOOKUPS and any(demand.tensor.dtype not in INDEX_DTYPES for demand in asked):
