@@ -51,8 +51,10 @@ def test_only_a_filter_for_our_own_deprecations_reaches_into_the_sandbox(categor
             warn("vmapinfo.api")
 
 
-def test_settings_that_a_forward_changes_are_put_back():
+def test_settings_that_a_forward_changes_are_put_back(monkeypatch):
     cudnn = torch.backends.cudnn
+    # torch's own test helpers, once another test has imported them, forbid setting these flags.
+    monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "flags_frozen", lambda: False)
 
     def settings():
         return [
