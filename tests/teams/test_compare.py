@@ -32,15 +32,7 @@ from torchrl.data import Bounded, Unbounded
 from torchrl.modules import MLP, AdditiveGaussianModule, MultiAgentConvNet, ValueOperator
 from torchrl.objectives import REDQLoss
 
-from vmapinfo import (
-    TraceError,
-    assign,
-    compare_members,
-    extract,
-    summarize,
-    summarize_checkpoint,
-    unstack,
-)
+from vmapinfo import TraceError, assign, compare_members, extract, summarize, unstack
 from vmapinfo.render import teams_html
 from vmapinfo.teams import behaviour, distances
 from vmapinfo.values import progress
@@ -544,16 +536,6 @@ def test_a_note_says_why_units_are_not_counted():
     assert members.teams[0].figures.dormant is None
     ((_, message),) = messages(members, "incomplete")
     assert "ran only with copies" in message
-
-
-def test_a_file_says_that_its_stack_was_guessed(tmp_path):
-    file = tmp_path / "critics.pt"
-    weights = {"0.weight": torch.randn(3, 4, 6), "0.bias": torch.randn(3, 4)}
-    torch.save({f"qvalue_network_params.params.{key}": v for key, v in weights.items()}, file)
-    ((path, guess),) = messages(summarize_checkpoint(file), "ambiguous-stack")
-    ((same_path, repeated),) = messages(compare_members(file), "ambiguous-stack")
-    assert (same_path, repeated[: len(guess)]) == (path, guess)
-    assert compare_members(file, team=summarize_checkpoint(file).teams[0]).notes == ()
 
 
 @pytest.mark.parametrize("rows", [5, 32])  # as many rows as members must not confuse it

@@ -41,7 +41,6 @@ _DRAWN_OBSERVATIONS = 64
 # For the progress bar: the usual shares of the time for the runs, and for their outputs' distances.
 _RUNNING, _PAIRING = 0.8, 0.15
 _ONLY_COPIES = "these layers ran only with copies of the weights, so their units are not counted."
-_SETTLE_GUESS = "To compare them without this guess, load the file into its model."
 
 
 @dataclass(frozen=True, repr=False)
@@ -192,29 +191,17 @@ def _from_file(
     from vmapinfo.checkpoint.open import open_saved
 
     with sandbox():
-        saved = open_saved(file)
+        root = open_saved(file).root
         try:
-            teams = _teams_at(saved.root, None, path, members, team)
+            teams = _teams_at(root, None, path, members, team)
         except InvalidInputError as error:
             if members is None:
                 raise
             try:  # the members may be modules, such as a key for each agent
-                saved = open_saved(file, members)
-                teams = _teams_at(saved.root, None, path, None, team)
+                teams = _teams_at(open_saved(file, members).root, None, path, None, team)
             except InvalidInputError:
                 raise error from None
-        found = _compare(teams)
-    guesses = () if isinstance(team, Team) else _guesses_about(teams, saved.notes)
-    return Members(found.teams, (*found.notes, *guesses))
-
-
-def _guesses_about(teams: list[LiveTeam], notes: list[Note]) -> Iterator[Note]:
-    """Those of a file's notes which say that a stack of these teams was guessed."""
-    around = (at for live in teams for node in live.holders for at in (node, *node.ancestors()))
-    paths = {node.path for node in around if node.stack}
-    for note in notes:
-        if note.code == "ambiguous-stack" and note.path in paths:
-            yield replace(note, message=f"{note.message} {_SETTLE_GUESS}")
+        return _compare(teams)
 
 
 def _drawn_steps(env: Any, step: Any) -> Any:
