@@ -10,6 +10,7 @@ import os
 import platform
 import subprocess
 import sys
+import sysconfig
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -173,7 +174,9 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)  # as an install does
+    # As pip does: compiling on import would count toward each tool's first call.
+    for folder in (Path(__file__).parents[1] / "src", sysconfig.get_path("purelib")):
+        compileall.compile_dir(folder, quiet=2, workers=0)
     print(f"{os.cpu_count()} cores, {platform.machine()}, torch {torch.__version__}\n")
     for part in sys.argv[1:] or PARTS:
         PARTS[part]()
