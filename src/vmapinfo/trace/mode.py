@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
 from collections import Counter
@@ -57,6 +58,7 @@ class Tracer(Guard):
         self.lock = threading.RLock()
         self._is_open = True
         self._kernel_error: Exception | None = None
+        self._imported = len(sys.modules)
 
     def close(self) -> None:
         """From now on, threads that have outlived the run are left alone."""
@@ -112,6 +114,10 @@ class Tracer(Guard):
         self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]
     ) -> Any:
         recorder, storage_of = self.recorder, self.storages.of
+        if self._imported != len(sys.modules):
+            # An import leaves cycles that hold the callers' frames, and so their tensors.
+            gc.collect(0)
+            self._imported = len(sys.modules)
         if self.emulates_cuda:
             operator = runnable(operator)
         given = list(map(storage_of, tensors))

@@ -128,7 +128,7 @@ class Replay:
         Call it once nothing of ours holds the copy. False if some could not be computed.
         """
         if self._escaped():
-            gc.collect(0)  # the collector is paused, so all that the run has made is still young
+            gc.collect(1)  # the collector is paused, so nothing that the run has made is older
         if not (escaped := self._escaped()):
             return True
         tensors = [t for t in live_tensors(Placeholder) if self._storages.of(t) in escaped]
