@@ -214,6 +214,9 @@ class Skipper:
         self.before_real_writes(targets)
         real = {id(tensor): self.verifier.values(tensor, label) for tensor in tensors}
         renewed = self._writable_values(targets, tensors, real, name)
+        for tensor in tensors:  # some kernels fill in what their backward reads only if so
+            if tensor.requires_grad and real[id(tensor)] is not tensor:
+                real[id(tensor)].requires_grad_()
         out = compute(operator, *map_tensors(lambda tensor: real[id(tensor)], (args, kwargs)))
         if any(real[id(target)].shape != target.shape for target in renewed):
             self.verifier.give_up(f"{label} resizes a skipped result")
