@@ -3,6 +3,7 @@
 import copy
 import functools
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 import torch
@@ -84,6 +85,14 @@ STEPS = {
         Holder(autocast, net=nn.Sequential(mlp(64, 256, 64), nn.LayerNorm(64))),
         torch.randn(512, 64),
     ),
+    "group norm under autocast": lambda: (
+        Holder(autocast, net=nn.Sequential(nn.Conv2d(3, 8, 1), nn.GroupNorm(2, 8))),
+        torch.randn(8, 3, 32, 32),
+    ),
+    "folded patches": lambda: (
+        nn.Sequential(nn.Conv1d(2, 18, 1), nn.Fold(32, 3), nn.Conv2d(2, 32, 1)),
+        torch.randn(8, 2, 900),
+    ),
     "checkpoint": lambda: recomputed(False),
     "reentrant checkpoint": lambda: recomputed(True),
     "gru": lambda: (nn.GRU(16, 64, 2), torch.randn(6, 128, 16)),
@@ -133,6 +142,28 @@ def test_skipping_gives_the_figures_of_a_computed_step(name):
     assert skipped.root == computed.root
     assert replace(skipped.memory, timeline=()) == replace(computed.memory, timeline=())
     assert fallback_reason(model, *inputs, training=Training(objective, (Adam,))) is None
+
+
+def test_a_kernel_that_asks_whether_its_argument_requires_grad():
+    """Told no, this one keeps no indices, and its backward crashes the process."""
+    model = Holder(lambda m, x, edges: torch.sparse.mm(edges, m.fc(x), "amax"), fc=mlp(64, 64))
+    inputs = torch.randn(500, 64), torch.eye(500).to_sparse_csr()
+    assert "_sparse_mm_reduce_impl" in fallback_reason(model, *inputs)
+    step = functools.partial(summarize, model, *inputs, backward=True)
+    assert step().memory == step(compute=True).memory
+
+
+def test_an_import_in_the_middle_of_a_step_does_not_raise_its_peak(tmp_path, monkeypatch):
+    def lazily(_, x):
+        import_module("holds_its_frame")
+        return x * 2
+
+    source = "import sys\ndef look():\n    frame = sys._getframe()\nlook()\n"
+    (tmp_path / "holds_its_frame.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    model, x = nn.Sequential(mlp(64, 64), Holder(lazily), mlp(64, 256, 64)), torch.randn(512, 64)
+    first = summarize(model, x, backward=objective)
+    assert first.memory.peak == real_step(model, [x], objective)[1]
 
 
 @pytest.mark.parametrize("options", [{}, {"num_layers": 2, "bidirectional": True}, {"bias": False}])

@@ -19,6 +19,7 @@ pytest.importorskip("expecttest")
 SAMPLES, PARTS = int(os.environ.get("VMAPINFO_SAMPLES", 1)), 4
 # Large families that are never skipped, and one that is reached here by a name that we cannot wrap.
 LEFT_OUT = re.compile(r"^(linalg|fft|masked|signal|special)\.(?!solve_triangular)|one_hot")
+NORMS = re.compile(r"functional\.(batch|group|instance|layer|rms)_norm$")
 ARBITRARY_VALUES = re.compile(
     "empty|resize|as_strided|unpool|rand|normal|uniform|expon|bern|nomial|dropout|attention|rrelu|fractional"
 )
@@ -59,7 +60,7 @@ def outcome(function, sample, **options):
         return type(error.__cause__)
     except ValueError:  # backward=True on a result that needs no gradient
         return None
-    return Seen.results, summary.macs, summary.backward_macs, summary.memory.peak
+    return Seen.results, summary.macs, summary.backward_macs, summary.memory
 
 
 def samples_of(info, dtype, requires_grad):
@@ -69,10 +70,19 @@ def samples_of(info, dtype, requires_grad):
     return random.Random(0).sample(samples, min(SAMPLES, len(samples)))
 
 
+def with_other_inputs(sample):
+    """As a norm is run first in a model, and under autocast."""
+    for change in (torch.Tensor.detach, lambda x: x.detach().bfloat16().requires_grad_()):
+        yield sample.transform(lambda x, f=change: f(x) if x is sample.input else x)
+
+
 def faults(info):
     """How skipping differs from a real run for one operator, and whether it was skipped at all."""
     kinds = (torch.float32, False), (torch.float32, True), (torch.int64, False)
     cases = [(s, backward) for dtype, backward in kinds for s in samples_of(info, dtype, backward)]
+    if NORMS.search(info.name):
+        plain = info.sample_inputs_func(info, "cpu", torch.float32, True)
+        cases += [(other, True) for sample in plain for other in with_other_inputs(sample)]
     if info.error_inputs_func:
         cases += [(bad.sample_input, False) for bad in info.error_inputs_func(info, "cpu")][
             : 4 * SAMPLES

@@ -47,6 +47,14 @@ def _layer_norm(source: Tensor, sides: list[int], *affine_and_eps: Any) -> tuple
     return contiguous(source.shape, source.dtype, source.device), saved, saved
 
 
+def _layer_norm_backward(_: Tensor, source: Tensor, *rest: Any) -> tuple[Spec | None, ...]:
+    *_statistics, weight, bias, wanted = rest
+    return tuple(
+        contiguous(like.shape, like.dtype, like.device) if needed else None
+        for like, needed in zip((source, weight, bias), wanted, strict=True)
+    )
+
+
 def _embedding(table: Tensor, ids: Tensor, *_: Any) -> Spec:
     require(table.dim() == 2)
     return contiguous((*ids.shape, table.shape[1]), table.dtype, table.device)
@@ -188,6 +196,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "convolution": _convolution,
     "native_batch_norm": _batch_norm,
     "native_layer_norm": _layer_norm,
+    "native_layer_norm_backward": _layer_norm_backward,
     "embedding": _embedding,
     "max_pool2d_with_indices": _max_pool,
     "max_pool2d_backward": lambda _, source, *__: _image(source.shape, source),  # MPS

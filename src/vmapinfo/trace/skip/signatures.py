@@ -111,6 +111,8 @@ def _signature(
         small = _run(operator.overload, *map_tensors(_miniature, (args, kwargs)))
         if small.untyped_storage().nbytes() > small.nbytes:
             nbytes = prod(broadcast(*(t.shape for t in tensors[:2]))) * small.itemsize
+    elif operator.name in ("im2col", "col2im") and created:  # they resize a tensor like the input
+        nbytes = max(args[0].numel(), prod(created[0].shape)) * args[0].itemsize
     args, kwargs = map_tensors(on_meta, (args, kwargs))
     inputs = tuple(map(spec_of, tensors))
     macs = None
@@ -171,6 +173,7 @@ def _result(
         return None
     if name in FACTORIES:
         return _factory(op, args, kwargs, len(tensors))
+    require(name != "normal" or len({tensor.dtype for tensor in tensors}) < 2)
     require(all(tensor.numel() for tensor in tensors) or name == "cat" or "backward" in name)
     if tensors and (operator.is_pointwise or name in ELEMENTWISE) and name != "normal":
         shape = broadcast(*(t.shape for t in tensors))
@@ -188,8 +191,19 @@ def _result(
     if rule and not tensors_in(kwargs.values()):
         return rule(*args)
     result = _meta_result(op, args, kwargs, kwargs.get("device") or device or torch.device("cpu"))
+    return _as_the_real_kernel(name, result, args, tensors)
+
+
+def _as_the_real_kernel(name: str, result: Any, args: Sequence[Any], tensors: list[Tensor]) -> Any:
+    """A meta kernel's result, mended where it is known to differ."""
     if name == "_native_multi_head_attention" and not result[1].shape[0]:
         return result[0], None  # without need_weights, the real kernel returns no second tensor
+    if name == "native_batch_norm_backward":  # only the gradients that are asked for
+        return tuple(spec if asked else None for spec, asked in zip(result, args[-1], strict=True))
+    if name.startswith("native_group_norm"):  # in mixed precision, the rest is like the weights
+        dtypes = tensors[0].dtype, *[tensors[-1].dtype] * 2
+        pairs = zip(result, dtypes, strict=True)
+        return tuple(spec and spec._replace(dtype=dtype) for spec, dtype in pairs)
     return result
 
 
