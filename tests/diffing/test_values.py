@@ -102,6 +102,16 @@ def test_weights_without_values_are_named():
     assert str(diff(real, half, stats=True)).startswith("Values were not compared for b.weight")
 
 
+@pytest.mark.parametrize("as_file", [False, True])
+def test_weights_of_another_dtype_are_named(as_file, tmp_path):
+    net = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 2))
+    other = copy.deepcopy(net)
+    other[0].half().weight.data.fill_(torch.nan)
+    torch.save(other.state_dict(), tmp_path / "half.pt")
+    text = str(diff(net, tmp_path / "half.pt" if as_file else other, stats=True))
+    assert text.startswith("Values were not compared for 0.weight, 0.bias: the dtypes differ")
+
+
 def test_stored_summaries_need_no_torch(trained, tmp_path):
     for name, net in zip("ab", trained, strict=True):
         summarize(net, stats=True).save(tmp_path / f"{name}.json")

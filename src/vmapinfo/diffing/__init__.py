@@ -6,6 +6,7 @@ Stored summaries are compared without importing torch.
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -90,12 +91,19 @@ def _side(subject: Subject, stats: bool, agents: int | None) -> tuple[Summary, l
 
 
 def _not_compared(pairs: list[WeightPair]) -> Iterator[str]:
-    left = [p for p in pairs if p.old.weight.count and p.new.weight.count and not p.stats()]
-    if left:
-        reason = "a side has none that can be read, as when it is sharded or on the meta device"
-        if all(pair.old.weight.stats and pair.new.weight.stats for pair in left):
+    left = defaultdict(list)
+    for pair in pairs:
+        one, other = pair.old.weight, pair.new.weight
+        if not (one.count and other.count) or pair.stats():
+            continue
+        if not (one.stats and other.stats):
+            reason = "a side has none that can be read, as when it is sharded or on the meta device"
+        elif one.dtype != other.dtype:
+            reason = "the dtypes differ, so cast one side first"
+        else:
             reason = "a checkpoint's stacks need agents="
-        paths = [pair.new.path for pair in left]
+        left[reason].append(pair.new.path)
+    for reason, paths in left.items():
         yield f"Values were not compared for {listed(paths, 3)}: {reason}."
 
 

@@ -92,9 +92,9 @@ def _changes(
 def _common_weights(pairs: list[LayerPair]) -> Iterator[WeightPair]:
     for old, new in pairs:
         if old and new and sizes_of(old) == sizes_of(new):
-            before = {(w.name, w.shape, w.dtype): w for w in old.weights}
+            before = {(w.name, w.shape): w for w in old.weights}
             for weight in new.weights:
-                if earlier := before.get((weight.name, weight.shape, weight.dtype)):
+                if earlier := before.get((weight.name, weight.shape)):
                     yield WeightPair(PlacedWeight(old, earlier), PlacedWeight(new, weight))
 
 

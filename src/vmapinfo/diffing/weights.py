@@ -55,7 +55,7 @@ def compare_weights(old: Summary, new: Summary) -> tuple[list[Change], list[Weig
             shapes = Aspect("shape", _stored_shape(earlier), _stored_shape(placed))
             if details := differing([shapes, Aspect("dtype", earlier.weight.dtype, weight.dtype)]):
                 changes.append(Change(placed.path, "changed", details))
-            else:
+            if shapes.old == shapes.new:
                 pairs.append(WeightPair(earlier, placed))
             continue
         # A file lacks non-persistent buffers, repeats ties, and has scalars that a run has added.
