@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from nets import Holder, normed, team
+from nets import Holder, mlp, normed, team
 from torch import nn
 
 from vmapinfo import Summary, diff, summarize, summarize_checkpoint
@@ -110,6 +110,24 @@ def test_weights_of_another_dtype_are_named(as_file, tmp_path):
     torch.save(other.state_dict(), tmp_path / "half.pt")
     text = str(diff(net, tmp_path / "half.pt" if as_file else other, stats=True))
     assert text.startswith("Values were not compared for 0.weight, 0.bias: the dtypes differ")
+
+
+@pytest.mark.parametrize("store", [nn.ParameterList, nn.ParameterDict])
+def test_a_stack_that_is_saved_under_other_names_than_its_templates(store, tmp_path):
+    def run(self, x):
+        stacked = self.store.values() if store is nn.ParameterDict else self.store
+        call = lambda weights: torch.func.functional_call(self.base[0], weights, (x,))  # noqa: E731
+        return torch.vmap(call)(dict(zip(named, stacked, strict=True)))
+
+    named = torch.func.stack_module_state([mlp(6, 8, 2) for _ in range(3)])[0]
+    pairs = [(name.replace(".", "_"), nn.Parameter(weight)) for name, weight in named.items()]
+    weights = store(pairs if store is nn.ParameterDict else [weight for _, weight in pairs])
+    model = Holder(run, store=weights, base=[mlp(6, 8, 2).to("meta")])
+    torch.save(model.state_dict(), file := tmp_path / "own.pt")
+    assert not diff(file, model)
+    pairs[1][1].data[2, 0] += 0.5
+    found = diff(model, file, stats=True, agents=3 if store is nn.ParameterList else None)
+    assert [change.distance for change in found.changes] == [pytest.approx(0.5)]
 
 
 def test_stored_summaries_need_no_torch(trained, tmp_path):

@@ -49,9 +49,13 @@ def diff(a: Subject, b: Subject, *, stats: bool = False, agents: int | None = No
     """
     if agents is not None and not any(isinstance(side, (str, os.PathLike)) for side in (a, b)):
         raise TypeError("agents= is only for a checkpoint given by its path")
-    (old, old_slots), (new, new_slots) = _side(a, stats, agents), _side(b, stats, agents)
-    by_name = old.from_checkpoint or new.from_checkpoint
-    changes, pairs = compare_weights(old, new) if by_name else compare_layers(old.root, new.root)
+    (old, old_slots, old_paths), (new, new_slots, new_paths) = (
+        _side(subject, stats, agents) for subject in (a, b)
+    )
+    if by_name := old.from_checkpoint or new.from_checkpoint:
+        changes, pairs = compare_weights(old, new, old_paths or new_paths)
+    else:
+        changes, pairs = compare_layers(old.root, new.root)
     # A file cannot say what is frozen, so its totals differ from a model's without any change.
     footer = list(_totals(old, new)) if changes or not by_name else []
     # A sharded or meta model has no statistics even on request, which gets its own heading.
@@ -71,23 +75,34 @@ def diff(a: Subject, b: Subject, *, stats: bool = False, agents: int | None = No
     return Diff(tuple(changes), tuple(footer), tuple(heading))
 
 
-def _side(subject: Subject, stats: bool, agents: int | None) -> tuple[Summary, list[Slot]]:
-    """Its summary, and its weights if their values are wanted and still there."""
+def _side(
+    subject: Subject, stats: bool, agents: int | None
+) -> tuple[Summary, list[Slot], dict[str, str]]:
+    """Its summary, its weights if they are still there, and a model's paths by saved name."""
     if isinstance(subject, Summary):
-        return subject, []
+        return subject, [], {}
     if isinstance(subject, (str, os.PathLike)):
         from vmapinfo.api.saved import summarize_saved
         from vmapinfo.checkpoint.open import open_saved
 
         saved = open_saved(subject, agents)
-        return summarize_saved(saved, stats), saved.slots if stats else []
+        return summarize_saved(saved, stats), saved.slots, {}
     from vmapinfo.api import summarize
+    from vmapinfo.compat.modules import registered_modules
     from vmapinfo.integrations import require_model
     from vmapinfo.isolate.plain import PlainCopy
     from vmapinfo.resolve import resolve
 
-    slots = resolve(PlainCopy(require_model(subject)).model).slots if stats else []
-    return summarize(subject, stats=stats), slots
+    summary, model = summarize(subject, stats=stats), PlainCopy(require_model(subject)).model
+    slots = resolve(model).slots
+    paths = {id(slot.tensor): slot.path for slot in reversed(slots)}
+    by_name = {
+        prefix + name: paths[id(tensor)]
+        for prefix, module in registered_modules(model)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if id(tensor) in paths
+    }
+    return summary, slots, by_name
 
 
 def _not_compared(pairs: list[WeightPair]) -> Iterator[str]:

@@ -31,15 +31,20 @@ _FORMER_ENDINGS: dict[Key, Key] = {
 }
 
 
-def compare_weights(old: Summary, new: Summary) -> tuple[list[Change], list[WeightPair]]:
-    """The differences, whichever way a checkpoint's stacks were read, and the weights in both."""
+def compare_weights(
+    old: Summary, new: Summary, paths: dict[str, str]
+) -> tuple[list[Change], list[WeightPair]]:
+    """The differences, whichever way a checkpoint's stacks were read, and the weights in both.
+
+    Where a side is a model, ``paths`` has its weights' paths by the names that it saves them under.
+    """
     before, after = _by_key(old), _by_key(new)
     # A whole model in a file has a live model's paths and buffers.
     old_is_named, new_is_named = has_only_names(old), has_only_names(new)
     if old_is_named and not new_is_named:
-        before = _with_live_keys(before, after)
+        before = _with_live_keys(before, after, paths)
     elif new_is_named and not old_is_named:
-        after = _with_live_keys(after, before)
+        after = _with_live_keys(after, before, paths)
     renamed = _unambiguous_pairs(
         {key: _without_wrappers(key) for key in before.keys() - after.keys()},
         {key: _without_wrappers(key) for key in after.keys() - before.keys()},
@@ -83,7 +88,7 @@ def _stored_shape(placed: PlacedWeight) -> str:
     return "?" if placed.weight.shape is None else shape_text((*sizes, *placed.weight.shape))
 
 
-def _with_live_keys(saved: Weights, live: Weights) -> Weights:
+def _with_live_keys(saved: Weights, live: Weights, paths: dict[str, str]) -> Weights:
     """A model's stack goes by its template's name. A file may hold only the store."""
     moved = _unambiguous_pairs(
         {key: _without_stores(key) for key in saved.keys() - live.keys()},
@@ -92,6 +97,9 @@ def _with_live_keys(saved: Weights, live: Weights) -> Weights:
             for key in live.keys() - saved.keys()
         },
     )
+    for name, path in paths.items():
+        if _key(name) not in live and _key(path) not in saved:
+            moved[_key(name)] = _key(path)
     return {moved.get(key, key): placed for key, placed in saved.items()}
 
 

@@ -461,7 +461,8 @@ class _Finder:
         if taken is None or taken.frozen().params_each != team.params_each:
             raise InvalidInputError(
                 f"the team {team.name!r} is not in this model, or its members have another size. "
-                "Take it from a summary of the same model"
+                "Take it from a summary of the same model. If you did, and this is the model's "
+                "file, load the file into the model first"
             )
         taken.name, taken.doubts = team.name, list(team.doubts)
         return self.found([taken])
