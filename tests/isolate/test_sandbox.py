@@ -52,7 +52,7 @@ def test_only_a_filter_for_our_own_deprecations_reaches_into_the_sandbox(categor
 
 
 def test_settings_that_a_forward_changes_are_put_back(monkeypatch):
-    cudnn = torch.backends.cudnn
+    backends, cudnn = torch.backends, torch.backends.cudnn
     # torch's own test helpers, once another test has imported them, forbid setting these flags.
     monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "flags_frozen", lambda: False)
 
@@ -62,6 +62,8 @@ def test_settings_that_a_forward_changes_are_put_back(monkeypatch):
             *(torch.get_default_dtype(), torch.get_float32_matmul_precision()),
             *(torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")),
             *(torch.is_anomaly_enabled(), torch.are_deterministic_algorithms_enabled()),
+            *(torch.get_default_device(), torch.get_num_threads(), backends.mkldnn.enabled),
+            *(backends.cuda.flash_sdp_enabled(), backends.mha.get_fastpath_enabled()),
         ]
 
     def run(_, x):
@@ -72,6 +74,11 @@ def test_settings_that_a_forward_changes_are_put_back(monkeypatch):
         torch.set_autocast_dtype("cpu", torch.float16)
         torch.autograd.set_detect_anomaly(True)
         torch.use_deterministic_algorithms(True)
+        torch.set_default_device("meta")
+        torch.set_num_threads(torch.get_num_threads() + 1)
+        backends.mkldnn.enabled = False
+        backends.cuda.enable_flash_sdp(False)
+        backends.mha.set_fastpath_enabled(False)
         assert all(now != old for now, old in zip(settings(), before, strict=True))
         return x
 

@@ -24,12 +24,26 @@ def _matmul_precision() -> str | None:
         return None
 
 
+def _default_device() -> torch.device | None:
+    """None if there is none, where get_default_device says "cpu"."""
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return context and context.device
+
+
+_FLAGS = ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled")
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+_CUDA, _MHA = torch.backends.cuda, torch.backends.mha
 # The settings that forwards are known to change and leave so: how to read each, and to set it.
 _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (torch.get_default_dtype, torch.set_default_dtype),
-    (_C._get_cudnn_enabled, _C._set_cudnn_enabled),
-    (_C._get_cudnn_benchmark, _C._set_cudnn_benchmark),
-    (_C._get_cudnn_deterministic, _C._set_cudnn_deterministic),
+    (_default_device, torch.set_default_device),
+    (torch.get_num_threads, torch.set_num_threads),
+    *[(getattr(_C, f"_get_{flag}"), getattr(_C, f"_set_{flag}")) for flag in _FLAGS],
+    *[
+        (getattr(_CUDA, f"{kernel}_sdp_enabled"), getattr(_CUDA, f"enable_{kernel}_sdp"))
+        for kernel in _ATTENTION_KERNELS
+    ],
+    (_MHA.get_fastpath_enabled, _MHA.set_fastpath_enabled),
     (_matmul_precision, lambda old: torch.set_float32_matmul_precision(old) if old else None),
     (partial(torch.is_autocast_enabled, "cpu"), partial(torch.set_autocast_enabled, "cpu")),
     (partial(torch.get_autocast_dtype, "cpu"), partial(torch.set_autocast_dtype, "cpu")),
