@@ -81,9 +81,9 @@ def find_layout(
     if pooled := next((owners for owners in at_work if owners.has_others), None):
         raise InvalidInputError(
             f"the outputs of the {pooled.index.agents} {pooled.teams[0].noun} are pooled in "
-            f"{outputs[0]!r}, as by a mean or a minimum, so no dimension of it lists them. "
-            "Export the module or the method that returns each member's output, or leave agent= "
-            "out to export all of them."
+            f"{outputs[0]!r}, as by a mean, a minimum or a reordering, so no dimension of it lists "
+            "them in order. Export the module or the method that returns each member's output, or "
+            "leave agent= out to export all of them."
         )
     raise InvalidInputError(
         f"agent= needs a team, but {outputs[0]!r} has no dimension of agents after the batch: "
