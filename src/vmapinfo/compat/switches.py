@@ -30,13 +30,19 @@ def _default_device() -> torch.device | None:
     return context and context.device
 
 
+def _set_default_device(device: torch.device | None) -> None:
+    torch.set_default_device(device)
+    if device is None:  # torch 2.7 leaves a None there, on which get_default_device fails
+        del torch._GLOBAL_DEVICE_CONTEXT.device_context
+
+
 _FLAGS = ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled")
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 _CUDA, _MHA = torch.backends.cuda, torch.backends.mha
 # The settings that forwards are known to change and leave so: how to read each, and to set it.
 _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (torch.get_default_dtype, torch.set_default_dtype),
-    (_default_device, torch.set_default_device),
+    (_default_device, _set_default_device),
     (torch.get_num_threads, torch.set_num_threads),
     *[(getattr(_C, f"_get_{flag}"), getattr(_C, f"_set_{flag}")) for flag in _FLAGS],
     *[

@@ -60,7 +60,9 @@ def outcome(function, sample, **options):
         return type(error.__cause__)
     except ValueError:  # backward=True on a result that needs no gradient
         return None
-    return Seen.results, summary.macs, summary.backward_macs, summary.memory
+    # On torch 2.7, some scatters lay out an expanded gradient otherwise than their meta kernels.
+    memory = summary.memory if torch.__version__ >= "2.13" else summary.memory.peak
+    return Seen.results, summary.macs, summary.backward_macs, memory
 
 
 def samples_of(info, dtype, requires_grad):

@@ -49,6 +49,11 @@ _FLOATS_ONLY = ("norm", "pool", "upsample", "attention", "rnn", "loss", "glu", "
 # Some kernels' scalar result keeps the storage of the losses that it was reduced from, and some
 # lay the gradient out otherwise than their meta kernel does.
 _LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
+# These may start from a storage of their input's size. Each has a call whose result is smaller.
+_SHRINKING_CALLS = {
+    "im2col": ([1, 1, 2, 2], [1, 1], [1, 1], [0, 0], [2, 2]),
+    "col2im": ([1, 4, 4], [3, 3], [2, 2], [1, 1], [0, 0], [1, 1]),
+}
 # What kernels raise for arguments that they do not take.
 _REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError, ArithmeticError)
 
@@ -106,13 +111,7 @@ def _signature(
         require([spec.shape for spec in created] == [target.shape for target in targets])
         given = tuple(map(Given, written))
         result, created = given[0] if type(result) is Spec else given, []
-    nbytes = None
-    if operator.name in _LOSSES and created:
-        small = _run(operator.overload, *map_tensors(_miniature, (args, kwargs)))
-        if small.untyped_storage().nbytes() > small.nbytes:
-            nbytes = prod(broadcast(*(t.shape for t in tensors[:2]))) * small.itemsize
-    elif operator.name in ("im2col", "col2im") and created:  # they resize a tensor like the input
-        nbytes = max(args[0].numel(), prod(created[0].shape)) * args[0].itemsize
+    nbytes = _kept_bytes(operator, args, kwargs, created[0]) if created else None
     args, kwargs = map_tensors(on_meta, (args, kwargs))
     inputs = tuple(map(spec_of, tensors))
     macs = None
@@ -134,6 +133,23 @@ def _signature(
         is_plain=not (written or base_name(operator) in CHECKING | FACTORIES),
         ignores_values=ignores_values(operator),
     )
+
+
+def _kept_bytes(
+    operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], result: Spec
+) -> int | None:
+    """The size of a result's storage, if the kernel keeps a larger one. A small call tells."""
+    if operator.name in _LOSSES:
+        small = _run(operator.overload, *map_tensors(_miniature, (args, kwargs)))
+        elements = prod(broadcast(args[0].shape, args[1].shape))
+    elif operator.name in _SHRINKING_CALLS:
+        shape, *options = _SHRINKING_CALLS[operator.name]
+        source = torch.ones(shape, dtype=result.dtype, device=result.device)
+        small = _run(operator.overload, (source, *options), {})
+        elements = max(args[0].numel(), prod(result.shape))
+    else:
+        return None
+    return elements * small.itemsize if small.untyped_storage().nbytes() > small.nbytes else None
 
 
 def _as_meta(result: Any) -> Any:
