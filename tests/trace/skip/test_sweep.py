@@ -19,7 +19,8 @@ pytest.importorskip("expecttest")
 SAMPLES, PARTS = int(os.environ.get("VMAPINFO_SAMPLES", 1)), 4
 # Large families that are never skipped, and one that is reached here by a name that we cannot wrap.
 LEFT_OUT = re.compile(r"^(linalg|fft|masked|signal|special)\.(?!solve_triangular)|one_hot")
-NORMS = re.compile(r"functional\.(batch|group|instance|layer|rms)_norm$")
+# These have meta kernels that go wrong on inputs which torch's samples lack.
+DELICATE = re.compile(r"functional\.(\w+_norm|pad|glu|logsigmoid)$|^normal$")
 ARBITRARY_VALUES = re.compile(
     "empty|resize|as_strided|unpool|rand|normal|uniform|expon|bern|nomial|dropout|attention|rrelu|fractional"
 )
@@ -73,18 +74,25 @@ def samples_of(info, dtype, requires_grad):
 
 
 def with_other_inputs(sample):
-    """As a norm is run first in a model, and under autocast."""
-    for change in (torch.Tensor.detach, lambda x: x.detach().bfloat16().requires_grad_()):
-        yield sample.transform(lambda x, f=change: f(x) if x is sample.input else x)
+    """Its input frozen as in a first layer, in half precision, and with its channels last."""
+    x = sample.input.detach()
+    last = x.movedim(1, -1).contiguous().movedim(-1, 1) if x.dim() > 1 else x.clone()
+    for other in (x, x.bfloat16().requires_grad_(), last.detach().requires_grad_()):
+        yield sample.transform(lambda value, new=other: new if value is sample.input else value)
 
 
 def faults(info):
     """How skipping differs from a real run for one operator, and whether it was skipped at all."""
     kinds = (torch.float32, False), (torch.float32, True), (torch.int64, False)
     cases = [(s, backward) for dtype, backward in kinds for s in samples_of(info, dtype, backward)]
-    if NORMS.search(info.name):
+    if DELICATE.search(info.name):
         plain = info.sample_inputs_func(info, "cpu", torch.float32, True)
-        cases += [(other, True) for sample in plain for other in with_other_inputs(sample)]
+        cases += [
+            (other, True)
+            for s in plain
+            if torch.is_tensor(s.input)
+            for other in with_other_inputs(s)
+        ]
     if info.error_inputs_func:
         cases += [(bad.sample_input, False) for bad in info.error_inputs_func(info, "cpu")][
             : 4 * SAMPLES

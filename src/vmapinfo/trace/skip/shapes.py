@@ -44,15 +44,17 @@ def _layer_norm(source: Tensor, sides: list[int], *affine_and_eps: Any) -> tuple
     require(all(t is None or list(t.shape) == list(sides) for t in affine_and_eps[:2]))
     moments = (*source.shape[: -len(sides)], *[1] * len(sides))
     saved = contiguous(moments, _moment_dtype(source, *affine_and_eps[:2]), source.device)
-    return contiguous(source.shape, source.dtype, source.device), saved, saved
+    return _contiguous_like(source), saved, saved
 
 
 def _layer_norm_backward(_: Tensor, source: Tensor, *rest: Any) -> tuple[Spec | None, ...]:
     *_statistics, weight, bias, wanted = rest
-    return tuple(
-        contiguous(like.shape, like.dtype, like.device) if needed else None
-        for like, needed in zip((source, weight, bias), wanted, strict=True)
-    )
+    specs = [None if like is None else _contiguous_like(like) for like in (source, weight, bias)]
+    return _only_wanted(specs, wanted)
+
+
+def _contiguous_like(tensor: Tensor) -> Spec:
+    return contiguous(tensor.shape, tensor.dtype, tensor.device)
 
 
 def _embedding(table: Tensor, ids: Tensor, *_: Any) -> Spec:
@@ -101,6 +103,8 @@ def _per_side(option: Sequence[int], sides: int) -> Sequence[int]:
 def _convolution(source: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Spec:
     stride, padding, dilation, transposed, extra, groups = options
     require(source.dim() == weight.dim() > 2 and groups > 0 and weight.shape[0] % groups == 0)
+    if weight.dim() == 3 and min(weight.shape[1:]) > 1:
+        require(weight.stride(1) >= weight.stride(2))  # else kernels take it for channels-last
     channels = (weight.shape[1] * groups, weight.shape[0])
     taken, made = reversed(channels) if transposed else channels
     require(source.shape[1] == taken and (bias is None or bias.shape == (made,)))
@@ -128,8 +132,21 @@ def _batch_norm(source: Tensor, *rest: Any) -> tuple[Spec, ...]:
     saved = contiguous(
         (source.shape[1] if is_saved else 0,), _moment_dtype(source, *per_channel), source.device
     )
-    out = spec_of(source) if source.is_contiguous() else _image(source.shape, source)
-    return out, saved, saved
+    return _normalized(source), saved, saved
+
+
+def _normalized(source: Tensor) -> Spec:
+    return spec_of(source) if source.is_contiguous() else _image(source.shape, source)
+
+
+def _batch_norm_backward(_: Tensor, source: Tensor, weight: Tensor | None, *rest: Any) -> Any:
+    like = source if weight is None else weight
+    per_channel = contiguous(source.shape[1:2], like.dtype, source.device)
+    return _only_wanted((_normalized(source), per_channel, per_channel), rest[-1])
+
+
+def _only_wanted(specs: Sequence[Spec | None], wanted: list[bool]) -> tuple[Spec | None, ...]:
+    return tuple(spec if needed else None for spec, needed in zip(specs, wanted, strict=True))
 
 
 def _max_pool(
@@ -153,13 +170,12 @@ def _max_pool(
 
 
 def _convolution_backward(grad: Tensor, source: Tensor, weight: Tensor, *options: Any) -> Any:
-    wanted = options[-1]
     specs = (
         _image(source.shape, source, weight),
         _image(weight.shape, source, weight),
         contiguous(grad.shape[1:2], grad.dtype, grad.device),
     )
-    return tuple(spec if needed else None for spec, needed in zip(specs, wanted, strict=True))
+    return _only_wanted(specs, options[-1])
 
 
 def _grouped_product(
@@ -195,8 +211,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "baddbmm": _matrix_product(3),
     "convolution": _convolution,
     "native_batch_norm": _batch_norm,
+    "native_batch_norm_backward": _batch_norm_backward,
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
+    "glu_backward": lambda _, source, *__: _contiguous_like(source),
     "embedding": _embedding,
     "max_pool2d_with_indices": _max_pool,
     "max_pool2d_backward": lambda _, source, *__: _image(source.shape, source),  # MPS

@@ -189,12 +189,11 @@ def _result(
         return None
     if name in FACTORIES:
         return _factory(op, args, kwargs, len(tensors))
-    require(name != "normal" or len({tensor.dtype for tensor in tensors}) < 2)
     require(all(tensor.numel() for tensor in tensors) or name == "cat" or "backward" in name)
     if tensors and (operator.is_pointwise or name in ELEMENTWISE) and name != "normal":
         shape = broadcast(*(t.shape for t in tensors))
         return _enlarged(op, args, kwargs, shape)
-    if name.endswith("_backward") and name.removesuffix("_backward") in _LOSSES:
+    if name.endswith("_backward") and name.removesuffix("_backward") in (*_LOSSES, "log_sigmoid"):
         return _enlarged(op, args, kwargs, args[1].shape)
     if name in REDUCTIONS and len(tensors) == 1:
         return _reduction(op, args, kwargs)
@@ -207,15 +206,15 @@ def _result(
     if rule and not tensors_in(kwargs.values()):
         return rule(*args)
     result = _meta_result(op, args, kwargs, kwargs.get("device") or device or torch.device("cpu"))
-    return _as_the_real_kernel(name, result, args, tensors)
+    return _as_the_real_kernel(name, result, tensors)
 
 
-def _as_the_real_kernel(name: str, result: Any, args: Sequence[Any], tensors: list[Tensor]) -> Any:
+def _as_the_real_kernel(name: str, result: Any, tensors: list[Tensor]) -> Any:
     """A meta kernel's result, mended where it is known to differ."""
     if name == "_native_multi_head_attention" and not result[1].shape[0]:
         return result[0], None  # without need_weights, the real kernel returns no second tensor
-    if name == "native_batch_norm_backward":  # only the gradients that are asked for
-        return tuple(spec if asked else None for spec, asked in zip(result, args[-1], strict=True))
+    if name == "normal" and tensors:
+        return contiguous(result.shape, tensors[0].dtype, result.device)
     if name.startswith("native_group_norm"):  # in mixed precision, the rest is like the weights
         dtypes = tensors[0].dtype, *[tensors[-1].dtype] * 2
         pairs = zip(result, dtypes, strict=True)
@@ -237,6 +236,7 @@ def _check_index_put(target: Tensor, indices: list[Tensor | None], values: Tenso
 
 
 def _check_what_meta_kernels_miss(name: str, operator: Operator, tensors: list[Tensor]) -> None:
+    require(not (name.startswith(_LOSES_LAYOUT) and any(map(is_channels_last, tensors))))
     if not tensors or "backward" in name:  # a backward gets what its forward has accepted
         return
     first = tensors[0].dtype
@@ -253,7 +253,6 @@ def _check_what_meta_kernels_miss(name: str, operator: Operator, tensors: list[T
         if name.endswith("_rnn"):
             others.add(torch.uint8)  # the state of its dropout
         require(first in _FLOATS and all(tensor.dtype in others for tensor in tensors))
-    require(not (name.startswith(_LOSES_LAYOUT) and is_channels_last(tensors[0])))
 
 
 def _run(op: Any, args: Any, kwargs: Any) -> Any:
