@@ -1,4 +1,4 @@
-"""Models on the stand-in device, held against the same on the CPU. test_stand_in.py runs these."""
+"""Models on CUDA or the stand-in, held against the same on the CPU. test_devices.py runs these."""
 
 import copy
 import os
@@ -20,7 +20,7 @@ import vmapinfo as vi
 from vmapinfo import summarize, testing
 from vmapinfo.torchinfo import summary as torchinfo_summary
 
-GPU = start(os.environ["STAND_IN"])
+GPU = start(os.environ["STAND_IN"]) if "STAND_IN" in os.environ else torch.device("cuda", 0)
 HUGE = 10**9  # rows, which no machine could compute
 # DataParallel needs streams, which the stand-in lacks.
 CPU_ONLY = ("dynamically_quantized", "compiled", "data_parallel")
@@ -51,10 +51,16 @@ def test_the_zoo(name):
     before = snapshot(case.model, case.inputs)
     expected = summarize(host.model, *host.inputs)
     skipped = summarize(case.model, *case.inputs)
-    assert skipped.to_json() == summarize(case.model, *case.inputs, compute=True).to_json()
+    computed = summarize(case.model, *case.inputs, compute=True)
     assert snapshot(case.model, case.inputs) == before
     assert (figures(skipped), skipped.teams) == (figures(expected), expected.teams)
-    assert (codes(skipped), skipped.memory.device) == (codes(expected), "gpu")
+    assert (codes(computed), computed.memory.device) == (codes(expected), GPU.type)
+    if GPU.type == "cuda" and any(isinstance(m, nn.RNNBase) for m in case.model.modules()):
+        assert figures(skipped) == figures(computed)
+        assert skipped.memory.peak <= computed.memory.peak  # without cuDNN's reserve
+        assert not skipped.memory.exact or skipped.memory == computed.memory
+    else:
+        assert skipped.to_json() == computed.to_json()
     if not any(word in name for word in OTHER_KERNELS):
         assert 0 <= expected.memory.peak - skipped.memory.peak <= 32  # the zoo's spec is the host's
 
@@ -121,7 +127,7 @@ def test_every_public_call(twins, call, tmp_path, monkeypatch):
     for net, x in twins:
         torch.manual_seed(1)
         results.append(CALLS[call](net, x))
-    if torch.is_tensor(results[0]):
+    if torch.is_tensor(results[0]) or call == "logged":
         assert_close(*results)
     else:
         assert results[0] == results[1]
@@ -143,7 +149,7 @@ def test_the_hosts_memory_is_not_the_devices(compute):
     ids = torch.zeros(500, dtype=torch.long)
     summary = summarize(net, ids, compute=compute)
     memory = summary.memory
-    assert (memory.device, memory.weights, memory.inputs) == ("gpu", 4 * 260, 0)
+    assert (memory.device, memory.weights, memory.inputs) == (GPU.type, 4 * 260, 0)
     assert memory.peak == 4 * (260 + 500 * 64 + 500 * 4)
     assert codes(summary) == ["other-devices"]
     assert "2.7 MB on cpu" in summary.notes[0].message
@@ -153,9 +159,17 @@ def test_the_hosts_memory_is_not_the_devices(compute):
     assert min(dict(memory.at_peak).values()) > 0
 
 
+@pytest.mark.parametrize("make", [torch.arange, torch.eye, torch.ones])
+def test_a_device_without_an_index_is_the_current_one(make):
+    net = Holder(lambda m, x: make(20_000, device=GPU.type) * m.fc(x), fc=nn.Linear(6, 1).to(GPU))
+    summary = summarize(net, torch.ones(1, 6, device=GPU))
+    assert (summary.memory.weights, summary.memory.inputs, codes(summary)) == (28, 24, [])
+    assert summary.memory.peak > 2 * 4 * 20_000
+
+
 def test_meta_weights_follow_the_inputs():
     net, x = mlp(6, 8, 2), torch.randn(4, 6)
-    expected = replace(summarize(net, x).memory, device="gpu")
+    expected = replace(summarize(net, x).memory, device=GPU.type)
     assert summarize(net.to("meta"), x.to(GPU)).memory == expected
 
 
@@ -233,14 +247,12 @@ def test_a_synchronized_norm_runs_alone(rank_0_of_2, kind):
 
 
 def test_statistics_that_a_kernel_gathers_go_to_a_copy():
-    @torch.library.impl("aten::batch_norm_gather_stats_with_counts", "PrivateUse1")
-    def gather(x, mean, invstd, running_mean, *_):
-        running_mean.add_(1)
-        return mean.clone(), invstd.clone()
-
     def run(m, x):
-        return torch.batch_norm_gather_stats_with_counts(x, x, x, m.mean, None, 0.1, 1e-5, x)
+        counts = x.new_full((2,), 8)
+        return torch.batch_norm_gather_stats_with_counts(x, x, x, m.mean, None, 0.1, 1e-5, counts)
 
-    net = Holder(run, mean=torch.zeros(2048, device=GPU))
-    summarize(net, torch.ones(2, device=GPU))
-    assert_close(net.mean.cpu(), torch.zeros(2048))
+    net, x = Holder(run, mean=torch.zeros(2048, device=GPU)), torch.ones(2, 2048, device=GPU)
+    summarize(net, x)
+    assert not net.mean.cpu().any()
+    net(x)
+    assert net.mean.cpu().all()

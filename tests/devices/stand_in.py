@@ -46,6 +46,7 @@ def start(library):
     torch._register_device_module("gpu", module)
     for kernel in (
         native_batch_norm,
+        batch_norm_gather_stats_with_counts,
         _thnn_fused_gru_cell,
         _thnn_fused_gru_cell_backward,
         _thnn_fused_lstm_cell,
@@ -63,6 +64,12 @@ def native_batch_norm(x, *rest):
         if rest[4] and running is not None:
             running.data.copy_(updated)
     return out.to(x.device), *(each.resize_(x.shape[1]).to(x.device) for each in statistics)
+
+
+def batch_norm_gather_stats_with_counts(x, mean, invstd, running_mean, *_):
+    """Like CUDA's, it writes to the running mean without declaring that."""
+    running_mean.add_(1)
+    return mean[0].clone(), invstd[0].clone()
 
 
 # torch sends recurrent cells to these on any accelerator. Their results have the shapes of CUDA's,

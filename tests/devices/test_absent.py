@@ -15,11 +15,12 @@ aten = torch.ops.aten
 STEPS, ROWS = 7, 10**9
 
 
-def cudnn(rnn, x, states, flat=None, dropout_state=None):
-    weights, mode = list(rnn.parameters()), {"LSTM": 2, "GRU": 3}[rnn.mode]
-    sizes = rnn.hidden_size, rnn.proj_size, rnn.num_layers
+def cudnn(rnn, x, states, flat=None, dropout_state=None, weights=None):
+    weights, mode = weights or list(rnn.parameters()), {"LSTM": 2, "GRU": 3}[rnn.mode]
+    sizes = mode, rnn.hidden_size, rnn.proj_size, rnn.num_layers
     options = rnn.batch_first, 0.0, rnn.training, rnn.bidirectional, [], dropout_state
-    return aten._cudnn_rnn(x, weights, 4, flat, *[*states, None][:2], mode, *sizes, *options)
+    per_layer, states = len(rnn.all_weights[0]), [*states, None][:2]
+    return aten._cudnn_rnn(x, weights, per_layer, flat, *states, *sizes, *options)
 
 
 def miopen(rnn, x, states):
@@ -64,6 +65,17 @@ def test_recurrent_layers_are_skipped(kernel, kind, options, batch_first):
     assert summary.memory.gradients == 4 * summary.params
     assert summary.memory.exact is (kernel is mps)
     assert codes(summary) == ([] if kernel is mps else ["uncounted-memory"])
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"proj_size": 3, "num_layers": 2}])
+def test_biases_are_no_products_where_autocast_makes_columns_of_all_weights(options):
+    def kernel(rnn, x, states):
+        return cudnn(rnn, x, states, weights=[weight.view(-1, 1) for weight in rnn.parameters()])
+
+    rnn = nn.LSTM(6, 8, **options)
+    summary = summarize(run_by(kernel, rnn), input_size=(STEPS, ROWS, 6), backward=True)
+    macs = STEPS * ROWS * sum(weight.numel() for weight in rnn.parameters() if weight.dim() == 2)
+    assert (summary.macs, summary.backward_macs) == (macs, 2 * macs)
 
 
 def test_cudnn_keeps_nothing_in_eval_and_returns_the_flat_weights_that_it_got():

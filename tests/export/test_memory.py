@@ -9,7 +9,6 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequ
 from torch import nn
 from torch.testing import assert_close
 from torchrl.modules import GRUModule, LSTMModule
-from versions import skip_on_torch_2_7
 
 from vmapinfo import VmapinfoError, export_onnx, export_torch
 
@@ -30,8 +29,8 @@ def step(*batch, reset=False):
     ("kind", "agent"), [(GRUModule, None), (LSTMModule, None), (GRUModule, 1), (LSTMModule, 2)]
 )
 def test_it_follows_the_policy_through_a_reset(tmp_path, kind, agent):
-    if kind is LSTMModule and agent is not None:
-        skip_on_torch_2_7("cannot trace an LSTMModule that a team shares")
+    if kind is LSTMModule and agent is not None and torch.__version__ < "2.13":
+        pytest.skip("older torch cannot trace an LSTMModule that a team shares")
     batch = (1,) if agent is None else (1, 3)
     policy = recurrent(kind, nn.Linear(8, 2) if agent is None else team(8, 2))
     options = {"agent": agent, "outputs": ["action"], "batch": 1}

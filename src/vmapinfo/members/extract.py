@@ -110,6 +110,9 @@ def _build_member(member: Member) -> nn.Module:
                 holder._modules[name] = _build(builder, part.node, numbers)
             else:
                 whole = _build(builder, part.node, numbers)
+        for module in whole.modules():
+            if isinstance(module, nn.RNNBase):  # or cuDNN copies its weights at every call
+                nn.RNNBase.flatten_parameters(module)
     return whole
 
 

@@ -148,7 +148,7 @@ class Findings:
             names = ", ".join(dict.fromkeys(skipper.verifier.unchecked))
             message = f"the batch is too large to compute, so checks on values ({names}) were"
             yield Note("unchecked", "", f"{message} skipped.")
-        yield from self._unmeasured_on_gpu()
+        yield from self._gaps_in_the_plan()
         yield from self._tracer.steering.notes()
         yield from self._recorder.places.notes()
 
@@ -227,8 +227,8 @@ class Findings:
         on_it = (s for s in self._resolved.slots if s.tensor.device.type in (known.device, "meta"))
         return estimate(memory, meter, steady, [slot.nbytes for slot in on_it], gpu)
 
-    def _unmeasured_on_gpu(self) -> Iterator[Note]:
-        """Names what a plan holds that no published measurement has checked."""
+    def _gaps_in_the_plan(self) -> Iterator[Note]:
+        """Names what a real run allocates and a plan does not, and the reverse."""
         gpu, operators, nodes = self._tracer.gpu, self._tracer.planned, self._resolved.nodes
         if gpu is None:
             return
@@ -250,8 +250,6 @@ class Findings:
         if MOVE_TO_HOST in operators:
             message = "the plan counts what is moved to the CPU, so the real peak may be lower."
             yield Note("estimate", "", message)
-        if any(node.stack and node.stack.size > 1 for node in nodes):
-            yield Note("estimate", "", "no measurement on a GPU has checked a plan under vmap.")
 
     def _weight_bytes(self) -> Counter[torch.device]:
         """The counted weights, the lazy ones that the run has made, and templates' own."""

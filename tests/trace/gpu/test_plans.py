@@ -308,7 +308,7 @@ def test_notes_name_what_a_plan_leaves_out():
 
     assert "convolutions" in said(nn.Conv2d(3, 4, 3), 2, 3, 8, 8)
     assert "recurrent" in said(nn.GRU(3, 4), 2, 3)
-    assert "vmap" in said(team(), 2, 3, 6)
+    assert said(team(), 2, 3, 6) == ""
     assert said(mlp(6, 2), 2, 6) == ""
 
 

@@ -222,7 +222,7 @@ def test_without_the_private_interfaces_the_run_is_real(monkeypatch):
     assert kinds == [Placeholder, torch.Tensor, torch.Tensor]
 
 
-@pytest.mark.parametrize("rule", ["max_pool2d_with_indices", "native_batch_norm", "convolution"])
+@pytest.mark.parametrize("rule", ["max_pool2d_with_indices", "convolution"])
 def test_a_bug_in_a_rule_is_raised_as_it_is(rule, monkeypatch):
     def swallowing(m, x):
         with contextlib.suppress(Exception):

@@ -1,6 +1,6 @@
 """Every operator in torch's own test database, with all that can be skipped skipped, against real.
 
-VMAPINFO_SAMPLES sets how many samples each operator gets.
+VMAPINFO_SAMPLES sets how many samples each operator gets, and VMAPINFO_DEVICE where they lie.
 """
 
 import os
@@ -17,8 +17,9 @@ from vmapinfo.trace.skip.placeholder import Placeholder
 
 pytest.importorskip("expecttest")
 SAMPLES, PARTS = int(os.environ.get("VMAPINFO_SAMPLES", 1)), 4
+DEVICE = os.environ.get("VMAPINFO_DEVICE", "cpu")
 # Large families that are never skipped, and one that is reached here by a name that we cannot wrap.
-LEFT_OUT = re.compile(r"^(linalg|fft|masked|signal|special)\.(?!solve_triangular)|one_hot")
+LEFT_OUT = re.compile(r"^(linalg|fft|masked|signal|special)\.(?!solve_triangular)|one_hot|jit")
 # These have meta kernels that go wrong on inputs which torch's samples lack.
 DELICATE = re.compile(r"functional\.(\w+_norm|pad|glu|logsigmoid)$|^normal$")
 ARBITRARY_VALUES = re.compile(
@@ -61,15 +62,17 @@ def outcome(function, sample, **options):
         return type(error.__cause__)
     except ValueError:  # backward=True on a result that needs no gradient
         return None
-    # On torch 2.7, some scatters lay out an expanded gradient otherwise than their meta kernels.
-    memory = summary.memory if torch.__version__ >= "2.13" else summary.memory.peak
-    return Seen.results, summary.macs, summary.backward_macs, memory
+    return Seen.results, summary.macs, summary.backward_macs, summary.memory
+
+
+def without_values(found):
+    return [part[:3] if type(part) is tuple else part for part in found[0]], *found[1:]
 
 
 def samples_of(info, dtype, requires_grad):
-    if dtype not in info.supported_dtypes("cpu") or (requires_grad and not info.supports_autograd):
+    if dtype not in info.supported_dtypes(DEVICE) or (requires_grad and not info.supports_autograd):
         return []
-    samples = list(info.sample_inputs_func(info, "cpu", dtype, requires_grad))
+    samples = list(info.sample_inputs_func(info, DEVICE, dtype, requires_grad))
     return random.Random(0).sample(samples, min(SAMPLES, len(samples)))
 
 
@@ -86,7 +89,7 @@ def faults(info):
     kinds = (torch.float32, False), (torch.float32, True), (torch.int64, False)
     cases = [(s, backward) for dtype, backward in kinds for s in samples_of(info, dtype, backward)]
     if DELICATE.search(info.name):
-        plain = info.sample_inputs_func(info, "cpu", torch.float32, True)
+        plain = info.sample_inputs_func(info, DEVICE, torch.float32, True)
         cases += [
             (other, True)
             for s in plain
@@ -94,7 +97,7 @@ def faults(info):
             for other in with_other_inputs(s)
         ]
     if info.error_inputs_func:
-        cases += [(bad.sample_input, False) for bad in info.error_inputs_func(info, "cpu")][
+        cases += [(bad.sample_input, False) for bad in info.error_inputs_func(info, DEVICE)][
             : 4 * SAMPLES
         ]
     found, was_skipped = [], False
@@ -103,7 +106,7 @@ def faults(info):
         was_skipped = was_skipped or Seen.was_skipped
         right = outcome(info.op, sample, backward=backward, compute=True)
         if ARBITRARY_VALUES.search(info.name) and type(got) is type(right) is tuple:
-            got, right = (([r[:3] for r in side[0]], *side[1:]) for side in (got, right))
+            got, right = without_values(got), without_values(right)
         if got != right:
             found.append(
                 f"{info.name} {backward=} {sample.summary()}\n  {got!s:.400}\n  {right!s:.400}"

@@ -343,13 +343,19 @@ def _onednn_recurrence(call: OperatorCall) -> int:
 
 @_formula_of("_cudnn_rnn miopen_rnn _lstm_mps")
 def _recurrence(call: OperatorCall) -> int:
-    return _recurred(call.get("input"), call.get("weight", "params"))
+    return _recurred(call.get("input"), _without_biases(call))
 
 
 @_formula_of("_cudnn_rnn_backward miopen_rnn_backward lstm_mps_backward")
 def _recurrence_backward(call: OperatorCall) -> int:
     *_, of_weights = call.get("output_mask") or [True]
-    return _recurred(call.get("input"), call.get("weight", "params")) * (2 if of_weights else 1)
+    return _recurred(call.get("input"), _without_biases(call)) * (2 if of_weights else 1)
+
+
+def _without_biases(call: OperatorCall) -> list[Tensor]:
+    """Autocast hands cuDNN matrices and biases alike as columns, so only their order tells."""
+    weights, per_layer = call.get("weight", "params"), call.get("weight_stride0") or 0
+    return [w for at, w in enumerate(weights) if per_layer < 4 or at % per_layer not in (2, 3)]
 
 
 @_formula_of("quantized_lstm quantized_gru")

@@ -115,6 +115,8 @@ def _lstm_cell_backward(*arguments: Any) -> tuple[Spec | None, ...]:
 # cuDNN and MIOpen. Only they can tell how large a reserve they keep for the backward, so it is
 # left empty. They refuse a backward with that, which ends in a real run.
 
+_GATES = (1, 1, 4, 3)  # by mode: RNNs with ReLU and with tanh, LSTM, GRU
+
 
 def _time_first(source: Tensor, width: int, batch_first: bool) -> Spec:
     """Whatever its shape, a sequence lies in memory step by step."""
@@ -125,10 +127,11 @@ def _time_first(source: Tensor, width: int, batch_first: bool) -> Spec:
 
 
 def _cudnn(source: Tensor, weights: Sequence[Tensor], *rest: Any) -> tuple[Spec | Given, ...]:
-    _stride, flat, state, cell, _mode, width, projected, layers, batch_first = rest[:9]
+    _stride, flat, state, cell, mode, width, projected, layers, batch_first = rest[:9]
     _dropout, _train, bidirectional, batch_sizes, _dropout_state = rest[9:]
     directions, shown = 1 + bidirectional, projected or width
-    require(source.dim() == (2 if batch_sizes else 3) and source.shape[-1] == weights[0].shape[-1])
+    require(source.dim() == (2 if batch_sizes else 3))
+    require(weights[0].numel() == _GATES[mode] * width * source.shape[-1])  # autocast flattens it
     rows = batch_sizes[0] if batch_sizes else source.shape[0 if batch_first else 1]
     for given, size in ((state, shown), (cell, width)):
         require(given is None or given.shape == (layers * directions, rows, size))

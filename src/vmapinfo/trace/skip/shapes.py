@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vmapinfo.trace.skip.placeholder import Spec, contiguous, packed, spec_of
+from vmapinfo.trace.skip.placeholder import Spec, contiguous, packed
 
 
 class Unpredictable(Exception):
@@ -123,28 +123,6 @@ def _convolution(source: Tensor, weight: Tensor, bias: Tensor | None, *options: 
     return _image((source.shape[0], made, *sides), source, weight)
 
 
-def _batch_norm(source: Tensor, *rest: Any) -> tuple[Spec, ...]:
-    per_channel, training = rest[:4], rest[4]
-    require(source.dim() > 1)
-    require(all(t is None or t.numel() == source.shape[1] for t in per_channel))
-    require(training or per_channel[2] is not None)
-    is_saved = training or source.device.type != "cpu"
-    saved = contiguous(
-        (source.shape[1] if is_saved else 0,), _moment_dtype(source, *per_channel), source.device
-    )
-    return _normalized(source), saved, saved
-
-
-def _normalized(source: Tensor) -> Spec:
-    return spec_of(source) if source.is_contiguous() else _image(source.shape, source)
-
-
-def _batch_norm_backward(_: Tensor, source: Tensor, weight: Tensor | None, *rest: Any) -> Any:
-    like = source if weight is None else weight
-    per_channel = contiguous(source.shape[1:2], like.dtype, source.device)
-    return _only_wanted((_normalized(source), per_channel, per_channel), rest[-1])
-
-
 def _only_wanted(specs: Sequence[Spec | None], wanted: list[bool]) -> tuple[Spec | None, ...]:
     return tuple(spec if needed else None for spec, needed in zip(specs, wanted, strict=True))
 
@@ -210,8 +188,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "bmm": _matrix_product(3),
     "baddbmm": _matrix_product(3),
     "convolution": _convolution,
-    "native_batch_norm": _batch_norm,
-    "native_batch_norm_backward": _batch_norm_backward,
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
     "glu_backward": lambda _, source, *__: _contiguous_like(source),

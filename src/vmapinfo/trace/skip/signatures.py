@@ -41,7 +41,7 @@ from vmapinfo.trace.skip.shapes import (
     require,
 )
 
-_META = torch.device("meta")
+_META, _CPU = torch.device("meta"), torch.device("cpu")
 _FLOATS = (torch.float32, torch.float64, *HALVES)
 # Where meta kernels and real ones disagree: on a channels-last layout, and on integer inputs.
 _LOSES_LAYOUT = ("pixel_", "channel_shuffle", "reflection_pad", "replication_pad")
@@ -67,6 +67,9 @@ def predict(
 ) -> Signature | None:
     """What the operator returns for arguments like these, or None if in doubt."""
     try:
+        if kwargs and (device := kwargs.get("device")) and device != _CPU and device.index is None:
+            # "cuda" means the current card, and its tensors name that.
+            kwargs = {**kwargs, "device": _run(torch.empty, [0], {"device": device}).device}
         options = (*kwargs, *_key(kwargs.values())) if kwargs else ()
         key = (operator, _key(args), options, torch.get_default_dtype(), torch.is_grad_enabled())
     except Unpredictable:
@@ -195,6 +198,10 @@ def _result(
         return _enlarged(op, args, kwargs, shape)
     if name.endswith("_backward") and name.removesuffix("_backward") in (*_LOSSES, "log_sigmoid"):
         return _enlarged(op, args, kwargs, args[1].shape)
+    if name == "log_sigmoid_forward":  # only the CPU fills a buffer for the backward
+        return _enlarged(op, args, kwargs, args[0].shape, [0])
+    if name in ("native_batch_norm", "native_batch_norm_backward"):
+        return _batch_norm(op, args, kwargs)
     if name in REDUCTIONS and len(tensors) == 1:
         return _reduction(op, args, kwargs)
     if name in ("cat", "stack") and tensors and not kwargs and all(t.numel() for t in tensors):
@@ -205,16 +212,22 @@ def _result(
     rule = operator.rule or RULES.get(operator.name) or RECURRENT_RULES.get(operator.name)
     if rule and not tensors_in(kwargs.values()):
         return rule(*args)
-    result = _meta_result(op, args, kwargs, kwargs.get("device") or device or torch.device("cpu"))
-    return _as_the_real_kernel(name, result, tensors)
+    result = _meta_result(op, args, kwargs, kwargs.get("device") or device or _CPU)
+    return _as_the_real_kernel(name, result, args, tensors)
 
 
-def _as_the_real_kernel(name: str, result: Any, tensors: list[Tensor]) -> Any:
+def _as_the_real_kernel(name: str, result: Any, args: Sequence[Any], tensors: list[Tensor]) -> Any:
     """A meta kernel's result, mended where it is known to differ."""
     if name == "_native_multi_head_attention" and not result[1].shape[0]:
         return result[0], None  # without need_weights, the real kernel returns no second tensor
-    if name == "normal" and tensors:
+    if name == "_scaled_dot_product_efficient_attention":  # its dropout's seed stays on the host
+        return *result[:2], *(spec._replace(device=_CPU) for spec in result[2:])
+    if name == "_scaled_dot_product_cudnn_attention" and not args[4]:  # no backward will follow
+        return result[0], None, *result[2:]
+    if (name == "normal" and tensors) or (name.endswith("_scatter") and 0 in result.strides):
         return contiguous(result.shape, tensors[0].dtype, result.device)
+    if name == "_fused_rms_norm_backward":
+        return tuple(spec and contiguous(spec.shape, spec.dtype, spec.device) for spec in result)
     if name.startswith("native_group_norm"):  # in mixed precision, the rest is like the weights
         dtypes = tensors[0].dtype, *[tensors[-1].dtype] * 2
         pairs = zip(result, dtypes, strict=True)
@@ -299,12 +312,26 @@ def _order(tensor: Tensor) -> list[int]:
     return sorted(range(len(shape)), key=lambda dim: (strides[dim], shape[dim] > 1, -dim))
 
 
-def _enlarged(op: Any, args: Any, kwargs: Any, shape: Sequence[int]) -> Any:
+def _enlarged(op: Any, args: Any, kwargs: Any, *shapes: Sequence[int]) -> Any:
+    """The results of a run on miniatures, each with the one of ``shapes`` that it stands for."""
+    by_miniature = {tuple(min(size, 2) for size in shape): shape for shape in shapes}
+
     def enlarge(small: Tensor) -> Spec:
-        require(list(small.shape) == [min(size, 2) for size in shape])
-        return packed(shape, _order(small), small.dtype, small.device)
+        require(small.shape in by_miniature)
+        return packed(by_miniature[small.shape], _order(small), small.dtype, small.device)
 
     return map_tensors(enlarge, _run(op, *map_tensors(_miniature, (args, kwargs))))
+
+
+def _batch_norm(op: Any, args: Any, kwargs: Any) -> Any:
+    """Devices differ in the layout, and in whether eval mode returns statistics."""
+    named = named_arguments(op, args, kwargs)
+    source, per_channel = named["input"], tensors_in(args[1 + ("grad_out" in named) :])
+    require(source.dim() > 1 and source.is_floating_point())
+    require(all(tensor.numel() in (source.shape[1], 0) for tensor in per_channel))
+    is_training = named.get("training") or named.get("train")
+    require(is_training or (named["running_mean"] is not None and named["running_var"] is not None))
+    return _enlarged(op, args, kwargs, source.shape, source.shape[1:2], [0])
 
 
 def _reduction(op: Any, args: Any, kwargs: Any) -> Any:
