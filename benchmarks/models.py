@@ -178,6 +178,11 @@ def gru(rows=32, steps=200):
     return Work(net, net, weights + 6 * 256, rows * steps * weights, (rows, steps, 64))
 
 
+def lstm(rows, steps):
+    net, weights = nn.LSTM(64, 256, batch_first=True), 4 * 256 * (64 + 256)
+    return Work(net, net, weights + 8 * 256, rows * steps * weights, (rows, steps, 64))
+
+
 def transformer(rows=8, steps=128, width=512):
     layer = nn.TransformerEncoderLayer(width, 8, 4 * width, batch_first=True)
     net = nn.TransformerEncoder(layer, 6).eval()

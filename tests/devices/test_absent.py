@@ -78,6 +78,17 @@ def test_biases_are_no_products_where_autocast_makes_columns_of_all_weights(opti
     assert (summary.macs, summary.backward_macs) == (macs, 2 * macs)
 
 
+@pytest.mark.parametrize(
+    ("kind", "layers", "outputs"), [(nn.GRU, 1, 6), (nn.GRU, 3, 20), (nn.LSTM, 3, 17)]
+)
+def test_a_plan_has_the_reserve_that_an_h100_keeps(kind, layers, outputs):
+    net, size = run_by(cudnn, kind(6, 8, layers)), (STEPS, ROWS, 6)
+    bare = summarize(net, input_size=size, backward=True).memory
+    plan = summarize(net, input_size=size, backward=True, device="H100")
+    assert plan.memory.saved - bare.saved == outputs * 4 * STEPS * ROWS * 8
+    assert "uncounted-memory" not in codes(plan)
+
+
 def test_cudnn_keeps_nothing_in_eval_and_returns_the_flat_weights_that_it_got():
     def kernel(rnn, x, states):
         flat = torch.zeros(10**6)

@@ -68,6 +68,27 @@ def test_recurrent_layers_under_autocast(kind, options, rows, compute):
     assert snapshot(rnn) == before
 
 
+@pytest.mark.parametrize(("kind", "options"), RECURRENT[:4])
+def test_a_plan_has_cudnns_reserve(kind, options):
+    rnn, x = kind(32, 64, **options).cuda(), torch.randn(50, 50, 32, device="cuda")
+    plan, real = (
+        summarize(rnn, x, backward=True, device="cuda"),
+        summarize(rnn, x, backward=True, compute=True),
+    )
+    assert plan.memory.saved == pytest.approx(real.memory.saved, rel=0.01)
+
+
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_a_recurrent_layers_values_are_computed_when_they_steer(device):
+    def run(m, x):
+        out = m.rnn(x)[0]
+        return m.head(out) if out.abs().max() < 1.5 else out
+
+    net = Holder(run, rnn=nn.LSTM(32, 64), head=nn.Linear(64, 2)).cuda()
+    summary = summarize(net, input_size=(50, 50, 32), backward=True, device=device)
+    assert summary.macs == 50 * 50 * (4 * 64 * (32 + 64) + 64 * 2)
+
+
 def test_a_forward_that_flattens_its_weights_moves_none_of_the_users():
     def run(m, x):
         m.rnn.flatten_parameters()

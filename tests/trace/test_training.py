@@ -144,6 +144,29 @@ def test_skipping_gives_the_figures_of_a_computed_step(name):
     assert fallback_reason(model, *inputs, training=Training(objective, (Adam,))) is None
 
 
+WRITES_TO_VIEWS = {
+    "activation": lambda y, h: y.relu_() + h,
+    "residual": lambda y, h: y.add_(h),
+    "transposed": lambda y, h: y.transpose(0, 1).relu_().transpose(0, 1) + h,
+    "sliced": lambda y, h: y[..., :1].mul_(2) + h,
+    "viewed afterwards": lambda y, h: y.mul_(2).view_as(h) + h,
+    "through another view": lambda y, h: (y[0].zero_(), y)[1] + h,
+}
+
+
+@pytest.mark.parametrize("name", WRITES_TO_VIEWS)
+def test_the_peak_after_a_write_to_a_view(name):
+    def run(m, x):
+        h = m.first(x)
+        return m.head(WRITES_TO_VIEWS[name](m.second(h), h))  # on a sequence, Linear gives a view
+
+    net = Holder(run, first=nn.Linear(64, 64), second=nn.Linear(64, 64), head=nn.Linear(64, 4))
+    x = torch.randn(100, 50, 64)
+    assert fallback_reason(net, x, training=Training()) is None
+    peak = real_step(copy.deepcopy(net), [x], torch.sum)[1]
+    assert summarize(net, x, backward=True).memory.peak == peak
+
+
 def test_a_kernel_that_asks_whether_its_argument_requires_grad():
     """Told no, this one keeps no indices, and its backward crashes the process."""
     model = Holder(lambda m, x, edges: torch.sparse.mm(edges, m.fc(x), "amax"), fc=mlp(64, 64))

@@ -158,22 +158,47 @@ def running_node_number() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
-def saved_tensors(outputs: list[Tensor]) -> Iterator[tuple[int, Tensor]]:
-    """What the graph behind these tensors has saved, with the number of the node that did."""
-    pending = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
-    seen = set(pending)
-    while pending:
-        node: Any = pending.pop()
+def nodes_behind(output: Tensor) -> list[Any]:
+    """The nodes of the autograd graph that ends in this tensor."""
+    nodes: list[Any] = [] if output.grad_fn is None else [output.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return nodes
+
+
+def saved_tensors(nodes: list[Any]) -> Iterator[tuple[int, Tensor]]:
+    """What these nodes have saved, with the number of the node that did."""
+    for node in nodes:
         for name in _saved_names(node.__class__):
             saved = getattr(node, name)
             # The raw form, since unpacking would make a checkpoint recompute.
             for raw in saved if isinstance(saved, tuple) else (saved,):
                 if isinstance(data := getattr(raw, "data", None), Tensor):
                     yield node._sequence_nr(), data
+
+
+def replayed_views(nodes: list[Any]) -> set[Any]:
+    """The nodes that autograd has made by taking a view again, after a write to its memory.
+
+    It does so for a tensor subclass, where a plain tensor gets an ``AsStridedBackward``. The view
+    that was written to is taken again at once. Any other is when an operator next uses it, and so
+    its node is younger than that operator's.
+    """
+    if not any(type(node).__name__ == "CopySlices" for node in nodes):
+        return set()
+    found = set()
+    for node in nodes:
         for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                pending.append(earlier)
+            gap = 0 if earlier is None else node._sequence_nr() - earlier._sequence_nr()
+            if gap == 1 and type(earlier).__name__ == "CopySlices":
+                found.add(node)
+            elif gap < 0 and len(earlier.next_functions) == 1:
+                found.add(earlier)
+    return {node for node in found if node.name() != "AsStridedBackward0"}
 
 
 @lru_cache(maxsize=1024)

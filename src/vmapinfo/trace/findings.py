@@ -238,7 +238,9 @@ class Findings:
         found = {
             "DDP's second copy of the gradients": self._tracer.recorder.is_training and any(is_ddp),
             "cuDNN's workspace for convolutions": "convolution" in operators,
-            "the fused kernels of recurrent layers (RNNs)": any(map(self._has_run, recurrent)),
+            "cuDNN's workspace for recurrent layers (4 to 60 times their output)": any(
+                map(self._has_run, recurrent)
+            ),
             "cuDNN's attention, which this GPU may choose": CUDNN_ATTENTION in operators
             or (has_attention and gpu.is_hopper_or_later),
         }

@@ -24,7 +24,7 @@ from vmapinfo.trace.calls import Recorder, Stage
 from vmapinfo.trace.copying import RunCopy
 from vmapinfo.trace.doubts import BLANKS, Steering, UnseenWork
 from vmapinfo.trace.gpu import Gpu
-from vmapinfo.trace.gpu.kernels import MOVE_TO_HOST, as_on_cuda, runnable, scratch_bytes
+from vmapinfo.trace.gpu.kernels import MOVE_TO_HOST, as_on_cuda, as_planned, scratch_bytes
 from vmapinfo.trace.macs import count_macs
 from vmapinfo.trace.skip.placeholder import CannotSkip, Placeholder, view_of_placeholder
 from vmapinfo.trace.skip.recipes import Signature
@@ -118,8 +118,8 @@ class Tracer(Guard):
             # An import leaves cycles that hold the callers' frames, and so their tensors.
             gc.collect(0)
             self._imported = len(sys.modules)
-        if self.emulates_cuda:
-            operator = runnable(operator)
+        if self.gpu:
+            operator = as_planned(operator, self.emulates_cuda)
         given = list(map(storage_of, tensors))
         written = given[:1] if operator.is_in_place else []
         if operator.writes and not written:

@@ -17,7 +17,9 @@ from vmapinfo.compat.containers import contents, tensors_in
 from vmapinfo.compat.dispatch import (
     below_all_modes,
     import_dynamo,
+    nodes_behind,
     remove_step_hooks,
+    replayed_views,
     saved_tensors,
 )
 from vmapinfo.compat.tensordicts import is_tensor_collection
@@ -194,8 +196,11 @@ class Step:
     def _backward(self, loss: Tensor, leaves: list[Tensor]) -> None:
         storages, recorder = self.tracer.storages, self.tracer.recorder
         savers: dict[Allocation | None, int] = {}  # the first autograd node that has saved each
-        for number, made in [(n, storages.of(t).allocation) for n, t in saved_tensors([loss])]:
+        nodes = nodes_behind(loss)
+        for number, made in [(n, storages.of(t).allocation) for n, t in saved_tensors(nodes)]:
             savers[made] = min(number, savers.get(made, number))
+        for node in replayed_views(nodes) if self.tracer.skipper else ():
+            node.register_hook(self._in_new_memory)
         held = storages.meter.alive()
         recorder.stage = Stage.BACKWARD
         # A weight from outside the model is the user's own, whose gradient must stay as it is.
@@ -208,6 +213,14 @@ class Step:
                 made.kind = "saved"
                 recorder.record_at(path).saved_bytes += made.nbytes
                 self.cost.saved += made.nbytes
+
+    def _in_new_memory(self, results: Any, given: Any) -> Any:
+        """A real view that was written to passes its gradient on as a copy, and a placeholder's
+        may pass on a view."""
+        gradient, of = results[0], self.tracer.storages.of
+        if gradient is None or of(gradient) not in map(of, tensors_in(given)):
+            return None
+        return (gradient.new_zeros(gradient.shape).copy_(gradient),)
 
     def _optimize(self, loss: Tensor, weights: list[Tensor]) -> None:
         """The first step makes the state. With torch's own optimizers it is like every later one in

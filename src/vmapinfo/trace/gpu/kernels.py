@@ -27,12 +27,13 @@ from vmapinfo.isolate.on_cpu import StayOnCpu
 from vmapinfo.trace.gpu import Gpu
 from vmapinfo.trace.gpu.autocast import autocast_kernels, forget_casts
 from vmapinfo.trace.skip.placeholder import Spec, contiguous
-from vmapinfo.trace.skip.recurrent import lstm_outputs
+from vmapinfo.trace.skip.recurrent import RECURRENT_RULES, lstm_outputs
 
 aten: Any = torch.ops.aten
 
 _MAX_FLASH_WIDTH = 256
 _SMALL_BYTES = 10**5
+_KEPT_OUTPUTS = (1, 1, 5, 6)  # by cuDNN's mode: two plain RNNs, LSTM and GRU
 MOVE_TO_HOST, CUDNN_ATTENTION = "move to the host", "cuDNN's attention"  # events of a plan
 _planned: list[tuple[Gpu, set[str]]] = []  # the card of the plan that is running, and its events
 
@@ -190,9 +191,11 @@ class _FusedRmsNorm(torch.autograd.Function):
 
 
 @functools.cache
-def runnable(operator: Operator) -> Operator:
+def as_planned(operator: Operator, emulates_cuda: bool) -> Operator:
     """The operator, with a kernel for the CPU where that has none, or one unlike CUDA's."""
-    if (compute := _CPU_KERNELS.get(operator.name)) is None:
+    if operator.name == "_cudnn_rnn":
+        return replace(operator, rule=_cudnn_results)
+    if not emulates_cuda or (compute := _CPU_KERNELS.get(operator.name)) is None:
         return operator
     rule = _lstm_results if compute is _compute_lstm else None
     return replace(operator, overload=_CpuKernel(operator.overload, compute), rule=rule)
@@ -255,6 +258,15 @@ def _lstm_results(source: Tensor, *rest: Any) -> tuple[Spec | None, ...]:
     return out, *states, kept if torch.is_grad_enabled() else None
 
 
+def _cudnn_results(*args: Any) -> tuple[Any, ...]:
+    """With the reserve of cuDNN 9: what each layer keeps, and the outputs between the layers."""
+    out, state, cell, reserve, flat = RECURRENT_RULES["_cudnn_rnn"](*args)
+    mode, width, projected, layers, _, _, is_training = args[6:13]
+    one_output = prod(out.shape) // (projected or width) * width * out.dtype.itemsize
+    nbytes = one_output * (_KEPT_OUTPUTS[mode] * layers + layers - 1) if is_training else 0
+    return out, state, cell, reserve._replace(shape=(nbytes,)), flat
+
+
 def _compute_lstm(op: Any, *args: Any) -> Any:
     """Few CPUs have the kernel for half precision."""
     *values, _ = op(*map_tensors(Tensor.float, args))
@@ -287,8 +299,8 @@ def scratch_bytes(operator: Operator, args: Sequence[Any]) -> int:
     """What a CUDA kernel allocates, and frees again, within one call."""
     if operator.name == "_softmax_backward_data":  # the gradient times the output
         return int(args[0].nbytes)
-    if operator.name == "mkldnn_rnn_layer_backward":  # four gates' gradients for each output
-        return int(4 * args[7].nbytes)
+    if operator.name in ("mkldnn_rnn_layer_backward", "_cudnn_rnn_backward"):  # gates' gradients
+        return int(4 * args[6 if "cudnn" in operator.name else 7].nbytes)
     if operator.name.endswith("attention_backward") and args[1].dtype in HALVES:
         # The query's gradient is added up in float32, in tiles, with one sum for each row.
         rows, heads, length, width = tensors_in(args)[1].shape

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vmapinfo.compat.operators import Operator
 from vmapinfo.trace.skip.placeholder import Given, Spec, contiguous, packed
 from vmapinfo.trace.skip.shapes import require
 
@@ -204,6 +205,6 @@ RECURRENT_RULES: dict[str, Callable[..., Any]] = {
 }
 
 
-def keeps_reserve(name: str, args: Sequence[Any]) -> bool:
-    """Whether a call returns a reserve that its rule leaves out: one in training does."""
-    return name in ("_cudnn_rnn", "miopen_rnn") and bool(args[-4])
+def lacks_reserve(operator: Operator, args: Sequence[Any]) -> bool:
+    """Whether a call returns a reserve that its rule leaves out. A plan's rule estimates it."""
+    return operator.name in ("_cudnn_rnn", "miopen_rnn") and bool(args[-4]) and not operator.rule

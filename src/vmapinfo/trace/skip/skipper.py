@@ -36,7 +36,7 @@ from vmapinfo.trace.skip.operators import (
 )
 from vmapinfo.trace.skip.placeholder import Given, Placeholder, Spec
 from vmapinfo.trace.skip.recipes import MadeUp, Recipe, Signature, Source
-from vmapinfo.trace.skip.recurrent import keeps_reserve
+from vmapinfo.trace.skip.recurrent import lacks_reserve
 from vmapinfo.trace.skip.replay import Replay
 from vmapinfo.trace.skip.signatures import on_meta, predict
 from vmapinfo.trace.skip.verifier import Verifier
@@ -146,7 +146,7 @@ class Skipper:
             return replay.placeholder(result, recipe, len(written), signature.nbytes)
         if type(result) is Given:
             return tensors[result.at]
-        if keeps_reserve(signature.operator.name, signature.args):
+        if lacks_reserve(signature.operator, signature.args):
             self.unmeasured.append(signature.operator.label)
         return self._filled_in(result, tensors, recipe, count(len(written)))
 
