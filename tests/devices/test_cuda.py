@@ -170,16 +170,58 @@ def test_a_model_on_the_cpu_does_not_start_cuda():
     )
 
 
-def test_a_made_up_index_does_not_break_the_device():
+def test_a_bad_index_is_an_error_that_the_gpu_survives():
     """After a kernel's failed assertion, the process can use its GPU no more."""
-    in_a_new_process(
-        "import torch, vmapinfo\n"
-        "for rows in (1, 2, 50):\n"
-        "    for compute in (False, True):\n"
-        "        table = torch.nn.Embedding(rows, 4).cuda()\n"
-        "        vmapinfo.summarize(table, input_size=(64, 9), compute=compute)\n"
-        "torch.cuda.synchronize()"
-    )
+    in_a_new_process("""if True:
+        import pytest, torch, vmapinfo
+        from torch import nn
+
+        def on_gpu(*values):
+            return torch.tensor(values, device="cuda")
+
+        for model, *inputs in [
+            (nn.Embedding(10, 4).cuda(), on_gpu(3, 10)),
+            (nn.Embedding(10, 4).cuda(), on_gpu(3, -1).repeat(50_000)),
+            (nn.CrossEntropyLoss(), on_gpu([0.0, 1.0]), on_gpu(2)),
+            (nn.BCELoss(), on_gpu(1.5), on_gpu(1.0)),
+        ]:
+            for compute in (False, True):
+                with pytest.raises(vmapinfo.TraceError):
+                    vmapinfo.summarize(model, *inputs, compute=compute)
+        torch.cuda.synchronize()
+    """)
+
+
+def test_what_only_the_cpu_refuses_or_only_we_doubt_still_runs():
+    def run(_, x, index):
+        return x.index_fill(0, index - 1, 0), index // index
+
+    x, index = torch.ones(3, device="cuda"), torch.zeros(1, dtype=torch.long, device="cuda")
+    assert summarize(Holder(run), x, index).root.output_shapes == ((3,), (1,))
+
+
+def test_a_graph_is_never_replayed():
+    x = torch.randn(4, 3, 6, device="cuda")
+    norm = torch.cuda.make_graphed_callables(nn.BatchNorm1d(3).cuda(), (x.clone(),))
+    net = nn.Sequential(norm, team().cuda())
+    before = snapshot(net)
+    assert "uncounted-op" in codes(summarize(net, x))
+    with pytest.raises(vi.VmapinfoError, match="CUDA graph"):
+        vi.compare_members(net, x)
+    assert snapshot(net) == before
+
+
+def test_work_in_cupy_is_marked_and_writes_to_a_copy():
+    cupy = pytest.importorskip("cupy")
+
+    def run(m, x):
+        cupy.asarray(m.fc.bias.detach())[:] = 7
+        return torch.as_tensor(cupy.asarray(m.fc(x).detach()) * 2, device="cuda")
+
+    net = Holder(run, fc=nn.Linear(200, 200).cuda())
+    before = snapshot(net)
+    assert codes(summarize(net, torch.ones(200, 200, device="cuda"))) == ["uncounted-op"]
+    assert snapshot(net) == before
 
 
 def test_watch_lets_a_graph_be_captured():

@@ -1,9 +1,10 @@
 """Keeps a run from leaving any mark on the process, and lists all that it changes meanwhile.
 
 ``sandbox`` holds for a whole call. It pauses the garbage collector, silences warnings, raises the
-recursion limit, runs compiled code eagerly, keeps TorchScript from optimizing, and replaces the
-``dispatch`` of torch's control flow. Afterwards it also puts back the random generators, and the
-settings of torch that the forward has changed. ``intercepting`` holds for one traced run.
+recursion limit, runs compiled code eagerly, keeps TorchScript from optimizing, replaces the
+``dispatch`` of torch's control flow, and keeps a run from replaying CUDA graphs. Afterwards it also
+puts back the random generators, and the settings of torch that the forward has changed.
+``intercepting`` holds for one traced run.
 
 A plan for a GPU registers kernels that only its own threads reach, as ``compat/kernels`` explains.
 Only two others touch the process: an export turns off the argument checks of distributions and runs
@@ -47,6 +48,8 @@ _INTERCEPTED: list[tuple[Any, str, str]] = [
     (Tensor, "data_ptr", "address"),
     (Tensor, "__reduce_ex__", "address"),
     *[(Tensor, name, "share") for name in ("numpy", "__dlpack__", "apply_", "map_", "map2_")],
+    (Tensor, "__cuda_array_interface__", "share_on_cuda"),
+    (torch.cuda.CUDAGraph, "replay", "replay_graph"),
     (Tensor, "tolist", "tolist"),
     (Tensor, "__repr__", "show"),
     (torch.nn.functional, "one_hot", "one_hot"),
@@ -79,16 +82,34 @@ def sandbox(restore_generators: bool = True) -> Iterator[None]:
                 eager(),
                 unoptimized_scripts(),
                 _patched([(op, "dispatch", plain) for op, plain in plain_dispatchers()]),
+                _without_graph_replays(),
             ):
                 yield
         finally:
             sys.setrecursionlimit(frames)
 
 
+def _without_graph_replays() -> AbstractContextManager[None]:
+    original = torch.cuda.CUDAGraph.replay
+
+    def replay(graph: torch.cuda.CUDAGraph) -> None:
+        if any(isinstance(mode, Guard) for mode in active_modes()):
+            raise RuntimeError(
+                "a CUDA graph would run on the model itself, and could change it. Pass the model "
+                "as it was before the graph was captured"
+            )
+        original(graph)
+
+    return _patched([(torch.cuda.CUDAGraph, "replay", replay)])
+
+
 def intercepting(handlers: object, is_in_run: Callable[[], bool]) -> AbstractContextManager[None]:
     """Sends the intercepted functions to ``handlers``, but only in the threads of the run."""
 
-    def intercept(original: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
+    def intercept(original: Any, handler: Callable[..., Any]) -> Any:
+        if isinstance(original, property):
+            return property(intercept(original.fget, handler))
+
         def intercepted(*args: Any, **kwargs: Any) -> Any:
             if is_in_run():
                 return handler(original, *args, **kwargs)

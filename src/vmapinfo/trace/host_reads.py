@@ -23,8 +23,8 @@ class HostReads(CudaAutocasts):
     Each gets the function that it stands in for, and then that one's arguments.
     """
 
-    def __init__(self, tracer: Tracer, is_on_cuda: bool) -> None:
-        super().__init__(tracer.emulates_cuda, is_on_cuda)
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__(tracer.emulates_cuda, tracer.is_on_cuda)
         self._tracer, self._skipper, self._storages = tracer, tracer.skipper, tracer.storages
 
     def address(self, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -44,6 +44,14 @@ class HostReads(CudaAutocasts):
                 self._tracer.isolation.before_write(tensor)
                 tensor = self._tracer.isolation.redirect(tensor)
         return original(tensor, *args, **kwargs)
+
+    def share_on_cuda(self, original: Any, tensor: Tensor) -> Any:
+        """CuPy's and Numba's way. Any other tensor refuses it."""
+        return self.share(original, tensor) if tensor.is_cuda else original(tensor)
+
+    def replay_graph(self, _original: Any, _graph: torch.cuda.CUDAGraph) -> None:
+        """Its kernels would write to the user's own tensors, so it is only noted."""
+        self._tracer.unseen.is_certain_in(self._tracer.recorder.path())
 
     def tolist(self, original: Any, tensor: Tensor) -> Any:
         tracer = self._tracer

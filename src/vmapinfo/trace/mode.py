@@ -28,6 +28,7 @@ from vmapinfo.trace.gpu.kernels import MOVE_TO_HOST, as_on_cuda, as_planned, scr
 from vmapinfo.trace.macs import count_macs
 from vmapinfo.trace.skip.placeholder import CannotSkip, Placeholder, view_of_placeholder
 from vmapinfo.trace.skip.recipes import Signature
+from vmapinfo.trace.skip.verifier import fail_on_the_host
 from vmapinfo.trace.storages import Origin, Storage
 
 _STRIDED = torch.strided
@@ -50,7 +51,8 @@ class Tracer(Guard):
         self.storages, self.skipper, self.recorder = copy.storages, copy.skipper, recorder
         self.unseen, self.steering = UnseenWork(recorder), Steering(recorder)
         self.gpu = gpu  # that the run is a plan for
-        self.emulates_cuda = gpu is not None and copy.device.type != "cuda"
+        self.is_on_cuda = copy.device.type == "cuda"
+        self.emulates_cuda = gpu is not None and not self.is_on_cuda
         self.planned: set[str] = set()  # the operators of a plan, and its other events, by name
         self.outside = Outside()
         self.unmeasured: list[str] = []  # operators whose results' memory is not known
@@ -88,6 +90,8 @@ class Tracer(Guard):
         try:
             if operator.is_view and type(args[0]) is Placeholder:
                 return view_of_placeholder(operator.overload, args, kwargs)
+            if self.is_on_cuda:
+                fail_on_the_host(operator, args, kwargs)
             if not (operator.writes or self.isolation.moved):
                 return operator.overload(*args, **kwargs)
             return super().handle(operator, args, kwargs, tensors_in((*args, *kwargs.values())))

@@ -132,7 +132,7 @@ def _run(
     places = PlaceFinder(copy.resolved.nodes, copy.copier, copy.storages)
     recorder = Recorder(places, UsageWatcher.if_needed(copy), is_training=training is not None)
     tracer = Tracer(copy, recorder, attempt.gpu)
-    handlers = HostReads(tracer, is_on_cuda=copy.device.type == "cuda")
+    handlers = HostReads(tracer)
     step = Step(training, tracer) if training else None
     given = _announce_inputs(tracer, arguments, inputs)
     input_bytes, batch_size = held_bytes(given), _batch_size(arguments, given, places.modules)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from vmapinfo import hooks
+from vmapinfo.compat.containers import map_tensors
 from vmapinfo.compat.dispatch import current_reader
+from vmapinfo.compat.operators import Operator
 from vmapinfo.compat.tensors import on_storage
 from vmapinfo.trace.skip.bounds import (
     ANYTHING,
@@ -17,7 +20,14 @@ from vmapinfo.trace.skip.bounds import (
     bounds_of_values,
     has_finite_origins,
 )
-from vmapinfo.trace.skip.operators import INDEX_DTYPES, Demand
+from vmapinfo.trace.skip.operators import (
+    CHECKING,
+    DIVISIONS,
+    INDEX_DTYPES,
+    Demand,
+    base_name,
+    demands,
+)
 from vmapinfo.trace.skip.placeholder import CannotSkip, Placeholder, spec_of
 from vmapinfo.trace.skip.recipes import Source
 from vmapinfo.trace.skip.replay import Replay
@@ -54,11 +64,7 @@ class Verifier:
             if not self.can_compute([tensor]):
                 self.take_on_trust(label)
                 return True
-        tensor = self.values(tensor, label)
-        if demand.exempt is not None:
-            tensor = tensor.masked_fill(tensor == demand.exempt, demand.low)
-        low, high = bounds_of_values(tensor)
-        return not tensor.numel() or (demand.low <= low and high <= demand.high)
+        return _is_met(demand._replace(tensor=self.values(tensor, label)))
 
     def proved_flag(self, flag: Tensor) -> bool | None:
         """A flag such as ``x.isfinite().all()``, if it need not or cannot be computed."""
@@ -89,6 +95,24 @@ class Verifier:
             return self._replay.values(tensor)
         except CannotSkip as error:
             self.give_up(str(error))
+
+
+def _is_met(demand: Demand) -> bool:
+    tensor = demand.tensor
+    if demand.exempt is not None:
+        tensor = tensor.masked_fill(tensor == demand.exempt, demand.low)
+    low, high = bounds_of_values(tensor)
+    return not tensor.numel() or (demand.low <= low and high <= demand.high)
+
+
+def fail_on_the_host(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """A check that fails in a CUDA kernel leaves the process without its GPU. So a call in doubt
+    first runs on the CPU, whose kernel raises an ordinary error."""
+    if base_name(operator) in CHECKING - DIVISIONS:  # CUDA divides by zero without a check
+        if not all(map(_is_met, demands(operator, args, kwargs))):
+            options = {name: value for name, value in kwargs.items() if name != "generator"}
+            args, kwargs = map_tensors(lambda t: t.to("cpu", copy=True), (args, options))
+            operator.overload(*args, **kwargs)
 
 
 def _proved_bounds(tensor: Tensor, source: Source) -> Bounds:
