@@ -473,7 +473,8 @@ def test_a_transformers_model_real_and_on_meta(kind):
         empty = build()
     real, planned = (summarize(m, ids, backward=objective, optimizer=Adam) for m in (model, empty))
     assert (planned.memory, planned.backward_macs) == (real.memory, real.backward_macs)
-    assert real.backward_macs == 2 * real.macs
+    rotary = sum(layer.macs for layer in real.layers() if "Rotary" in layer.type)  # has no backward
+    assert real.backward_macs == 2 * (real.macs - rotary)
     assert real.memory.peak == pytest.approx(real_step(model, [ids], objective, Adam)[1], rel=0.005)
 
 
