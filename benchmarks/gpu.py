@@ -14,6 +14,9 @@ import torch
 import training
 from measuring import alone, table
 
+from vmapinfo import largest_batch, summarize
+from vmapinfo.trace.gpu import CONTEXT_BYTES
+
 HEADERS = ["Step", "Real peak", "Plan ÷ real", "Real reserved", "Plan ÷ real", "Largest batch"]
 STEPS = {
     "3 agents' MLPs, batch 65,536": partial(models.mlp_team, 65_536),
@@ -25,12 +28,10 @@ STEPS = {
     "Transformer, 6 × 512, batch 16 of 512": partial(models.transformer, 16, 512),
 }
 REAL_STEPS = 5
-CARD_BYTES, CONTEXT_BYTES = 6 * 10**9, 9 * 10**8
+CARD_BYTES = 6 * 10**9
 
 
 def planned(name):
-    from vmapinfo import largest_batch, summarize
-
     work = training.from_work(STEPS[name])
     step = {"backward": training.objective, "optimizer": torch.optim.Adam, "device": "cuda"}
     memory = summarize(*work, **step).memory

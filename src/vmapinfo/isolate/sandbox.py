@@ -90,39 +90,41 @@ def sandbox(restore_generators: bool = True) -> Iterator[None]:
 
 
 def _without_graph_replays() -> AbstractContextManager[None]:
-    original = torch.cuda.CUDAGraph.replay
+    def refuse(*_: object) -> None:
+        raise RuntimeError(
+            "a CUDA graph would run on the model itself, and could change it. Pass the model as it "
+            "was before the graph was captured"
+        )
 
-    def replay(graph: torch.cuda.CUDAGraph) -> None:
-        if any(isinstance(mode, Guard) for mode in active_modes()):
-            raise RuntimeError(
-                "a CUDA graph would run on the model itself, and could change it. Pass the model "
-                "as it was before the graph was captured"
-            )
-        original(graph)
-
-    return _patched([(torch.cuda.CUDAGraph, "replay", replay)])
+    graph = torch.cuda.CUDAGraph
+    return _patched([(graph, "replay", _diverted(graph.replay, refuse, _is_guarded))])
 
 
 def intercepting(handlers: object, is_in_run: Callable[[], bool]) -> AbstractContextManager[None]:
     """Sends the intercepted functions to ``handlers``, but only in the threads of the run."""
-
-    def intercept(original: Any, handler: Callable[..., Any]) -> Any:
-        if isinstance(original, property):
-            return property(intercept(original.fget, handler))
-
-        def intercepted(*args: Any, **kwargs: Any) -> Any:
-            if is_in_run():
-                return handler(original, *args, **kwargs)
-            return original(*args, **kwargs)
-
-        return intercepted
-
     return _patched(
         [
-            (owner, name, intercept(getattr(owner, name), getattr(handlers, handler)))
+            (owner, name, _diverted(getattr(owner, name), getattr(handlers, handler), is_in_run))
             for owner, name, handler in _INTERCEPTED
         ]
     )
+
+
+def _diverted(original: Any, handler: Callable[..., Any], applies: Callable[[], bool]) -> Any:
+    """A function or property that, where this ``applies``, leaves its calls to ``handler``."""
+    if isinstance(original, property):
+        return property(_diverted(original.fget, handler, applies))
+
+    def diverted(*args: Any, **kwargs: Any) -> Any:
+        if applies():
+            return handler(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return diverted
+
+
+def _is_guarded() -> bool:
+    return any(isinstance(mode, Guard) for mode in active_modes())
 
 
 @contextmanager
@@ -155,7 +157,7 @@ def _silence_warnings() -> None:
 
 def require_plain_call() -> None:
     """Refuses to run a model where its operators would belong to someone else's run."""
-    if any(isinstance(mode, Guard) for mode in active_modes()):
+    if _is_guarded():
         raise InvalidInputError(
             "vmapinfo was called with inputs inside another summary, from the forward or a hook of "
             "the model in it. Move the call out; one summary has the figures of every layer"

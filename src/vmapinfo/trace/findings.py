@@ -233,14 +233,13 @@ class Findings:
         if gpu is None:
             return
         recurrent = (node.module for node in nodes if isinstance(node.module, RECURRENT_LAYERS))
+        has_rnn = any(map(self._has_run, recurrent))
         has_attention = any("attention" in name for name in operators)
         is_ddp = (isinstance(node.module, nn.parallel.DistributedDataParallel) for node in nodes)
         found = {
             "DDP's second copy of the gradients": self._tracer.recorder.is_training and any(is_ddp),
             "cuDNN's workspace for convolutions": "convolution" in operators,
-            "cuDNN's workspace for recurrent layers (4 to 60 times their output)": any(
-                map(self._has_run, recurrent)
-            ),
+            "cuDNN's workspace for recurrent layers (4 to 60 times their output)": has_rnn,
             "cuDNN's attention, which this GPU may choose": CUDNN_ATTENTION in operators
             or (has_attention and gpu.is_hopper_or_later),
         }

@@ -299,8 +299,9 @@ def scratch_bytes(operator: Operator, args: Sequence[Any]) -> int:
     """What a CUDA kernel allocates, and frees again, within one call."""
     if operator.name == "_softmax_backward_data":  # the gradient times the output
         return int(args[0].nbytes)
-    if operator.name in ("mkldnn_rnn_layer_backward", "_cudnn_rnn_backward"):  # gates' gradients
-        return int(4 * args[6 if "cudnn" in operator.name else 7].nbytes)
+    if operator.name in ("mkldnn_rnn_layer_backward", "_cudnn_rnn_backward"):
+        output = named_arguments(operator.overload, args, {})["output"]
+        return int(4 * output.nbytes)  # four gates' gradients for each output
     if operator.name.endswith("attention_backward") and args[1].dtype in HALVES:
         # The query's gradient is added up in float32, in tiles, with one sum for each row.
         rows, heads, length, width = tensors_in(args)[1].shape

@@ -120,8 +120,9 @@ def has_static_shapes(operator: Operator) -> bool:
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 INDEXING = ("index", "index_put", "_index_put_impl")
-DIVISIONS = frozenset({"div", "floor_divide", "remainder", "fmod"})
-CHECKING = LOOKUPS | DIVISIONS | {"multinomial", "normal", "bernoulli", "binary_cross_entropy"}
+_DIVISIONS = frozenset({"div", "floor_divide", "remainder", "fmod"})
+CHECKING_ON_CUDA = LOOKUPS | {"multinomial", "normal", "bernoulli", "binary_cross_entropy"}
+CHECKING = CHECKING_ON_CUDA | _DIVISIONS  # CUDA divides by zero without a check
 
 
 class Demand(NamedTuple):
@@ -152,7 +153,7 @@ def demands(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         yield from (Demand(tensor, 0, 1) for tensor in args[:2])
     elif name == "bernoulli" and isinstance(args[-1], Tensor) and len(args) > bool(operator.writes):
         yield Demand(args[-1], 0, 1)
-    elif name in DIVISIONS and isinstance(args[1], Tensor):
+    elif name in _DIVISIONS and isinstance(args[1], Tensor):
         is_whole = not any(torch.is_tensor(a) and a.is_floating_point() for a in args[:2])
         if is_whole and (name != "div" or kwargs.get("rounding_mode")):
             yield Demand(args[1], 1, math.inf)

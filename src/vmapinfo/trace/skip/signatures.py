@@ -326,7 +326,8 @@ def _enlarged(op: Any, args: Any, kwargs: Any, *shapes: Sequence[int]) -> Any:
 def _batch_norm(op: Any, args: Any, kwargs: Any) -> Any:
     """Devices differ in the layout, and in whether eval mode returns statistics."""
     named = named_arguments(op, args, kwargs)
-    source, per_channel = named["input"], tensors_in(args[1 + ("grad_out" in named) :])
+    source = named["input"]
+    per_channel = tensors_in([named[name] for name in named.keys() - {"input", "grad_out"}])
     require(source.dim() > 1 and source.is_floating_point())
     require(all(tensor.numel() in (source.shape[1], 0) for tensor in per_channel))
     is_training = named.get("training") or named.get("train")

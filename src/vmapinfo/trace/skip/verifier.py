@@ -21,8 +21,7 @@ from vmapinfo.trace.skip.bounds import (
     has_finite_origins,
 )
 from vmapinfo.trace.skip.operators import (
-    CHECKING,
-    DIVISIONS,
+    CHECKING_ON_CUDA,
     INDEX_DTYPES,
     Demand,
     base_name,
@@ -108,7 +107,7 @@ def _is_met(demand: Demand) -> bool:
 def fail_on_the_host(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """A check that fails in a CUDA kernel leaves the process without its GPU. So a call in doubt
     first runs on the CPU, whose kernel raises an ordinary error."""
-    if base_name(operator) in CHECKING - DIVISIONS:  # CUDA divides by zero without a check
+    if base_name(operator) in CHECKING_ON_CUDA:
         if not all(map(_is_met, demands(operator, args, kwargs))):
             options = {name: value for name, value in kwargs.items() if name != "generator"}
             args, kwargs = map_tensors(lambda t: t.to("cpu", copy=True), (args, options))
