@@ -127,7 +127,7 @@ def test_every_public_call(twins, call, tmp_path, monkeypatch):
     for net, x in twins:
         torch.manual_seed(1)
         results.append(CALLS[call](net, x))
-    if torch.is_tensor(results[0]) or call == "logged":
+    if torch.is_tensor(results[0]) or (call, GPU.type) == ("logged", "cuda"):  # it rounds otherwise
         assert_close(*results)
     else:
         assert results[0] == results[1]

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from nets import Holder, ensemble, mlp, observations, policy, q_value, sac, team, transitions
-from oracles import LiveBytes, codes, real_step, snapshot, stored_bytes
+from oracles import LiveBytes, codes, real_step, snapshot, stored_bytes, torch_macs
 from torch import nn
 from torch.optim import SGD, Adam
 from torch.utils.checkpoint import checkpoint
@@ -473,7 +473,9 @@ def test_a_transformers_model_real_and_on_meta(kind):
         empty = build()
     real, planned = (summarize(m, ids, backward=objective, optimizer=Adam) for m in (model, empty))
     assert (planned.memory, planned.backward_macs) == (real.memory, real.backward_macs)
-    rotary = sum(layer.macs for layer in real.layers() if "Rotary" in layer.type)  # has no backward
+    # Older releases work out the rotary angles with a product, which has no backward.
+    tables = [module for module in model.modules() if "Rotary" in type(module).__name__]
+    rotary = sum(torch_macs(table, torch.ones(1), torch.arange(64)[None]) for table in tables)
     assert real.backward_macs == 2 * (real.macs - rotary)
     assert real.memory.peak == pytest.approx(real_step(model, [ids], objective, Adam)[1], rel=0.005)
 

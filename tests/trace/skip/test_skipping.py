@@ -19,6 +19,7 @@ from torchrl.objectives import ClipPPOLoss
 from tracing import fallback_reason
 
 from vmapinfo import TraceError, summarize
+from vmapinfo.trace.skip import signatures
 from vmapinfo.trace.skip.placeholder import Placeholder
 from vmapinfo.trace.skip.shapes import RULES
 
@@ -222,7 +223,7 @@ def test_without_the_private_interfaces_the_run_is_real(monkeypatch):
     assert kinds == [Placeholder, torch.Tensor, torch.Tensor]
 
 
-@pytest.mark.parametrize("rule", ["max_pool2d_with_indices", "convolution"])
+@pytest.mark.parametrize("rule", ["max_pool2d_with_indices", "_batch_norm", "convolution"])
 def test_a_bug_in_a_rule_is_raised_as_it_is(rule, monkeypatch):
     def swallowing(m, x):
         with contextlib.suppress(Exception):
@@ -232,7 +233,7 @@ def test_a_bug_in_a_rule_is_raised_as_it_is(rule, monkeypatch):
     x = torch.randn(16, 3, 32, 32)
     assert fallback_reason(net, x) is None
     monkeypatch.setattr("vmapinfo.trace.skip.signatures._KNOWN", {})
-    monkeypatch.setitem(RULES, rule, lambda *_: undefined)  # noqa: F821
+    monkeypatch.setitem(RULES if rule in RULES else vars(signatures), rule, lambda *_: undefined)  # noqa: F821
     with pytest.raises(NameError):
         summarize(Holder(swallowing, net=net), x)
 

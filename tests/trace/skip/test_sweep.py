@@ -19,7 +19,9 @@ pytest.importorskip("expecttest")
 SAMPLES, PARTS = int(os.environ.get("VMAPINFO_SAMPLES", 1)), 4
 DEVICE = os.environ.get("VMAPINFO_DEVICE", "cpu")
 # Large families that are never skipped, and one that is reached here by a name that we cannot wrap.
-LEFT_OUT = re.compile(r"^(linalg|fft|masked|signal|special)\.(?!solve_triangular)|one_hot|jit")
+LEFT_OUT = re.compile(
+    r"^(linalg|fft|masked|signal|special)\.(?!solve_triangular)|one_hot|^jiterator"
+)
 # These have meta kernels that go wrong on inputs which torch's samples lack.
 DELICATE = re.compile(r"functional\.(\w+_norm|pad|glu|logsigmoid)$|^normal$")
 ARBITRARY_VALUES = re.compile(
@@ -63,8 +65,8 @@ def outcome(function, sample, **options):
     except ValueError:  # backward=True on a result that needs no gradient
         return None
     memory = summary.memory
-    if getattr(sample.input, "shape", None) == (1,):  # its stride decides on a copy of 4 bytes
-        memory = memory.peak
+    if DEVICE != "cpu" and getattr(sample.input, "shape", None) == (1,):
+        memory = memory.peak  # the stride of a lone element decides on a copy of 4 bytes
     return Seen.results, summary.macs, summary.backward_macs, memory
 
 
