@@ -239,7 +239,7 @@ class Findings:
         found = {
             "DDP's second copy of the gradients": self._tracer.recorder.is_training and any(is_ddp),
             "cuDNN's workspace for convolutions": "convolution" in operators,
-            "cuDNN's workspace for recurrent layers (4 to 60 times their output)": has_rnn,
+            "cuDNN's workspace for recurrent layers (3 to 65 times their output)": has_rnn,
             "cuDNN's attention, which this GPU may choose": CUDNN_ATTENTION in operators
             or (has_attention and gpu.is_hopper_or_later),
         }
