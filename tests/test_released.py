@@ -65,7 +65,7 @@ def test_stored_unstacked_models_still_run(name):
 
 
 @same_libraries
-@pytest.mark.parametrize("name", ["loss", "loss_v2"])
+@pytest.mark.parametrize("name", ["loss", "loss_v2", "loss_v3"])
 def test_a_stored_unstacked_loss_has_its_members(name):
     stored = torch.load(STORED / f"{name}.pt", weights_only=False)
     assert stored.qvalue_network[1].module.agent_networks[2][0].weight.shape == (8, 24)
