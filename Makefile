@@ -9,7 +9,7 @@ ONE_THREAD = OMP_NUM_THREADS=1
 # The tests whose results depend on the version of TorchRL or tensordict.
 TORCHRL_TESTS = callbacks members resolve torchinfo_hook test_examples.py test_released.py \
 	test_zoo.py integrations/test_benchmarl.py integrations/test_envs.py integrations/test_vmas.py \
-	teams/test_compare.py teams/test_health.py teams/test_watch.py isolate trace/test_inputs.py \
+	health/test_compare.py health/test_watch.py isolate trace/test_inputs.py \
 	trace/test_training.py checkpoint/test_formats.py checkpoint/test_agents.py \
 	checkpoint/test_models.py export/test_agent.py export/test_memory.py export/test_transforms.py
 

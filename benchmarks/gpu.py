@@ -15,7 +15,7 @@ import training
 from measuring import alone, table
 
 from vmapinfo import largest_batch, summarize
-from vmapinfo.trace.gpu import CONTEXT_BYTES
+from vmapinfo._trace.gpu import CONTEXT_BYTES
 
 HEADERS = ["Step", "Real peak", "Plan ÷ real", "Real reserved", "Plan ÷ real", "Largest batch"]
 STEPS = {

@@ -45,9 +45,9 @@ def flop_counter(work):
 
 def fallback_reason(work):
     """Why our trace had to compute for real, or None."""
-    from vmapinfo.isolate.sandbox import sandbox
-    from vmapinfo.trace import trace
-    from vmapinfo.trace.inputs import parse_inputs
+    from vmapinfo._isolate.sandbox import sandbox
+    from vmapinfo._trace import trace
+    from vmapinfo._trace.inputs import parse_inputs
 
     with sandbox():
         inputs = parse_inputs(_inputs(work), work.size, None, None, None)

@@ -65,6 +65,6 @@ class _Unconverted:
 def program_of(*arguments, **options):
     """What an export would write, after its check, as a function like a loaded .pt2."""
     backend = _Unconverted()
-    with patch("vmapinfo.export.TorchBackend", lambda: backend), TemporaryDirectory() as folder:
+    with patch("vmapinfo._export.TorchBackend", lambda: backend), TemporaryDirectory() as folder:
         export_torch(*arguments, to=f"{folder}/empty", **options)
     return backend

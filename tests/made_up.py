@@ -1,8 +1,8 @@
 """Summaries written by hand, so that the renderers are tested on figures that we chose."""
 
-from vmapinfo.layer import Layer, Stack, Stats, Weight
-from vmapinfo.report import Memory, Moment
-from vmapinfo.summary import Summary
+from vmapinfo._summary.layer import Layer, Stack, Stats, Weight
+from vmapinfo._summary.report import Memory, Moment
+from vmapinfo._summary.summary import Summary
 
 
 def stats_of(norms):

@@ -5,9 +5,9 @@ from math import prod
 
 from made_up import stats_of
 
-from vmapinfo.layer import Layer, Note, Stack, Weight, join_path
-from vmapinfo.report import Memory, Moment, OptimizerState
-from vmapinfo.summary import Summary
+from vmapinfo._summary.layer import Layer, Note, Stack, Weight, join_path
+from vmapinfo._summary.report import Memory, Moment, OptimizerState
+from vmapinfo._summary.summary import Summary
 
 WORDS = [
     "module",

@@ -6,7 +6,7 @@ from oracles import codes, snapshot, torch_macs
 from zoo import ZOO
 
 from vmapinfo import Summary, diff, summarize, unstack
-from vmapinfo.render.rows import build_rows
+from vmapinfo._summary.render.rows import build_rows
 from vmapinfo.torchinfo import summary as torchinfo_summary
 
 ROWS, MANY_ROWS = 4, 6000

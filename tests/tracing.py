@@ -1,9 +1,9 @@
 """Tells a test whether the fast path ran."""
 
-from vmapinfo.integrations import require_model
-from vmapinfo.isolate.sandbox import sandbox
-from vmapinfo.trace import trace
-from vmapinfo.trace.inputs import Inputs
+from vmapinfo._integrations import require_model
+from vmapinfo._isolate.sandbox import sandbox
+from vmapinfo._trace import trace
+from vmapinfo._trace.inputs import Inputs
 
 
 def fallback_reason(model, *inputs, training=None):

@@ -1,5 +1,5 @@
 import sys
 
-from vmapinfo.cli import main
+from vmapinfo._cli import main
 
 sys.exit(main())

@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import Adam
 
 from vmapinfo import largest_batch, summarize
-from vmapinfo.api.fitting import fit_batch
-from vmapinfo.report import Memory
+from vmapinfo._api.fitting import fit_batch
+from vmapinfo._summary.report import Memory
 
 
 def test_inference_by_arithmetic():

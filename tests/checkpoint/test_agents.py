@@ -7,7 +7,7 @@ from oracles import mlp_params
 from torch import nn
 
 from vmapinfo import extract, summarize_checkpoint
-from vmapinfo.checkpoint.open import open_saved
+from vmapinfo._checkpoint.open import open_saved
 
 
 def state(n_in=6):

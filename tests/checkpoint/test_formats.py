@@ -23,7 +23,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.testing._internal.two_tensor import TwoTensor
 
 from vmapinfo import diff, extract, summarize_checkpoint
-from vmapinfo.values import blocks
+from vmapinfo._values import blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 

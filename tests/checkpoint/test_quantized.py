@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from vmapinfo import Summary, diff, summarize, summarize_checkpoint
-from vmapinfo.checkpoint.open import open_saved
-from vmapinfo.values import blocks
+from vmapinfo._checkpoint.open import open_saved
+from vmapinfo._values import blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the quantizers' own deprecations
 

@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
 from vmapinfo import assign, extract, summarize_checkpoint
-from vmapinfo.api.saved import summarize_saved
-from vmapinfo.checkpoint.open import open_saved
+from vmapinfo._api.saved import summarize_saved
+from vmapinfo._checkpoint.open import open_saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 

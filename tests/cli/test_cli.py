@@ -9,7 +9,7 @@ from nets import team
 from torch import nn
 
 from vmapinfo import largest_batch, summarize
-from vmapinfo.cli import main
+from vmapinfo._cli import main
 
 MODEL = """
 from torchrl.modules import MultiAgentMLP
@@ -228,11 +228,11 @@ def test_torch_is_not_imported_without_need(argument):
     done = command(argument, env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}, text=True)
     imported = [line.rpartition("|")[2].strip() for line in done.stderr.splitlines()]
     assert done.returncode == 0
-    assert "vmapinfo.cli" in imported
+    assert "vmapinfo._cli" in imported
     assert "torch" not in imported
 
 
 def test_an_unforeseen_error_keeps_its_traceback_and_is_no_difference(capsys, monkeypatch):
-    monkeypatch.setattr("vmapinfo.cli.diff", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("vmapinfo._cli.diff", lambda *_, **__: 1 / 0)
     assert main(["diff", "net.json", "net.json"]) == 2
     assert "Traceback" in capsys.readouterr().err

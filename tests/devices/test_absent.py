@@ -9,7 +9,7 @@ from oracles import codes
 from torch import nn
 
 from vmapinfo import summarize, watch
-from vmapinfo.isolate.sandbox import sandbox
+from vmapinfo._isolate.sandbox import sandbox
 
 aten = torch.ops.aten
 STEPS, ROWS = 7, 10**9
@@ -23,16 +23,6 @@ def cudnn(rnn, x, states, flat=None, dropout_state=None, weights=None):
     return aten._cudnn_rnn(x, weights, per_layer, flat, *states, *sizes, *options)
 
 
-def miopen(rnn, x, states):
-    sizes, options = (rnn.hidden_size, rnn.num_layers), (0.0, True, rnn.bidirectional, [], None)
-    return aten.miopen_rnn(x, [*rnn.parameters()], 4, *states, 2, *sizes, rnn.batch_first, *options)
-
-
-def mps(rnn, x, states):
-    options = rnn.num_layers, 0.0, True, rnn.bidirectional, rnn.batch_first
-    return aten._lstm_mps(x, states, list(rnn.parameters()), True, *options)
-
-
 def run_by(kernel, rnn):
     def run(m, x):
         rows, layers = x.shape[not rnn.batch_first], rnn.num_layers * (1 + rnn.bidirectional)
@@ -44,27 +34,26 @@ def run_by(kernel, rnn):
 
 @pytest.mark.parametrize("batch_first", [False, True])
 @pytest.mark.parametrize(
-    ("kernel", "kind", "options"),
+    ("kind", "options"),
     [
-        (cudnn, nn.GRU, {}),
-        (cudnn, nn.LSTM, {"proj_size": 3, "num_layers": 2}),
-        *[(k, nn.LSTM, {"num_layers": 2, "bidirectional": True}) for k in (cudnn, miopen, mps)],
-        (mps, nn.LSTM, {}),
+        (nn.GRU, {}),
+        (nn.LSTM, {"proj_size": 3, "num_layers": 2}),
+        (nn.LSTM, {"num_layers": 2, "bidirectional": True}),
     ],
 )
-def test_recurrent_layers_are_skipped(kernel, kind, options, batch_first):
+def test_recurrent_layers_are_skipped(kind, options, batch_first):
     """Autograd checks the shape of each gradient."""
     rnn = kind(6, 8, batch_first=batch_first, **options)
     shape = (ROWS, STEPS, 6) if batch_first else (STEPS, ROWS, 6)
-    summary = summarize(run_by(kernel, rnn), input_size=shape, backward=True)
+    summary = summarize(run_by(cudnn, rnn), input_size=shape, backward=True)
     macs = STEPS * ROWS * sum(weight.numel() for weight in rnn.parameters() if weight.dim() == 2)
     assert (summary.macs, summary.backward_macs) == (macs, 2 * macs)
     assert summary.root.output_shapes == (
         (*shape[:2], (rnn.proj_size or 8) * (1 + rnn.bidirectional)),
     )
     assert summary.memory.gradients == 4 * summary.params
-    assert summary.memory.exact is (kernel is mps)
-    assert codes(summary) == ([] if kernel is mps else ["uncounted-memory"])
+    assert not summary.memory.exact
+    assert codes(summary) == ["uncounted-memory"]
 
 
 @pytest.mark.parametrize("options", [{}, {"bias": False}, {"proj_size": 3, "num_layers": 2}])

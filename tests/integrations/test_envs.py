@@ -11,7 +11,7 @@ from torchrl.envs import InitTracker, PendulumEnv, TransformedEnv, VmasEnv
 from torchrl.objectives.multiagent import QMixerLoss
 
 from vmapinfo import TraceError, largest_batch, summarize
-from vmapinfo.trace.inputs import parse_inputs
+from vmapinfo._trace.inputs import parse_inputs
 
 pytest.importorskip("vmas")
 pytestmark = pytest.mark.filterwarnings("ignore::Warning:(torchrl|vmas|benchmarl|gym)")

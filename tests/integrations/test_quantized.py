@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vmapinfo import summarize
-from vmapinfo.resolve import resolve
+from vmapinfo._resolve import resolve
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")  # bitsandbytes looks for a kernel when imported
 

@@ -4,13 +4,14 @@ import pkgutil
 import sys
 from types import ModuleType
 
-from vmapinfo import hooks, integrations
-from vmapinfo.hooks import Hook
+from vmapinfo import _integrations as integrations
+from vmapinfo._base.hooks import Hook
+from vmapinfo._integrations import hooks
 
 
 def test_the_table_lists_every_integration():
     files = {found.name for found in pkgutil.iter_modules(integrations.__path__)}
-    assert set(integrations.LIBRARIES) == files - {"quantized_layers"}
+    assert set(integrations.LIBRARIES) == files - {"hooks", "quantized_layers"}
 
 
 def test_an_integration_registers_once_its_library_is_imported(monkeypatch):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 from vmapinfo import summarize
-from vmapinfo.isolate.isolation import Isolation
+from vmapinfo._isolate.isolation import Isolation
 
 X, MANY = torch.ones(3, 6), 600
 

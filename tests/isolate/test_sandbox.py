@@ -13,8 +13,8 @@ from oracles import snapshot
 from torch import nn
 
 from vmapinfo import TraceError, summarize
-from vmapinfo.isolate.generators import generators_restored
-from vmapinfo.isolate.sandbox import sandbox
+from vmapinfo._isolate.generators import generators_restored
+from vmapinfo._isolate.sandbox import sandbox
 
 DRAWN = []
 
@@ -44,11 +44,11 @@ def test_only_a_filter_for_our_own_deprecations_reaches_into_the_sandbox(categor
     with warnings.catch_warnings():
         warnings.resetwarnings()
         warnings.simplefilter("error", category)
-        warn("vmapinfo.api")
+        warn("vmapinfo._api")
         warnings.filterwarnings("error", category=category, module=r"vmapinfo\.")
         warn("model")
         with pytest.raises(category, match="going away"):
-            warn("vmapinfo.api")
+            warn("vmapinfo._api")
 
 
 def test_settings_that_a_forward_changes_are_put_back(monkeypatch):

@@ -37,8 +37,8 @@ class Committee(torch.nn.Module):
 """
 INTEGRATION = """
 import torch
-from vmapinfo import hooks
-from vmapinfo.isolate.adapters import Adapter
+from vmapinfo._integrations import hooks
+from vmapinfo._isolate.adapters import Adapter
 
 class VoterLoop(Adapter):
     def votes(self, x):
@@ -51,8 +51,8 @@ def register():
     hooks.adapter_for.add(committee)
 """
 PROGRAM = """
-import committees, torch, vmapinfo.integrations
-vmapinfo.integrations.LIBRARIES["committees"] = ("committees",)
+import committees, torch, vmapinfo._integrations
+vmapinfo._integrations.LIBRARIES["committees"] = ("committees",)
 model, x = committees.Committee(), torch.randn(3, 6)
 torch.testing.assert_close(vmapinfo.unstack(model)(x), model(x))
 """
@@ -60,7 +60,7 @@ torch.testing.assert_close(vmapinfo.unstack(model)(x), model(x))
 
 def test_one_more_file_teaches_a_librarys_convention(tmp_path):
     package = shutil.copytree(Path(vmapinfo.__file__).parent, tmp_path / "vmapinfo")
-    (package / "integrations" / "committees.py").write_text(INTEGRATION)
+    (package / "_integrations" / "committees.py").write_text(INTEGRATION)
     (tmp_path / "committees.py").write_text(LIBRARY)
     subprocess.run([sys.executable, "-c", PROGRAM], cwd=tmp_path, check=True)
 

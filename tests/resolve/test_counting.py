@@ -13,7 +13,7 @@ from torch import nn
 from torch.ao import quantization
 
 from vmapinfo import VmapinfoError, summarize
-from vmapinfo.resolve.attributes import search_attributes
+from vmapinfo._resolve.attributes import search_attributes
 
 spans = st.builds(slice, st.integers(0, 5), st.integers(0, 6), st.integers(1, 3))
 views = st.tuples(spans, spans, st.sampled_from(["plain", "transposed", "expanded"]))

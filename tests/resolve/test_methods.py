@@ -14,7 +14,7 @@ from torch import nn
 
 import vmapinfo
 from vmapinfo import TraceError, diff, summarize, unstack
-from vmapinfo.cli import main
+from vmapinfo._cli import main
 
 MEMBER, MACS = mlp_params(6, 8, 2), mlp_macs(6, 8, 2)
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 from vmapinfo import summarize
-from vmapinfo.integrations import require_model
-from vmapinfo.resolve import ledger
+from vmapinfo._integrations import require_model
+from vmapinfo._resolve import ledger
 
 MEMBER, MACS = mlp_params(6, 8, 2), mlp_macs(6, 8, 2)
 LAYOUTS = {

@@ -172,8 +172,8 @@ def test_a_release_whose_mode_defaults_to_same(monkeypatch):
 
 
 def test_a_bug_of_ours_is_not_blamed_on_the_loop(monkeypatch):
-    monkeypatch.setattr("vmapinfo.torchinfo.replacements.tensordict_keys", None)
-    monkeypatch.setattr("vmapinfo.torchinfo.replacements.Playback", pytest.fail)
+    monkeypatch.setattr("vmapinfo.torchinfo._replacements.tensordict_keys", None)
+    monkeypatch.setattr("vmapinfo.torchinfo._replacements.Playback", pytest.fail)
     with pytest.raises(TypeError, match="not callable"):
         summary(team(), (2, 3, 6), verbose=0)
 

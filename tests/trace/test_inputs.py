@@ -9,7 +9,7 @@ from torchrl.envs import PendulumEnv
 from torchrl.modules import MLP
 
 from vmapinfo import summarize
-from vmapinfo.trace.inputs import parse_inputs
+from vmapinfo._trace.inputs import parse_inputs
 
 
 @dataclasses.dataclass

@@ -17,7 +17,7 @@ from torchrl.modules import MultiAgentConvNet
 from tracing import fallback_reason
 
 from vmapinfo import Summary, TraceError, summarize
-from vmapinfo.trace.training import Training
+from vmapinfo._trace.training import Training
 
 OUTSIDE = nn.Linear(6, 6)
 
@@ -544,7 +544,7 @@ def test_numpy_in_a_backward_leaves_the_forward_exact():
 
 
 def test_values_are_not_computed_if_what_the_step_holds_would_not_fit(monkeypatch):
-    monkeypatch.setattr("vmapinfo.trace.skip.replay.device_memory", lambda _: 10**8)
+    monkeypatch.setattr("vmapinfo._trace.skip.replay.device_memory", lambda _: 10**8)
     net = nn.Sequential(nn.Linear(100, 100), *[nn.Tanh() for _ in range(30)])
     model = Holder(lambda m, x: (y := m.net(x)) * y.sum().item(), net=net)
     assert summarize(model, input_size=(10**4, 100)).macs == 10**8

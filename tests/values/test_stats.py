@@ -11,9 +11,9 @@ from nets import Holder, team
 from torch import nn
 
 from vmapinfo import summarize
-from vmapinfo.resolve import resolve
-from vmapinfo.values import blocks
-from vmapinfo.values import stats as module
+from vmapinfo._resolve import resolve
+from vmapinfo._values import blocks
+from vmapinfo._values import stats as module
 
 
 def stats(values):

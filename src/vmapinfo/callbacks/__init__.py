@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 if _TYPE_CHECKING:
-    from vmapinfo.callbacks.benchmarl import BenchMARLCallback
-    from vmapinfo.callbacks.lightning import LightningCallback
-    from vmapinfo.summary import Summary
+    from vmapinfo._summary.summary import Summary
+    from vmapinfo.callbacks._benchmarl import BenchMARLCallback
+    from vmapinfo.callbacks._lightning import LightningCallback
 
 __all__ = ["BenchMARLCallback", "LightningCallback"]
 
@@ -16,7 +16,7 @@ __all__ = ["BenchMARLCallback", "LightningCallback"]
 def _print_overview(model: _Any, **options: _Any) -> "Summary":
     """If the forward fails on made-up inputs, prints what was known by then: training goes on."""
     from vmapinfo import TraceError, summarize  # only now, since it imports torch
-    from vmapinfo.words import encodable
+    from vmapinfo._base.words import encodable
 
     try:
         summary = summarize(model, **options)
@@ -32,4 +32,4 @@ if not _TYPE_CHECKING:
         """Each class derives from its library's, which is imported only when it is asked for."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(_import_module(f"{__name__}.{name.removesuffix('Callback').lower()}"), name)
+        return getattr(_import_module(f"{__name__}._{name.removesuffix('Callback').lower()}"), name)

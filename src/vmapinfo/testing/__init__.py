@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from vmapinfo.diffing import Change, Diff, diff
-from vmapinfo.layer import TARGET, Layer, innermost
-from vmapinfo.paths import children_of, is_at_or_below
-from vmapinfo.report import Team, choose_team, macs_are_partial
-from vmapinfo.summary import Summary
-from vmapinfo.testing.matching import count_matching, diff_lines, tree_mismatch
-from vmapinfo.words import at_least, bytes_text, listed, parse_bytes
+from vmapinfo._base.words import at_least, bytes_text, listed, parse_bytes
+from vmapinfo._diff import Change, Diff, diff
+from vmapinfo._summary.layer import TARGET, Layer, innermost
+from vmapinfo._summary.paths import children_of, is_at_or_below
+from vmapinfo._summary.report import Team, choose_team, macs_are_partial
+from vmapinfo._summary.summary import Summary
+from vmapinfo.testing._matching import count_matching, diff_lines, tree_mismatch
 
 if TYPE_CHECKING:
     from torch import nn
@@ -307,7 +307,7 @@ def _over_limit(name: str, figure: _Figure, limit: int) -> str | None:
 
 def _summary_of(model: nn.Module | Summary, /, *inputs: Any, **options: Any) -> Summary:
     if not isinstance(model, Summary):
-        from vmapinfo.api import summarize  # only models need torch
+        from vmapinfo._api import summarize  # only models need torch
 
         return summarize(model, *inputs, **options)
     if inputs or options:

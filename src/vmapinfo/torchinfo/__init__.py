@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from vmapinfo.errors import VmapinfoError
-from vmapinfo.integrations import require_model
-from vmapinfo.torchinfo.replacements import REPLACED, replacements_for
+from vmapinfo._base.errors import VmapinfoError
+from vmapinfo._integrations import require_model
+from vmapinfo.torchinfo._replacements import REPLACED, replacements_for
 
 if TYPE_CHECKING:
     from torchinfo import ModelStatistics

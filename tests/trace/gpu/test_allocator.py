@@ -3,7 +3,7 @@
 import random
 from itertools import pairwise
 
-from vmapinfo.trace.gpu.allocator import CachingAllocator
+from vmapinfo._trace.gpu.allocator import CachingAllocator
 
 MIB = 2**20
 

@@ -16,9 +16,9 @@ from torch.optim import SGD, Adam
 from torch.utils.checkpoint import checkpoint
 
 from vmapinfo import Summary, largest_batch, summarize
-from vmapinfo.cli import main
+from vmapinfo._cli import main
+from vmapinfo._trace.gpu import autocast
 from vmapinfo.testing import assert_cost
-from vmapinfo.trace.gpu import autocast
 
 ROWS = 4096
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")

@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import register_flop_formula
 
 from vmapinfo import VmapinfoError, summarize
-from vmapinfo.compat.containers import tensors_in
-from vmapinfo.compat.operators import describe
-from vmapinfo.trace.macs import count_macs, formula_for, may_multiply
+from vmapinfo._compat.containers import tensors_in
+from vmapinfo._compat.operators import describe
+from vmapinfo._trace.macs import count_macs, formula_for, may_multiply
 
 aten, r = torch.ops.aten, torch.randn
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from vmapinfo import TraceError, summarize
-from vmapinfo.trace.skip.placeholder import Placeholder
+from vmapinfo._trace.placeholder import Placeholder
 
 X = torch.randn(400, 100)
 
@@ -104,6 +104,6 @@ def test_an_interrupt_computes_nothing(monkeypatch):
         doubled = x * 2
         raise KeyboardInterrupt(doubled.shape)
 
-    monkeypatch.delattr("vmapinfo.trace.skip.replay.compute")
+    monkeypatch.delattr("vmapinfo._trace.skip.replay.compute")
     with pytest.raises(KeyboardInterrupt):
         summarize(Holder(run), X)

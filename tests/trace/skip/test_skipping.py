@@ -19,9 +19,9 @@ from torchrl.objectives import ClipPPOLoss
 from tracing import fallback_reason
 
 from vmapinfo import TraceError, summarize
-from vmapinfo.trace.skip import signatures
-from vmapinfo.trace.skip.placeholder import Placeholder
-from vmapinfo.trace.skip.shapes import RULES
+from vmapinfo._trace.placeholder import Placeholder
+from vmapinfo._trace.skip import signatures
+from vmapinfo._trace.skip.shapes import RULES
 
 
 def outcome(model, *inputs, **options):
@@ -218,7 +218,7 @@ def test_without_the_private_interfaces_the_run_is_real(monkeypatch):
     kinds = []
     summarize(Spy(100, 50), BIG)
     summarize(Spy(100, 50), BIG, compute=True)
-    monkeypatch.setattr("vmapinfo.trace.CAN_SKIP", False)
+    monkeypatch.setattr("vmapinfo._trace.CAN_SKIP", False)
     assert summarize(Spy(100, 50), BIG).macs == 2_000_000
     assert kinds == [Placeholder, torch.Tensor, torch.Tensor]
 
@@ -232,7 +232,7 @@ def test_a_bug_in_a_rule_is_raised_as_it_is(rule, monkeypatch):
     net = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.MaxPool2d(2))
     x = torch.randn(16, 3, 32, 32)
     assert fallback_reason(net, x) is None
-    monkeypatch.setattr("vmapinfo.trace.skip.signatures._KNOWN", {})
+    monkeypatch.setattr("vmapinfo._trace.skip.signatures._KNOWN", {})
     monkeypatch.setitem(RULES if rule in RULES else vars(signatures), rule, lambda *_: undefined)  # noqa: F821
     with pytest.raises(NameError):
         summarize(Holder(swallowing, net=net), x)
@@ -325,7 +325,7 @@ def test_sampling_from_broken_weights_fails_alike():
 def test_a_real_run_is_judged_by_the_memory_of_its_device(monkeypatch):
     asked = []
     monkeypatch.setattr(
-        "vmapinfo.trace.skip.replay.device_memory", lambda device: asked.append(device) or 10**6
+        "vmapinfo._trace.skip.replay.device_memory", lambda device: asked.append(device) or 10**6
     )
     with pytest.raises(TraceError, match="GB on cpu"):
         summarize(Holder(lambda _, x: x.sum().item()), input_size=(10**5, 100))

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vmapinfo import TraceError, summarize
-from vmapinfo.trace.skip.placeholder import Placeholder
+from vmapinfo._trace.placeholder import Placeholder
 
 pytest.importorskip("expecttest")
 SAMPLES, PARTS = int(os.environ.get("VMAPINFO_SAMPLES", 1)), 4
@@ -125,7 +125,7 @@ def test_operators_skipped_against_real(part, monkeypatch):
     from torch.testing._internal.common_methods_invocations import op_db
 
     for limit in ("LARGE", "_CHEAP_MACS"):
-        monkeypatch.setattr(f"vmapinfo.trace.skip.skipper.{limit}", -1)
+        monkeypatch.setattr(f"vmapinfo._trace.skip.skipper.{limit}", -1)
     results = [faults(info) for info in op_db[part::PARTS] if not LEFT_OUT.search(info.name)]
     assert [fault for found, _ in results for fault in found] == []
     assert sum(bool(was_skipped) for _, was_skipped in results) > 50

@@ -1,0 +1,233 @@
+"""``summarize`` and ``largest_batch``: resolve, trace if there are inputs, measure, and freeze."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from vmapinfo._api.freeze import Measurements, freeze
+from vmapinfo._base.errors import InvalidInputError
+from vmapinfo._base.words import parse_bytes
+from vmapinfo._integrations import require_model
+from vmapinfo._integrations.hooks import example_inputs
+from vmapinfo._isolate.plain import PlainCopy
+from vmapinfo._isolate.sandbox import sandbox
+from vmapinfo._members.find.finder import find_teams
+from vmapinfo._members.health import health_notes, moment_notes
+from vmapinfo._resolve import resolve
+from vmapinfo._resolve.exported import example_of
+from vmapinfo._resolve.notes import guess_notes
+from vmapinfo._resolve.optimizer import inspect_optimizer
+from vmapinfo._summary.layer import Note
+from vmapinfo._summary.summary import Summary
+from vmapinfo._trace import trace
+from vmapinfo._trace.gpu import Gpu, find_gpu
+from vmapinfo._trace.inputs import Inputs, parse_inputs
+from vmapinfo._trace.training import Training, instances_in, parse_training
+from vmapinfo._values.moments import broken_live_moments
+from vmapinfo._values.stats import measure
+
+Runnable = nn.Module | Callable[..., Any]  # a module, or a bound method of one
+Model = Runnable | Mapping[Any, Runnable] | Sequence[Runnable] | torch.export.ExportedProgram
+InputSize = Sequence[int] | Sequence[Sequence[int]] | Mapping[Any, Sequence[int]]
+Dtypes = torch.dtype | Sequence[torch.dtype | None] | Mapping[Any, torch.dtype]
+
+
+def summarize(
+    model: Model,
+    *inputs: Any,
+    input_size: InputSize | None = None,
+    dtypes: Dtypes | None = None,
+    input_kwargs: Mapping[str, Any] | None = None,
+    env: Any = None,
+    params: Any = None,
+    optimizer: Any = None,
+    stats: bool = False,
+    compute: bool = False,
+    backward: bool | Callable[[Any], torch.Tensor] = False,
+    members: int | None = None,
+    device: str | torch.device | None = None,
+    accumulate: int = 1,
+) -> Summary:
+    """The layers of a model with their counts; given inputs, also their shapes, MACs and memory.
+
+    The model, the inputs, the optimizer and the random generators are left as they were.
+
+    Args:
+        model: any module, with or without stacked weights; a method of one, such as
+            ``model.generate``; a dict or list of these, whose shared weights count once; or an
+            ExportedProgram.
+        inputs: the forward's positional arguments.
+        input_size: shapes to make inputs from instead, batch included: one shape, a list of
+            shapes, or a dict of shapes by TensorDict key or keyword.
+        dtypes: the dtypes of those inputs, where the model's own would be wrong.
+        input_kwargs: the forward's keyword arguments.
+        env: a TorchRL environment, from whose specs the input is made; for a loss, a transition.
+        params: stacked weights to run ``model`` with, as their template: a TensorDict, a dict,
+            the pair from ``torch.func.stack_module_state``, or a tensor [members, n] whose rows
+            are ``parameters_to_vector`` of it.
+        optimizer: one optimizer, or a list or dict of them. Adds the size of its state, and notes
+            trainable weights that it lacks. With ``backward``, its step is traced too, and it may
+            be a class or a function of the parameters.
+        stats: reads the weights, and adds each member's statistics.
+        compute: does all the arithmetic, instead of skipping large operators.
+        backward: traces a training step. True adds up a TorchRL loss's ``loss*`` keys, or takes
+            the output's ``loss``, or else adds up its float tensors. Or give a function from the
+            output to a scalar.
+        members: how many members weights such as [E, in, out] have, where no input shows it.
+        device: estimates the memory on a GPU, which need not be there: ``"cuda"``, or a name such
+            as ``"A100"`` or ``"RTX 4090"``.
+        accumulate: how many batches' gradients are added up for each step of the optimizer. Above
+            1, gradients are alive all through; the other figures stay those of one batch.
+
+    Returns:
+        A Summary, which prints as an overview and holds no module or tensor.
+
+    Raises:
+        TraceError: the forward, the backward pass or the optimizer's step failed.
+    """
+    with sandbox(restore_generators=False):
+        request = _parse(
+            model,
+            inputs,
+            input_size,
+            dtypes,
+            input_kwargs,
+            env,
+            params,
+            optimizer,
+            backward,
+            device,
+            accumulate,
+        )
+        return _summarize(request._replace(stats=stats, compute=compute, members=members))
+
+
+def largest_batch(
+    model: Model, *inputs: Any, memory: int | str | None = None, **options: Any
+) -> int:
+    """The largest batch size at which a run stays within ``memory``, or fits on ``device``.
+
+    For a GPU, it leaves room for the context and for fragmentation, and a warning says how much.
+
+    Args:
+        model: as for ``summarize``.
+        inputs: an example of any batch size; or give ``input_size=`` or ``env=``.
+        memory: bytes, or text such as ``"24 GB"`` or ``"16 GiB"``. With ``device``, it is the
+            card's memory, which a card's name also gives. Without, it limits ``memory.peak``,
+            which does not include kernels' workspace and the allocator's cache.
+        options: any of ``summarize``'s. Without ``backward=True`` the answer is for inference.
+
+    Raises:
+        ValueError: not even one row fits. The message says what takes the memory.
+    """
+    from vmapinfo._api.fitting import Budget
+
+    limit = None if memory is None else parse_bytes(memory)
+    inspect.signature(summarize).bind(model, **options)  # raises for an unknown option
+    compute = options.pop("compute", False)
+    options = {name: value for name, value in options.items() if name not in ("stats", "members")}
+    with sandbox(restore_generators=False):
+        request = _parse(model, inputs, **options)._replace(compute=compute, is_example=False)
+        if (example := request.inputs) is None:
+            raise InvalidInputError(
+                "largest_batch needs an example: pass inputs, input_size= or env="
+            )
+        budget = Budget.of(limit, request.gpu)
+        if request.gpu:  # the cache is never emptied in a batch that is to be safe
+            request = request._replace(gpu=request.gpu._replace(capacity=None))
+        batch, caveats = budget.fit(
+            lambda rows: _summarize(request._replace(inputs=example.at_batch(rows)))
+        )
+    if caveats:
+        warnings.warn(caveats, stacklevel=2)
+    return batch
+
+
+class _Request(NamedTuple):
+    """The arguments of one summary, checked."""
+
+    model: nn.Module
+    inputs: Inputs | None
+    is_example: bool  # the inputs are the model's own, not the caller's
+    training: Training | None
+    optimizers: list[torch.optim.Optimizer]
+    notes: list[Note]
+    gpu: Gpu | None
+    stats: bool = False
+    compute: bool = False
+    members: int | None = None
+
+
+def _parse(
+    model: Any,
+    inputs: tuple[Any, ...],
+    input_size: Any = None,
+    dtypes: Any = None,
+    input_kwargs: Any = None,
+    env: Any = None,
+    params: Any = None,
+    optimizer: Any = None,
+    backward: Any = False,
+    device: Any = None,
+    accumulate: Any = 1,
+) -> _Request:
+    plain = PlainCopy(require_model(model, params))
+    module = plain.model
+    inputs, optimizer = plain.translate(inputs), plain.translate(optimizer)
+    given = parse_inputs(inputs, input_size, dtypes, input_kwargs, env, module)
+    example = (example_of(model) or example_inputs(model)) if given is None else None
+    given = Inputs(*example) if example else given
+    training = parse_training(backward, optimizer, accumulate, has_inputs=given is not None)
+    gpu = None if device is None else find_gpu(device)
+    if gpu and given is None:
+        raise InvalidInputError("device needs a batch to plan: pass inputs, input_size= or env=")
+    optimizers = instances_in(optimizer)
+    return _Request(module, given, bool(example), training, optimizers, plain.notes, gpu)
+
+
+def _summarize(request: _Request) -> Summary:
+    run, notes = None, list(request.notes)
+    if request.inputs is not None:
+        run = trace(request.model, request.inputs, request.compute, request.training, request.gpu)
+        if run.failure and request.is_example and not request.training:  # nobody asked for it
+            message = f"the model's own example input was not used, as {run.failure.message}"
+            run, notes = None, [*notes, Note("example-failed", "", message)]
+    resolved = run.resolved if run else resolve(request.model)
+    shown = run.final_tree() if run else resolved
+    state, optimizer_notes = inspect_optimizer(request.optimizers, resolved)
+    teams = find_teams(shown.root, run, request.members)
+    found = Measurements(run, batched=teams.batched)
+    if request.stats:
+        sliced = teams.member_slots(resolved.slots)
+        found = found._replace(stats=measure(resolved.slots), batched_stats=measure(sliced))
+        notes[:0] = moment_notes(broken_live_moments(request.optimizers, resolved.slots), sliced)
+    root = freeze(shown.root, found)
+    notes = [
+        *(health_notes(root, teams.teams) if request.stats else ()),
+        *notes,
+        *shown.notes,
+        *guess_notes(shown.guesses, run.settled if run else None),
+        *teams.notes(),
+        *(teams.routing.without_idle_experts(run.notes) if run else ()),
+        *optimizer_notes,
+    ]
+    summary = Summary(
+        root,
+        tuple(notes),
+        flow=run.flow if run else None,
+        optimizer=(run.optimizer if run else None) or state,
+        memory=run.memory if run else None,
+        batch_size=run.batch_size if run else None,
+        inactive_params=teams.inactive_params,
+        teams=tuple([team.frozen() for team in teams.teams]),
+    )
+    if run and run.failure:
+        run.failure.throw(summary)
+    resolved.release()
+    return summary

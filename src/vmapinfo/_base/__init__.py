@@ -1,0 +1,1 @@
+"""What every part needs: errors, words, files, hooks, and the names in pickles."""

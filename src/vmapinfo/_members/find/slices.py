@@ -1,0 +1,132 @@
+"""Which weights are the members' own along one of their axes: by a run, or else by their shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from vmapinfo._members.find.experts import is_among_experts, whole_numbers
+from vmapinfo._resolve.candidates import is_raw
+from vmapinfo._resolve.tree import Slot
+from vmapinfo._summary.layer import Stack
+from vmapinfo._trace.axes import APART, Followed, Use
+
+_HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "nhead", "heads", "num_attention_heads")
+_COMBINED = {Use.MERGED, Use.ADDED, Use.FOLDED, Use.ATTENDED}
+
+
+class Sliced(NamedTuple):
+    """Member ``i`` of ``stack`` owns the ``i``-th of the equal parts of a weight along ``dim``."""
+
+    stack: Stack
+    dim: int = 0
+    link: Followed | None = None  # the run's evidence, which all weights of these members share
+
+    def apply(self, slot: Slot) -> Slot:
+        """The weight with these members as one more stack, the innermost."""
+        return replace(
+            slot,
+            node=replace(slot.node, stacks=(*slot.node.stacks, self.stack)),
+            axes=(*slot.axes, True),
+            stored=(*slot.stored, self.stack.size),
+            member_dim=self.dim,
+        )
+
+
+def work_side_by_side(followed: Followed, is_batched: bool) -> bool:
+    """Whether the indices of an axis are members, given that each has weights in some product.
+
+    Attention heads and the gates of a cell also have, but their results are only parts of one.
+    """
+    uses = followed.all_uses
+    if Use.CHAINED in uses and not is_batched:
+        return False
+    if Use.ATTENDED in uses and uses & {Use.MERGED, Use.ADDED, Use.FOLDED}:
+        return False
+    if {Use.MERGED, Use.FOLDED} <= uses:  # blocks of the features, which other layers mix
+        return False
+    is_combined = Use.MERGED in uses or (Use.ADDED in uses and not is_batched)
+    # One product after a scale for each index is how a table's features are embedded.
+    products = sum(bool(own & {*APART, Use.KEPT}) for own in followed.uses.values())
+    is_deep = Use.DEEP in uses and (products > 1 or Use.FANNED in uses or not is_batched)
+    return is_deep or not is_combined
+
+
+def member_axes(
+    axes: list[Followed], slots: dict[str, Slot], members: int | None
+) -> Iterator[Followed]:
+    """The axes along which a run shows members in raw weights, the surest first.
+
+    A packed weight's reshape looks like that of attention heads, so it takes ``members`` too.
+    """
+    surest: list[Followed] = []
+    mixed: list[Followed] = []  # a layer combines their results, as it would those of features
+    others: list[Followed] = []
+    uses_of = {axis: uses for followed in axes for axis, uses in followed.uses.items()}
+    dotted = {a for followed in axes if Use.DOTTED in followed.all_uses for a in followed.uses}
+    kept = {(a.owner, a.dim) for a, uses in uses_of.items() if Use.KEPT in uses and a not in dotted}
+    for followed in axes:
+        size, all_uses = followed.size, followed.all_uses
+        whole = [
+            (slots[a.owner], a.dim) for a in followed.uses if a.dim is not None and a.length == size
+        ]
+        matrices = [(slot, dim) for slot, dim in whole if is_raw(slot, 3)]
+        are_heads = any(size in whole_numbers(s.node.module, _HEAD_COUNTS) for s, _ in matrices)
+        if are_heads and all_uses & _COMBINED and size != members:
+            continue
+        is_batched = bool(all_uses & {Use.BATCH, Use.GATHERED})
+        if is_batched or followed.is_all_sliced:
+            if size == members:
+                surest.append(followed)
+            elif matrices and work_side_by_side(followed, is_batched):
+                (mixed if Use.MERGED in all_uses else surest).append(followed)
+        elif not all_uses & {*_COMBINED, Use.SLICED}:
+            is_fanned = {Use.FANNED, Use.ROWS} <= all_uses and any(is_raw(s, 2) for s, _ in whole)
+            if is_fanned or any(_has_outputs_after(s, dim, kept) for s, dim in matrices):
+                others.append(followed)
+    # One weight has one axis of members, so weaker evidence counts only in the other weights.
+    yield from surest
+    taken = {axis.owner for followed in surest for axis in followed.uses}
+    for followed in (*mixed, *others):
+        if taken.isdisjoint(owners := {axis.owner for axis in followed.uses}):
+            taken |= owners
+            yield followed
+
+
+def _has_outputs_after(slot: Slot, dim: int, kept: set[tuple[str, int | None]]) -> bool:
+    """Whether a plain product kept this dimension, and a later one for the outputs."""
+    later = list(enumerate(slot.shape or ()))[dim + 1 :]
+    has_outputs = any(size == 1 or (slot.path, at) in kept for at, size in later)
+    return has_outputs and (slot.path, dim) in kept
+
+
+def slices_along(followed: Followed, slots: dict[str, Slot]) -> tuple[dict[Slot, int], list[Slot]]:
+    """The dimension of each weight that has this axis, and the weights that it cannot cut up."""
+    dims: dict[Slot, int] = {}
+    interleaved = []
+    for axis, uses in followed.uses.items():
+        is_mixer = Use.SUMMED in uses and Use.BATCH not in uses  # of all members' results
+        if axis.dim is not None and not is_mixer:
+            slot = slots[axis.owner]
+            if axis.size * axis.run != axis.length or dims.setdefault(slot, axis.dim) != axis.dim:
+                interleaved.append(slot)
+    return {slot: dim for slot, dim in dims.items() if slot not in interleaved}, interleaved
+
+
+def slices_by_shape(slots: Iterable[Slot], size: int) -> tuple[list[Slot], list[Slot]]:
+    """The raw weights that begin with ``size``, and the weights about which shapes leave doubt."""
+    raw = [slot for slot in slots if is_raw(slot, 1)]
+    shapes = {slot: slot.shape or () for slot in raw}
+    own = [slot for slot in raw if len(shapes[slot]) > 1 and shapes[slot][0] == size]
+    own = [s for s in own if len(shapes[s]) > 2 or not is_among_experts(s.node)]  # no router
+    layers, is_a_width = {slot.node for slot in own}, any(size in shapes[s][1:] for s in raw)
+    doubts = []
+    for slot, shape in shapes.items():
+        if slot not in own:  # members on another axis, or end to end
+            is_doubtful = size in shape or (slot.node in layers and shape[0] % size == 0)
+        else:  # a shared matrix, or members on another axis
+            is_doubtful = (len(shape) == 2 and is_a_width) or size in shape[1:]
+        if is_doubtful and slot.role == "param":
+            doubts.append(slot)
+    return own, doubts

@@ -1,0 +1,102 @@
+"""The weights and lists of a tree that could hold members, although no template says so."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from torch import nn
+
+from vmapinfo._compat.modules import CONVOLUTIONS, RECURRENT_LAYERS
+from vmapinfo._compat.tensors import is_lazy
+from vmapinfo._resolve.models import Models
+from vmapinfo._resolve.tree import Node, Slot
+from vmapinfo._summary.layer import Shape
+
+_LISTS = (nn.ModuleList, nn.ModuleDict, Models)
+_OTHER_LAYERS = (*RECURRENT_LAYERS, nn.MultiheadAttention, nn.Bilinear)
+
+
+def is_stock(node: Node) -> bool:
+    """Whether a layer is one of torch's own, whose weights' dimensions mean what torch says."""
+    if (usual := _usual_weight(node.module)) is None:
+        return isinstance(node.module, _OTHER_LAYERS)
+    return all(len(slot.shape or ()) <= len(usual) for slot in node.slots)
+
+
+def is_raw(slot: Slot, dims: int) -> bool:
+    """Whether a weight has at least ``dims`` dimensions, whose meaning torch does not define."""
+    if slot.node.is_stock or slot.packed or is_lazy(slot.tensor):
+        return False
+    return slot.tensor.dim() - sum(slot.axes) >= dims
+
+
+def has_a_row_for_each(slot: Slot, sizes: Container[int]) -> bool:
+    """Whether a raw weight or an embedding begins with one of these sizes, after any 1s."""
+    if not (is_raw(slot, 1) or isinstance(slot.node.module, nn.Embedding)):
+        return False
+    return next((side for side in slot.shape or () if side > 1), 0) in sizes
+
+
+def _usual_weight(module: nn.Module | None) -> Shape | None:
+    """The shape of the weight in one of torch's own layers; 0 stands for any size."""
+    if isinstance(module, nn.Linear):
+        return module.out_features, module.in_features
+    if isinstance(module, CONVOLUTIONS):
+        return (0, 0, *module.kernel_size)
+    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+        return module.num_embeddings, module.embedding_dim
+    return tuple(module.normalized_shape) if isinstance(module, nn.LayerNorm) else None
+
+
+def stack_in_layer(node: Node) -> int | None:
+    """The size of the stack, if one of torch's own layers holds stacked weights as its own."""
+    if node.is_stock or not node.slots or (usual := _usual_weight(node.module)) is None:
+        return None
+    shape = next((slot.shape for slot in node.slots if slot.name == "weight"), None) or ()
+    if len(shape) != len(usual) + 1 or shape[0] < 2:
+        return None
+    fits = all(size in (0, found) for size, found in zip(usual, shape[1:], strict=True))
+    return shape[0] if fits else None
+
+
+def is_list(node: Node, least: int = 2) -> bool:
+    """Whether a node only holds layers, or keeps a list of its layers, and at least so many."""
+    if len(node.children) < least:
+        return False
+    return bool(node.container or node.picked) or isinstance(node.module, _LISTS)
+
+
+def is_list_of_weights(node: Node) -> bool:
+    """Whether a node only holds alike params under numbers, as a ParameterList does."""
+    slots = node.slots
+    if len(slots) < 2 or not slots[0].name.isdigit():
+        return False
+    is_numbered = all(slot.name.isdigit() and slot.role == "param" for slot in slots)
+    return is_numbered and len({slot.shape for slot in slots}) == 1
+
+
+def member_slots(node: Node) -> list[tuple[Slot, ...]] | None:
+    """Each weight that the modules of a list have for themselves, as a slot for each module.
+
+    None unless they have weights of the same names and shapes, and no stack.
+    """
+    first = slots_by_name(node.entries[0])
+    if not first or any(slot.node.stacks != node.stacks for slot in first.values()):
+        return None
+    members, shapes = [first], [(name, slot.shape) for name, slot in first.items()]
+    for child in node.entries[1:]:
+        members.append(slots := slots_by_name(child))
+        if [(name, slot.shape) for name, slot in slots.items()] != shapes:
+            return None
+    columns = zip(*(slots.values() for slots in members), strict=True)
+    return [c for c in columns if len({slot.tied_to or slot for slot in c}) == len(members)]
+
+
+def slots_by_name(node: Node, prefix: str = "") -> dict[str, Slot]:
+    """The weights at and below a node, also in modules whose first place is elsewhere."""
+    if node.first is not None and node.first not in node.ancestors():
+        node = node.first
+    found = {prefix + slot.name: slot for slot in node.slots}
+    for child in node.children:
+        found |= slots_by_name(child, f"{prefix}{child.name}.")
+    return found

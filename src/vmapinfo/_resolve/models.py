@@ -1,0 +1,168 @@
+"""Modules that stand for what else may be summarized: several models, a method, loose weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vmapinfo._base.errors import InvalidInputError
+from vmapinfo._base.pickles import public
+from vmapinfo._compat.containers import uncompiled
+from vmapinfo._compat.methods import stand_in_for
+from vmapinfo._compat.modules import is_registered_store, registered_modules
+from vmapinfo._compat.tensordicts import is_lazy_stack, is_tensordict
+from vmapinfo._compat.tensors import is_dense, is_lazy
+from vmapinfo._resolve.attributes import MAX_NESTING
+from vmapinfo._resolve.describe import is_tensordict_module, tensordict_keys
+from vmapinfo._resolve.exported import unflatten
+from vmapinfo._resolve.templates import batch_size_of, fit, flatten_weights
+from vmapinfo._summary.layer import Shape, free_name
+
+
+@public
+class Models(nn.Module):
+    """A dict or list of models as one. It is only ever run as a copy, for its shapes."""
+
+    is_model_collection = True  # read by ``describe``, which cannot import this class
+
+    def __init__(self, models: Mapping[Any, nn.Module], kind: str) -> None:
+        super().__init__()
+        self.kind, self.given_keys = kind, list(models)
+        for key, model in models.items():
+            self._modules[free_name(str(key).replace(".", "_") or "_", self._modules)] = model
+        if all(map(is_tensordict_module, models.values())):
+            self.in_keys, self.out_keys = _keys_read(models.values()), list[Any]()
+
+    def _get_name(self) -> str:
+        return self.kind
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Runs each model on the inputs, or on its own from a dict that has the models' keys."""
+        own = args[0] if len(args) == 1 and type(args[0]) is dict else {}
+        is_split = bool(own) and own.keys() <= set(self.given_keys)
+        outputs = {}
+        for key, (name, model) in zip(self.given_keys, self._modules.items(), strict=True):
+            if model is not None and (key in own or not is_split):
+                given = own[key] if is_split else args
+                outputs[name] = model(*(given if type(given) is tuple else (given,)), **kwargs)
+        return outputs
+
+
+def _keys_read(models: Iterable[nn.Module]) -> list[Any]:
+    """The keys that the input must have: a model may read what an earlier one has written."""
+    needed: list[Any] = []
+    written: list[Any] = []
+    for in_keys, out_keys in map(tensordict_keys, models):
+        needed += [key for key in in_keys if key not in needed + written]
+        written += out_keys
+    return needed
+
+
+def as_module(model: object, depth: int = 0) -> nn.Module | None:
+    """The model as one module, or None if it is no model."""
+    if isinstance(model, nn.Module):
+        return model
+    if isinstance(model, FunctionType) and (plain := uncompiled(model)) is not None:
+        return as_module(plain, depth)
+    if isinstance(model, MethodType) and isinstance(owner := model.__self__, nn.Module):
+        if model == owner.forward:
+            return owner
+        is_script = isinstance(owner, torch.jit.ScriptModule)  # its state lives in C++
+        return None if is_script else stand_in_for(owner, model.__func__)
+    if isinstance(model, (Mapping, list, tuple)) and depth < MAX_NESTING:
+        is_dict = isinstance(model, Mapping)
+        modules = {}
+        for key, part in model.items() if isinstance(model, Mapping) else enumerate(model):
+            if (module := as_module(part, depth + 1)) is None:
+                return None
+            modules[key] = module
+        return Models(modules, "dict" if is_dict else "list") if modules else None
+    return unflatten(model)
+
+
+class LooseStack(nn.Module):
+    """The model of ``summarize(template, params=...)``, which runs every member on the same inputs.
+
+    It is only ever run as a copy, for its shapes.
+    """
+
+    def __init__(self, template: nn.Module, params: Any) -> None:
+        super().__init__()
+        if isinstance(params, Tensor):
+            params = _split_vectors(template, params)
+        elif type(params).__module__ == "numpy":
+            raise TypeError("params is an array; convert it with torch.as_tensor")
+        store = params.contiguous() if is_lazy_stack(params) else params
+        weights = flatten_weights(store)
+        try:
+            stack_shape = fit(template, weights, batch_size_of(store))
+        except InvalidInputError as error:
+            raise InvalidInputError(f"params do not fit the template: {error}") from None
+        self.template, self.levels = template, len(stack_shape)
+        if not is_tensordict(store):
+            store = _as_swappable(template, weights, stack_shape)
+        vars(self)["store"] = store
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = []
+
+        def run_member(weights: Any) -> Tensor:
+            if is_tensordict(weights):
+                with weights.to_module(self.template):
+                    outputs.append(self.template(*args, **kwargs))
+            else:
+                outputs.append(torch.func.functional_call(self.template, weights, args, kwargs))
+            return torch.zeros(())  # vmap can return only tensors, and members may return anything
+
+        run = run_member
+        for _ in range(self.levels):
+            run = torch.vmap(run, randomness="different")
+        store: Any = self.store
+        if is_tensordict(store) and store.batch_dims < self.levels:
+            store = store.copy().auto_batch_size_(self.levels)
+        run(store)
+        return outputs[0]
+
+
+def _as_swappable(template: nn.Module, weights: dict[str, Tensor], stack_shape: Shape) -> Any:
+    """A TensorDict if the template has stores of its own, which functional_call cannot fill."""
+    stores = {name: m for name, m in registered_modules(template) if is_registered_store(m)}
+    if not stores:
+        return weights
+    from tensordict import TensorDict
+
+    nested: Any = TensorDict({tuple(key.split(".")): t for key, t in weights.items()}, stack_shape)
+    for name, store in stores.items():
+        if name and (inner := nested.get(tuple(name[:-1].split(".")), None)) is not None:
+            inner.batch_size = stack_shape + batch_size_of(store)
+    return nested
+
+
+def _split_vectors(template: nn.Module, vectors: Tensor) -> dict[str, Tensor]:
+    """Views of a tensor whose rows are ``parameters_to_vector`` of the template, by name."""
+    own = dict(nn.Module.named_parameters(template))
+    if any(map(is_lazy, own.values())):
+        raise InvalidInputError(
+            "the template is lazy, so the rows of params cannot be split; run it once first"
+        )
+    if not is_dense(vectors):
+        raise InvalidInputError("params must be a dense tensor; convert it with .to_dense()")
+    sizes = [weight.numel() for weight in own.values()]
+    if vectors.shape[-1:] != (sum(sizes),) or not vectors.numel():
+        raise InvalidInputError(
+            f"params has shape {list(vectors.shape)}, but the template has {sum(sizes):,} params. "
+            f"Give [members, {sum(sizes)}], with parameters_to_vector(member.parameters()) "
+            "in each row."
+        )
+    has_stores = any(is_registered_store(part) for _, part in registered_modules(template))
+    views, start = {}, 0
+    for (name, weight), size in zip(own.items(), sizes, strict=True):
+        view = vectors.narrow(-1, start, size).view(vectors.shape[:-1] + weight.shape)
+        # In a template's own store, a plain tensor would read as a buffer.
+        views[name] = nn.Parameter(view, False) if has_stores and not view.requires_grad else view
+        start += size
+    return views

@@ -1,0 +1,219 @@
+"""The totals and the notes under a table."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from vmapinfo._base.words import (
+    at_least,
+    bytes_text,
+    listed,
+    percent,
+    plural,
+    printable,
+    shape_text,
+    trainability,
+)
+from vmapinfo._summary.layer import Note
+from vmapinfo._summary.member_names import stack_text
+from vmapinfo._summary.render.grid import short_path, width_of
+from vmapinfo._summary.report import (
+    Memory,
+    Report,
+    Team,
+    has_only_names,
+    macs_are_partial,
+    params_are_partial,
+)
+
+_PRESUMED = "(presumed)"
+_INPUTS_SHOWN = 3
+_TEAMS_SHOWN, _TEAM_NAME_ROOM = 4, 40
+_NOTES_PER_CODE = 5
+_PATHS_LISTED, _PATHS_ROOM = 4, 60
+
+
+def total_lines(report: Report, room: int, is_overview: bool) -> Iterator[tuple[str, str]]:
+    """Each line's label and text. A line with no label continues the one before."""
+    whole = report.root.totals
+    bound = at_least(params_are_partial(report))
+    teams = [team for team in report.teams if team.params and team.stacks[-1].noun != "experts"]
+    equation = _equation(teams[0], whole.params, bound) if len(teams) == 1 else None
+    total = f"{bound}{whole.params:,}"
+    if report.notes and _has_presumed_template(report):
+        total += f" {_PRESUMED}"
+    yield "Params", f"{total}{equation or ''}{_trainable_and_size(report, bound)}"
+    if teams and equation is None:
+        yield from _team_lines(report, teams, room)
+    if report.inactive_params:
+        active = report.params - report.inactive_params
+        share = percent(active, report.params)
+        yield "Active", f"{bound}{active:,} params for each token ({share})"
+    if is_overview:
+        if besides := list(_besides(report)):
+            yield "Also", "; ".join(besides)
+    else:
+        if report.target_params:
+            yield "Targets", f"{report.target_params:,}, not in params"
+        if report.buffers:
+            yield "Buffers", f"{report.buffers:,}"
+    if report.macs is not None:
+        yield "MACs", _macs(report, teams, room)
+    if report.memory:
+        first, *rest = _memory_lines(report.memory, report.backward_macs is not None, room)
+        yield "Memory", first
+        yield from (("", line) for line in rest)
+    if (state := report.optimizer) and not (is_overview and report.backward_macs is not None):
+        size = f"{state.count:,} values of state, {bytes_text(state.nbytes)}"
+        yield "Optimizer", f"{printable(state.type)}: {size if state.count else 'no state yet'}"
+
+
+def _has_presumed_template(report: Report) -> bool:
+    """Whether the total rests on a guess about a template. A doubted team does not change it."""
+    doubted = {team.path for team in report.teams if team.doubts}
+    guesses = (note for note in report.notes if note.code == "ambiguous-stack")
+    return not has_only_names(report) and any(note.path not in doubted for note in guesses)
+
+
+def _equation(team: Team, params: int, bound: str) -> str | None:
+    """What follows the total, where that is made of one team."""
+    if team.size * team.params_each != team.params or (rest := params - team.params) > params / 10:
+        return None
+    if team.size != 1:
+        members = _members_text(team, bound)
+        return f" = {members} + {rest:,}" if rest else f" = {members}"
+    if rest:
+        return None
+    return f" {stack_text(team.stacks, '')}" if team.stacks[-1].shared_by else ""
+
+
+def _members_text(team: Team, bound: str) -> str:
+    text = stack_text(team.stacks, f"{bound}{team.params_each:,}")
+    return f"{text} {_PRESUMED}" if team.doubts else text
+
+
+def _trainable_and_size(report: Report, bound: str) -> str:
+    whole = report.root.totals
+    trainable, params = whole.trainable, whole.params
+    if not params:
+        return ""
+    size = f", {bound}{bytes_text(whole.param_bytes)}"
+    if has_only_names(report):
+        return size
+    if trainable in (0, params):
+        return f", all {trainability(trainable, params)}{size}"
+    return f", {trainable:,} trainable ({percent(trainable, params)}){size}"
+
+
+def _team_lines(report: Report, teams: list[Team], room: int) -> Iterator[tuple[str, str]]:
+    """As many teams on a line as fit."""
+    lines: list[str] = []
+    for at, team in enumerate(teams):
+        text = _members_text(team, at_least(report.root.lazy and report[team.path].lazy))
+        if team.size * team.params_each != team.params:
+            text += ", partly shared"
+        if team.name != team.stacks[0].noun or len(teams) > 1:
+            text = f"{short_path(printable(team.name), _TEAM_NAME_ROOM)}: {text}"
+        if lines and len(lines[-1]) + len(text) + 2 <= room:
+            lines[-1] += f"; {text}"
+        elif len(lines) < _TEAMS_SHOWN or at == len(teams) - 1:
+            lines.append(text)
+        else:
+            lines.append(f"and {plural(len(teams) - at, 'other teams')}")
+            break
+    for at, line in enumerate(lines):
+        yield "" if at else "Members", line
+
+
+def _besides(report: Report) -> Iterator[str]:
+    """What the model holds that is not in its params. The full table has a note on each."""
+    if report.target_params:
+        yield plural(report.target_params, "targets")
+    if report.buffers:
+        yield plural(report.buffers, "buffer values")
+    # Every loss keeps a template, which is no news. A file's weights are never left out silently.
+    templates = [note.path for note in report.notes if note.code == "unused-template"]
+    if templates and report.from_checkpoint:
+        yield f"an unused template in {paths_text(templates, 36)}"
+    if ties := [note.path for note in report.notes if note.code == "tied"]:
+        yield f"tied weights in {paths_text(ties, 36)}, counted once"
+
+
+def _macs(report: Report, teams: list[Team], room: int) -> str:
+    text = f"{at_least(macs_are_partial(report))}{report.macs:,}"
+    if report.backward_macs is not None:
+        is_partial = report.root.totals.backward_uncounted or macs_are_partial(report)
+        text += f" forward + {at_least(is_partial)}{report.backward_macs:,} backward"
+    shapes, batch = report.root.input_shapes, report.batch_size
+    inputs = listed([shape_text(shape) for shape in shapes], _INPUTS_SHOWN)
+    # The inputs of an ensemble without a template begin with its members, not with the batch.
+    if not batch or any(
+        batch == (team.size,) and team.weights[0].dim is not None for team in teams if team.weights
+    ):
+        return f"{text} for input {inputs}" if shapes else text
+    text += f" for a batch of {f'{batch[0]:,}' if len(batch) == 1 else shape_text(batch)}"
+    with_inputs = f"{text}, input {inputs}"
+    return with_inputs if 0 < len(shapes) <= _INPUTS_SHOWN and len(with_inputs) <= room else text
+
+
+def _memory_lines(memory: Memory, is_step: bool, room: int) -> list[str]:
+    """The peak and what it assumes; for a training step, also when it comes and of what."""
+    peak = f"{at_least(not memory.exact)}{bytes_text(memory.peak)}"
+    basis = f"({printable(memory.device)} kernels; excludes workspace, allocator cache)"
+    fit = []
+    if memory.estimated:
+        peak = f"≈ {peak}" if memory.exact else f"{peak}, roughly,"
+        basis, fit = f"(an estimate for {printable(memory.gpu or memory.device)})", [_fit(memory)]
+    if not is_step:
+        return [f"{peak} at peak in inference {basis}", *fit]
+    when = memory.when
+    first = f"{peak} at peak" + (f", in {when.phase}" if when else "")
+    parts = _parts_text(memory, room)
+    left = room - len(parts) - len(", at ")
+    if parts and when and when.path and left >= min(len(when.path), 24):
+        parts += f", at {short_path(printable(when.path), left)}"
+    return list(filter(None, [f"{first} {basis}", parts, *fit]))
+
+
+def _fit(memory: Memory) -> str:
+    reserved = f"≈ {bytes_text(memory.reserved or 0)} reserved"
+    if memory.room is None:
+        return f"{reserved}, besides the context"
+    verdict = "does not fit"
+    if (memory.reserved or 0) <= memory.room:
+        verdict = "fits" if memory.exact else "may fit"
+    return f"{reserved}: {verdict} into the {bytes_text(memory.room)} that the context leaves"
+
+
+def _parts_text(memory: Memory, room: int) -> str:
+    """The largest parts by name, and the rest as one."""
+    parts = sorted((part for part in memory.at_peak if part[1]), key=lambda part: -part[1])
+    text = ""
+    for named in range(len(parts), 0, -1):
+        rest = sum(nbytes for _, nbytes in parts[named:])
+        shown = [*parts[:named], ("other", rest)] if rest else parts[:named]
+        text = "= " + " + ".join(f"{bytes_text(size)} {printable(name)}" for name, size in shown)
+        if len(text) <= room:
+            break
+    return text
+
+
+def note_lines(notes: Sequence[Note], more: str) -> Iterator[tuple[str, str]]:
+    """The code and text of the first few notes of each code. ``more`` follows the rest's number."""
+    total, shown = Counter(note.code for note in notes), Counter[str]()
+    for note in notes:
+        shown[note.code] += 1
+        if shown[note.code] <= _NOTES_PER_CODE:
+            text = f"{note.path}: {note.message}" if note.path else note.message
+            yield printable(note.code), printable(text)
+        elif shown[note.code] == total[note.code]:
+            yield printable(note.code), f"and {total[note.code] - _NOTES_PER_CODE:,} {more}"
+
+
+def paths_text(paths: Sequence[str], room: int = _PATHS_ROOM) -> str:
+    """As many of the paths as fit, and the number of the others."""
+    names = [printable(path) or "the model" for path in dict.fromkeys(paths)]
+    names[0] = short_path(names[0], room)
+    too_wide = (n for n in range(1, _PATHS_LISTED) if width_of(", ".join(names[: n + 1])) > room)
+    return listed(names, next(too_wide, _PATHS_LISTED))

@@ -1,0 +1,116 @@
+"""Handles what passes by the operators: reads of a tensor's memory, and work handed to threads."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vmapinfo._compat.containers import tensors_in
+from vmapinfo._compat.dispatch import active_modes, below_all_modes
+from vmapinfo._compat.tensors import is_dense, physical
+from vmapinfo._trace.gpu.autocast import CudaAutocasts
+from vmapinfo._trace.mode import Tracer
+from vmapinfo._trace.placeholder import Placeholder
+from vmapinfo._trace.skip.operators import Demand
+
+
+class HostReads(CudaAutocasts):
+    """The handlers of the functions that the sandbox intercepts for a run.
+
+    Each gets the function that it stands in for, and then that one's arguments.
+    """
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__(tracer.emulates_cuda, tracer.is_on_cuda)
+        self._tracer, self._skipper, self._storages = tracer, tracer.skipper, tracer.storages
+
+    def address(self, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """The forward is about to reach a tensor's memory by itself."""
+        self._give_out_memory(tensor)
+        return original(tensor, *args, **kwargs)
+
+    def share(self, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Like ``address``, for ways that are sure to read the memory, and may write to it."""
+        for shared in (*tensors_in(args), tensor):
+            self._give_out_memory(shared)
+        self._give_out_values(tensor)
+        if is_dense(tensor) and not (tensor.requires_grad and torch.is_grad_enabled()):
+            with below_all_modes():
+                if self._skipper:
+                    self._skipper.before_real_writes([tensor])
+                self._tracer.isolation.before_write(tensor)
+                tensor = self._tracer.isolation.redirect(tensor)
+        return original(tensor, *args, **kwargs)
+
+    def share_on_cuda(self, original: Any, tensor: Tensor) -> Any:
+        """CuPy's and Numba's way. Any other tensor refuses it."""
+        return self.share(original, tensor) if tensor.is_cuda else original(tensor)
+
+    def replay_graph(self, _original: Any, _graph: torch.cuda.CUDAGraph) -> None:
+        """Its kernels would write to the user's own tensors, so it is only noted."""
+        self._tracer.unseen.is_certain_in(self._tracer.position.path())
+
+    def tolist(self, original: Any, tensor: Tensor) -> Any:
+        tracer = self._tracer
+        if tracer in active_modes():  # or else the tracer itself is reading
+            self._give_out_values(tensor)
+        with tracer.lock, below_all_modes():
+            if tracer.is_ordinary(tensor):
+                tensor = tracer.isolation.redirect(tensor)
+                if self._skipper:
+                    tensor = self._skipper.verifier.values(tensor, "tolist")
+            if is_dense(tensor):
+                return original(tensor)
+        return original(tensor)
+
+    def _give_out_memory(self, tensor: Tensor) -> None:
+        storage = self._storages.of(physical(tensor))
+        if self._skipper and (type(tensor) is Placeholder or self._skipper.lacks_data(storage)):
+            reason = "the forward takes a skipped result's memory out of torch"
+            self._skipper.verifier.give_up(reason)
+        self._tracer.unseen.exported(storage)
+
+    def _give_out_values(self, tensor: Tensor) -> None:
+        storage = self._storages.of(physical(tensor))
+        self._tracer.steering.read([storage])
+        self._tracer.unseen.exported(storage)
+        self._tracer.unseen.read_out(tensor)
+
+    def show(self, original: Any, tensor: Tensor, **options: Any) -> str:
+        """A forward that prints a tensor is not steered by it, and needs no values."""
+        if self._skipper and self._skipper.lacks_data(self._storages.of(physical(tensor))):
+            return f"tensor(..., size={tuple(tensor.shape)})"
+        with self._tracer.lock, self._tracer.steering.only_checking():
+            return str(original(tensor, **options))
+
+    def one_hot(self, original: Any, tensor: Tensor, num_classes: int = -1) -> Any:
+        """torch checks a real tensor's range by reading it, and a placeholder's not at all."""
+        if num_classes < 1:
+            return original(tensor, num_classes)
+        if self._skipper and type(tensor) is Placeholder and tensor.dtype is torch.int64:
+            verifier = self._skipper.verifier
+            with self._tracer.lock, below_all_modes():
+                if not verifier.meets(Demand(tensor, 0, num_classes - 1), "aten.one_hot"):
+                    verifier.give_up("one_hot gets a class that is out of range")
+            return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor[..., None], 1)
+        with self._tracer.steering.only_checking():
+            return original(tensor, num_classes)
+
+    def start_thread(self, original: Any, thread: threading.Thread) -> None:
+        # A pool's worker outlives its task, so there the task joins the run, not the thread.
+        if getattr(vars(thread).get("_target"), "__module__", "") != "concurrent.futures.thread":
+            work, own = self._tracer.joining(thread.run), vars(thread).get("run")
+
+            def run() -> None:
+                vars(thread).pop("run")
+                vars(thread).update({"run": own} if own else {})
+                work()
+
+            vars(thread)["run"] = run
+        original(thread)
+
+    def submit(self, original: Any, pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return original(pool, self._tracer.joining(task), *args, **kwargs)

@@ -1,0 +1,54 @@
+"""The one result of a trace."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from torch import nn
+
+from vmapinfo._resolve import resolve
+from vmapinfo._resolve.tree import Resolved, SettledGuesses
+from vmapinfo._summary.layer import Note, Shape
+from vmapinfo._summary.report import Flow, Memory, OptimizerState
+from vmapinfo._trace.errors import Failure
+from vmapinfo._trace.placeholder import Spec
+from vmapinfo._trace.position import Call
+from vmapinfo._trace.records import Record
+from vmapinfo._trace.usage import Usage
+
+
+class Retry(Enum):
+    """Why a run is not the last word."""
+
+    WRONG_TEMPLATE = auto()  # the tree took a working layer for a template, or the reverse
+    NEEDS_GRAD = auto()  # the forward differentiates something itself
+    NEEDS_VALUES = auto()  # it failed after skipping, and a real run may end otherwise
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The figures and notes of one run, for a summary. It holds no tensor that the run made."""
+
+    resolved: Resolved  # the tree that the paths refer to
+    records: dict[str, Record]  # by the path of each layer that ran
+    calls: list[Call]  # the outermost calls, each with those that it made
+    flow: Flow
+    idle: set[str]  # paths of the layers whose weights got no use
+    notes: list[Note]
+    failure: Failure | None
+    specs: list[Spec]  # of the inputs that were made up
+    batch_size: Shape | None
+    memory: Memory | None  # None if the run failed
+    is_training: bool  # whether the records have the figures of a backward pass
+    optimizer: OptimizerState | None  # after its step
+    usage: Usage | None  # for the team finder; None if the run failed
+    settled: SettledGuesses  # on the layers that were guessed to be templates, or not to be
+    grown: nn.Module | None  # the copy, if the run gave it weights, as it does a lazy layer
+    retry: Retry | None = None
+    fallback_reason: str | None = None  # why something large was computed after all
+    with_grad: bool = False  # whether autograd was on, as a forward may need
+
+    def final_tree(self) -> Resolved:
+        """The tree with any weights that the run has made."""
+        return self.resolved if self.grown is None else resolve(self.grown, self.settled)

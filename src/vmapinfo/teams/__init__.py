@@ -1,1 +1,0 @@
-"""Finds the teams in a model, judges their health, compares and watches their members."""
