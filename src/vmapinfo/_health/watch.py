@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import cmath
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,24 +18,19 @@ from vmapinfo._base.pickles import public
 from vmapinfo._base.words import listed
 from vmapinfo._compat.dispatch import ReadOnlyHook, runs_step_hooks
 from vmapinfo._compat.switches import is_capturing_graph, is_inside_another_step
-from vmapinfo._compat.tensors import is_lazy
 from vmapinfo._health.loggers import Log, as_function
+from vmapinfo._health.watched import WatchedTeam, watched_teams
 from vmapinfo._integrations import require_whole
-from vmapinfo._members.find.finder import as_logged, find_teams
-from vmapinfo._members.health import broken_members, member_rows, members_in, non_finite_text
+from vmapinfo._members.health import broken_members, members_in, non_finite_text
 from vmapinfo._members.team import Parts
-from vmapinfo._resolve import resolve
 from vmapinfo._resolve.tree import Slot
-from vmapinfo._summary.layer import Stack
 from vmapinfo._summary.member_names import member_name
 from vmapinfo._summary.report import Team
 from vmapinfo._values.blocks import gradient_of, trained_tensor
 
 Optimizers = Optimizer | Iterable[Optimizer] | Mapping[Any, Optimizer]
 
-_FIGURES = ("weight_norm", "grad_norm", "update_norm")
 _PATIENCE = 10  # steps
-_UNMEASURED = -1.0  # NaN would not do, since a norm may be that
 
 # In a compiled training step, dynamo would make a graph of every few lines of a hook.
 _uncompiled: Callable[..., Callable[..., Any]] = torch.compiler.disable
@@ -83,7 +77,7 @@ def watch(
             "optimizer must be a torch.optim.Optimizer, or a list or dict of them, "
             f"not {type(optimizer).__name__}"
         )
-    find = partial(_watched_teams, require_whole(model, params), members, team)
+    find = partial(watched_teams, require_whole(model, params), members, team)
     return Watch(find, list(map(_stepping, optimizers)), as_function(log), int(every))
 
 
@@ -126,7 +120,7 @@ class Watch:
 
     def __init__(
         self,
-        find: Callable[[], list[_WatchedTeam] | None],
+        find: Callable[[], list[WatchedTeam] | None],
         optimizers: list[Optimizer],
         log: Log,
         every: int,
@@ -135,12 +129,12 @@ class Watch:
         self._steps = {optimizer: _steps_taken(optimizer) for optimizer in optimizers}
         self._first_steps = dict(self._steps)
         self._depths = dict.fromkeys(optimizers, 0)  # a subclass's step may call its parent's
-        self._teams: list[_WatchedTeam] | None = None
+        self._teams: list[WatchedTeam] | None = None
         self._handles: list[RemovableHandle] = []
         self._has_warned = False
         self._nan_hooks: list[GradientNanHook] = []
-        self._before: dict[_WatchedTeam, dict[Slot, Tensor | None]] = {}
-        self._broken_gradients: dict[_WatchedTeam, list[int]] = {}
+        self._before: dict[WatchedTeam, dict[Slot, Tensor | None]] = {}
+        self._broken_gradients: dict[WatchedTeam, list[int]] = {}
         self._attach()
         for optimizer in self._steps:
             self._handles += [
@@ -254,60 +248,13 @@ class Watch:
         taken = {each: step - self._first_steps[each] for each, step in self._steps.items()}
         return [each for each, steps in taken.items() if steps or taken[optimizer] <= _PATIENCE]
 
-    def _warn(self, team: _WatchedTeam, what: str, step: int, broken: list[int]) -> None:
+    def _warn(self, team: WatchedTeam, what: str, step: int, broken: list[int]) -> None:
         if broken and not self._has_warned:
             self._has_warned = True
             names = listed([member_name(team.stacks, member) for member in broken])
             message = non_finite_text(what, " of ".join(filter(None, (names, team.name))))
             cure = "compare_members(model, batch) finds the layer where they begin."
             warnings.warn(f"step {step}: {message} {cure}", RuntimeWarning, stacklevel=5)
-
-
-class _WatchedTeam:
-    """The params of one team, or of one part of the model that lies in no stack."""
-
-    def __init__(
-        self, name: str, stacks: tuple[Stack, ...], keys: tuple[str, ...], own: list[Parts]
-    ) -> None:
-        self.name, self.stacks, self.keys = name, stacks, keys
-        readable = [parts for parts in own if all(map(_has_norm, parts))]
-        self.weights = [parts for parts in readable if parts[0].role == "param"]
-        self.buffers = [parts for parts in readable if parts[0].role == "buffer"]
-        # Each one's place in a table of [weights, members].
-        self.slots = {
-            slot: (row, slice(first, first + members_in(slot)))
-            for row, parts in enumerate(self.weights)
-            for first, slot in enumerate(parts)
-        }
-        shape = (len(_FIGURES), len(self.weights), len(self.keys))
-        self._norms = torch.full(shape, _UNMEASURED, dtype=torch.float64, device="cpu")
-
-    def slots_in(self, held: set[int]) -> list[Slot]:
-        return [slot for slot in self.slots if id(trained_tensor(slot)) in held]
-
-    def measure(self, figure: str, tensors: Mapping[Slot, Tensor | None], scale: float = 1) -> bool:
-        """Keeps the members' norms, with None as zeros. Returns whether all are finite."""
-        table = self._norms[_FIGURES.index(figure)]
-        for slot, tensor in tensors.items():
-            table[self.slots[slot]] = _member_norms(slot, tensor) / scale
-        return bool(table.isfinite().all())
-
-    def take_complete(self, held: set[int]) -> dict[str, float]:
-        """The figures of the members whose ``held`` weights have all stepped since the last time.
-
-        Several optimizers may share out the members, or the weights of each.
-        """
-        is_held = torch.zeros(self._norms.shape[1:], dtype=torch.bool, device="cpu")
-        for slot in self.slots_in(held):
-            is_held[self.slots[slot]] = True
-        is_known = ((self._norms != _UNMEASURED) | ~is_held).all(1) & is_held.any(0)
-        has_stepped = is_known[_FIGURES.index("update_norm")]
-        totals = self._norms.clamp(min=0).square().sum(1).sqrt().tolist()
-        self._norms[..., has_stepped] = _UNMEASURED
-        return {
-            f"{self.keys[member]}/{_FIGURES[at]}": totals[at][member]
-            for at, member in (is_known & has_stepped).nonzero().tolist()
-        }
 
 
 class GradientNanHook:
@@ -317,7 +264,7 @@ class GradientNanHook:
     layer's, which the NaNs of all later ones flow to.
     """
 
-    def __init__(self, team: _WatchedTeam) -> None:
+    def __init__(self, team: WatchedTeam) -> None:
         self.team = team
         self.broken: set[int] = set()  # the members whose last gradient was not finite
         trained = (parts for parts in team.weights if all(map(_is_trained, parts)))
@@ -350,59 +297,3 @@ def _broken(weights: list[Parts], tensor_of: Callable[[Slot], Tensor | None]) ->
 def _is_trained(slot: Slot) -> bool:
     weight = trained_tensor(slot)
     return weight.requires_grad and weight.is_leaf
-
-
-def _member_norms(slot: Slot, tensor: Tensor | None) -> Tensor:
-    """In float64 on the CPU."""
-    if tensor is None:
-        return torch.zeros(members_in(slot), dtype=torch.float64, device="cpu")
-    rows = member_rows(slot, tensor)
-    wide = None if rows.element_size() >= 4 else torch.float32  # half precision would overflow
-    norms: Tensor = torch.linalg.vector_norm(rows, dim=1, dtype=wide).cpu().double()
-    for member in norms.isinf().nonzero()[:, 0].tolist():  # squares overflow before values do
-        norms[member] = rows[member].abs().cpu().double().norm()
-    return norms
-
-
-def _watched_teams(
-    model: nn.Module, members: int | None, wanted: Team | str | Sequence[Team | str] | None
-) -> list[_WatchedTeam] | None:
-    """The teams, and the params outside any; None while the model is lazy."""
-    resolved = resolve(model)
-    if any(is_lazy(slot.tensor) for slot in resolved.slots):
-        return None
-    find = partial(find_teams, resolved.root, None, members)
-    # The one module in a list that all agents share is logged as any other layer.
-    teams = every = [team for team in find().teams if team.size > 1 or team.kind != "list"]
-    if wanted is not None:
-        several: Any = wanted if isinstance(wanted, (list, tuple)) else [wanted]
-        teams = [team for each in several for team in find(each).teams]
-    watched = []
-    for team in teams:
-        name = team.path if team.name == team.stacks[0].noun else team.name
-        for part in as_logged(team) if wanted is None else [team]:
-            own = [slots for _, slots in part.weights]
-            watched.append(_WatchedTeam(name, part.stacks, part.keys(), own))
-        if doubt := team.doubt():
-            warnings.warn(f"{doubt.message} Pass that summary's team as team=.", stacklevel=5)
-    covered = {path for team in every + teams for path in team.weight_paths}
-    return [team for team in (*watched, *_outside_teams(resolved.slots, covered)) if team.weights]
-
-
-def _has_norm(slot: Slot) -> bool:
-    """False for quantized and offloaded weights, which would have to be unpacked or fetched."""
-    tensor = slot.tensor
-    is_in_memory = slot.encoding is None and not tensor.is_meta
-    return is_in_memory and (tensor.is_floating_point() or tensor.is_complex())
-
-
-def _outside_teams(slots: list[Slot], covered: set[str]) -> Iterator[_WatchedTeam]:
-    """For each child of the model, its params outside any team, as a team of one."""
-    by_child: dict[str, list[Parts]] = defaultdict(list)
-    for slot in slots:
-        if slot.count and not (slot.node.stacks or slot.path in covered):
-            by_child[slot.path.partition(".")[0]].append((slot,))
-    with_stacks = {path.partition(".")[0] for path in covered}
-    for name, weights in by_child.items():
-        key = f"{name}/unstacked" if name in with_stacks else name
-        yield _WatchedTeam(name, (), (key,), weights)
