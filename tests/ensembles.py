@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import OrderedDict
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -13,6 +14,8 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 NAMES = "a bias weight pos value scale k head gamma embed q w9 table target_z".split()
+MODULE_NAMES = "target expert agent critic net".split()
+KEYS = "red green blue pink grey".split()
 
 
 @dataclass
@@ -54,6 +57,10 @@ def _vmap(h, w, b):
     return torch.vmap(F.linear, (None if h.dim() == 2 else 0, 0, 0))(h, w, b)
 
 
+def _chunked(h, w, b):
+    return torch.vmap(F.linear, (None if h.dim() == 2 else 0, 0, 0), chunk_size=2)(h, w, b)
+
+
 def _slices(h, w, b):
     rows = [F.linear(h if h.dim() == 2 else h[e], w[e], b[e]) for e in range(len(w))]
     return torch.stack(rows)
@@ -71,10 +78,10 @@ LAYERS = {
     "bmm": _bmm,
     "einsum": _einsum,
     "vmap": _vmap,
+    "chunked": _chunked,
     "slices": _slices,
     "grouped conv": _grouped_conv,
 }
-STYLES = (*LAYERS, "mixed", "loop", "list", "template")
 
 
 def _raw(style, members, rng):
@@ -126,8 +133,98 @@ class _Template(nn.Module):
 
 
 def _listed(members, rng):
-    name, nets = rng.choice(["fcs", "layers", "h"]), nn.ModuleList(copy.deepcopy(members))
+    name, nets = rng.choice(["fcs", "layers", *MODULE_NAMES]), nn.ModuleList(copy.deepcopy(members))
     return Holder(lambda self, x: torch.stack([n(x) for n in getattr(self, name)]), **{name: nets})
+
+
+def _one_by_one(h, layers):
+    return torch.stack([layer(h if h.dim() == 2 else h[e]) for e, layer in enumerate(layers)])
+
+
+def _stored(layers):
+    """Each member's weight and bias, as new parameters."""
+    return [[nn.Parameter(getattr(one, n).detach().clone()) for one in layers] for n in ("weight", "bias")]
+
+
+def _in_module_list(layers, rng):
+    return Holder(lambda m, h: _one_by_one(h, m.own), own=nn.ModuleList(layers))
+
+
+def _in_module_dict(layers, rng):
+    """Its keys are in another order than the members."""
+    keys = KEYS[: len(layers)]
+    own = nn.ModuleDict(rng.sample(list(zip(keys, layers, strict=True)), len(keys)))
+    return Holder(lambda m, h: _one_by_one(h, [m.own[key] for key in keys]), own=own)
+
+
+def _in_attributes(layers, rng):
+    names = rng.choice([KEYS, [f"head_{at}" for at in range(5)]])[: len(layers)]
+    attributes = dict(zip(names, layers, strict=True))
+    return Holder(lambda m, h: _one_by_one(h, [getattr(m, name) for name in names]), **attributes)
+
+
+def _in_parameter_lists(layers, rng):
+    def loop(m, h):
+        return _slices(h, m.w, m.b)
+
+    def stacked(m, h):
+        return _matmul(h, torch.stack(list(m.w)), torch.stack(list(m.b)))
+
+    w, b = map(nn.ParameterList, _stored(layers))
+    return Holder(rng.choice([loop, stacked]), w=w, b=b)
+
+
+def _in_parameter_dicts(layers, rng):
+    keys = KEYS[: len(layers)]
+    w, b = (nn.ParameterDict(dict(zip(keys, own, strict=True))) for own in _stored(layers))
+    return Holder(lambda m, h: _slices(h, [m.w[k] for k in keys], [m.b[k] for k in keys]), w=w, b=b)
+
+
+def _in_a_convolution(layers, rng):
+    size, (n_out, n_in) = len(layers), layers[0].weight.shape
+    conv = nn.Conv1d(size * n_in, size * n_out, 1, groups=size)
+    conv.weight.data = torch.cat([layer.weight.detach() for layer in layers])[..., None]
+    conv.bias.data = torch.cat([layer.bias.detach() for layer in layers])
+
+    def run(m, h):
+        channels = h.expand(size, -1, -1).transpose(0, 1).flatten(1)[..., None]
+        return m.conv(channels).view(-1, size, n_out).transpose(0, 1)
+
+    return Holder(run, conv=conv)
+
+
+def _in_one_weight(layers, rng):
+    w, b = (nn.Parameter(torch.stack(own).detach()) for own in _stored(layers))
+    layer = rng.choice(list(LAYERS.values()))
+    return Holder(lambda m, h: layer(h, m.w, m.b), w=w, b=b)
+
+
+CONTAINERS = {
+    "module lists": _in_module_list,
+    "module dicts": _in_module_dict,
+    "attributes": _in_attributes,
+    "parameter lists": _in_parameter_lists,
+    "parameter dicts": _in_parameter_dicts,
+    "convolutions": _in_a_convolution,
+    "batched layers": _in_one_weight,
+}
+STYLES = (*LAYERS, *CONTAINERS, "mixed", "mixed containers", "loop", "list", "template")
+
+
+def _by_layer(style, members, rng):
+    """A module for each layer of all members, under names that would mislead."""
+    names = rng.sample(MODULE_NAMES, len(members[0][::2]))
+    stages = {}
+    for at, name in enumerate(names):
+        keep = CONTAINERS.get(style) or rng.choice(list(CONTAINERS.values()))
+        stages[name] = keep([copy.deepcopy(member[2 * at]) for member in members], rng)
+
+    def run(self, h):
+        for at, name in enumerate(names):
+            h = getattr(self, name)(h.tanh() if at else h)
+        return h
+
+    return Holder(run, **stages)
 
 
 def ensemble(style, seed):
@@ -145,7 +242,10 @@ def ensemble(style, seed):
     trunk = nn.Linear(widths[0], widths[0]) if rng.random() < 0.5 else nn.Identity()
     if style == "template":
         team = _Template(members)
+    elif style in (*CONTAINERS, "mixed containers"):
+        team = _by_layer(style, members, rng)
     else:
         team = _listed(members, rng) if style == "list" else _raw(style, members, rng)
     x = torch.randn(rng.choice([size, 7]), widths[0])
-    return Ensemble(nn.Sequential(trunk, team), x, trunk, members)
+    model = nn.Sequential(OrderedDict(zip(rng.sample(MODULE_NAMES, 2), (trunk, team), strict=True)))
+    return Ensemble(model, x, trunk, members)

@@ -17,15 +17,18 @@ from vmapinfo._integrations import require_model
 from vmapinfo._integrations.hooks import example_inputs
 from vmapinfo._isolate.plain import PlainCopy
 from vmapinfo._isolate.sandbox import sandbox
-from vmapinfo._members.find.finder import find_teams
+from vmapinfo._members.find.experts import Routing
+from vmapinfo._members.find.finder import Found, find_teams
 from vmapinfo._members.health import health_notes, moment_notes
 from vmapinfo._resolve import resolve
 from vmapinfo._resolve.exported import example_of
+from vmapinfo._resolve.models import with_a_forward
 from vmapinfo._resolve.notes import guess_notes
 from vmapinfo._resolve.optimizer import inspect_optimizer
+from vmapinfo._resolve.tree import Node
 from vmapinfo._summary.layer import Note
 from vmapinfo._summary.summary import Summary
-from vmapinfo._trace import trace
+from vmapinfo._trace import Trace, trace
 from vmapinfo._trace.gpu import Gpu, find_gpu
 from vmapinfo._trace.inputs import Inputs, parse_inputs
 from vmapinfo._trace.training import Training, instances_in, parse_training
@@ -178,7 +181,7 @@ def _parse(
     accumulate: Any = 1,
 ) -> _Request:
     plain = PlainCopy(require_model(model, params))
-    module = plain.model
+    module = with_a_forward(plain.model)
     inputs, optimizer = plain.translate(inputs), plain.translate(optimizer)
     given = parse_inputs(inputs, input_size, dtypes, input_kwargs, env, module)
     example = (example_of(model) or example_inputs(model)) if given is None else None
@@ -201,7 +204,7 @@ def _summarize(request: _Request) -> Summary:
     resolved = run.resolved if run else resolve(request.model)
     shown = run.final_tree() if run else resolved
     state, optimizer_notes = inspect_optimizer(request.optimizers, resolved)
-    teams = find_teams(shown.root, run, request.members)
+    teams, unknown = _teams_or_why_not(shown.root, run, request.members)
     found = Measurements(run, batched=teams.batched)
     if request.stats:
         sliced = teams.member_slots(resolved.slots)
@@ -214,6 +217,7 @@ def _summarize(request: _Request) -> Summary:
         *shown.notes,
         *guess_notes(shown.guesses, run.settled if run else None),
         *teams.notes(),
+        *unknown,
         *(teams.routing.without_idle_experts(run.notes) if run else ()),
         *optimizer_notes,
     ]
@@ -224,10 +228,25 @@ def _summarize(request: _Request) -> Summary:
         optimizer=(run.optimizer if run else None) or state,
         memory=run.memory if run else None,
         batch_size=run.batch_size if run else None,
-        inactive_params=teams.inactive_params,
+        inactive_params=None if unknown else teams.inactive_params,
         teams=tuple([team.frozen() for team in teams.teams]),
     )
     if run and run.failure:
         run.failure.throw(summary)
     resolved.release()
     return summary
+
+
+def _teams_or_why_not(
+    root: Node, run: Trace | None, members: int | None
+) -> tuple[Found, list[Note]]:
+    """No count depends on who the members are, so a fault of ours there must not cost the rest."""
+    error = run.usage.error if run and run.usage else None
+    try:
+        found = find_teams(root, run, members)
+    except Exception as raised:
+        if members is not None and isinstance(raised, (InvalidInputError, TypeError)):
+            raise
+        found, error = Found([], [], {}, Routing([], None)), f"{type(raised).__name__}: {raised}"
+    message = f"some teams may be missing, because of a fault in vmapinfo ({error})."
+    return found, [Note("teams-unknown", "", message)] if error else []

@@ -37,6 +37,11 @@ def mark_listed_agents(
         is_said = "agent" in members[0].path.lower() or all(map(is_saved_apart, members))
         return is_said, is_said or bool(members[0].children)
 
+    def lists_agents(node: Node) -> bool:
+        own = [child for child in node.children if child.path in state_dicts]
+        is_list = [child.name for child in own] == list(map(str, range(agents)))
+        return is_list and "agent" not in node.name.lower()
+
     lists, pending = [], [root]
     while pending:
         node = pending.pop()
@@ -45,6 +50,8 @@ def mark_listed_agents(
             for members in _series(node, all(map(is_saved_apart, node.children)))
             if len(members) == agents and all(_shapes(m) == _shapes(members[0]) for m in members)
         ]
+        # Of critics_1 and critics_2, each a list with a state dict for each agent, the lists count.
+        found = [members for members in found if not any(map(lists_agents, members))]
         members = max(found, key=evidence, default=[])
         lists += [(node, members)] if members else []
         pending += [child for child in node.children if child not in members]

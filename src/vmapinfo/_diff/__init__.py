@@ -15,7 +15,6 @@ from vmapinfo._diff.changes import Change, Diff, WeightPair
 from vmapinfo._diff.structure import compare_layers
 from vmapinfo._diff.values import may_be_rounding, value_changes
 from vmapinfo._diff.weights import compare_weights
-from vmapinfo._summary.report import macs_are_partial, params_are_partial
 from vmapinfo._summary.summary import Summary
 
 if TYPE_CHECKING:
@@ -126,9 +125,7 @@ def _totals(old: Summary, new: Summary) -> Iterator[str]:
     for name in _TOTALS:
         before, after = getattr(old, name), getattr(new, name)
         if before != after and None not in (before, after):
-            bounds = [
-                macs_are_partial(s) if name == "macs" else params_are_partial(s) for s in (old, new)
-            ]
+            bounds = [not (s.macs_exact if name == "macs" else s.params_exact) for s in (old, new)]
             delta = "" if any(bounds) else f" ({after - before:+,})"
             was, now = count_text(before, bounds[0], "0"), count_text(after, bounds[1], "0")
             yield f"{name}: {was} → {now}{delta}"

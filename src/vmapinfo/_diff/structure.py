@@ -102,7 +102,7 @@ def _common_weights(pairs: list[LayerPair]) -> Iterator[WeightPair]:
 def _describe(layer: Layer) -> str:
     shown = innermost(layer)
     text = stack_text(shown.stacks, shown.type) if layer.stack else f"{layer.type}({layer.config})"
-    count = count_text(layer.params, layer.lazy)
+    count = count_text(layer.params, not layer.params_exact)
     return f"{text}, {count} params" if count else text
 
 

@@ -61,7 +61,10 @@ class ActivationRecorder(TorchFunctionMode):
         self._last: _Layer | None = None
         # By layer, activation and width: sums over the inputs, as [3, members, units].
         self._sums: dict[tuple[str, str, int], Tensor] = {}
-        for path, parts in dict(reversed(team.params)).items():  # each layer's first weight
+        # Which member a layer is working for cannot be told where each has only a weight in it.
+        bare = {part.weights[0][1] for part in team.parts if part.kind == "weights"}
+        params = [(path, parts) for path, parts in team.params if parts not in bare]
+        for path, parts in dict(reversed(params)).items():  # each layer's first weight
             for member, slot in enumerate(parts):
                 find = partial(self._layer, path, slot, member if len(parts) > 1 else None)
                 is_store = isinstance(slot.node.module, (nn.ParameterList, nn.ParameterDict))
@@ -226,4 +229,5 @@ def _member_roots(team: LiveTeam) -> Iterator[Node]:
     if team.kind == "batched":
         yield next(node for node in (team.top, *team.top.ancestors()) if not node.container)
     else:
-        yield from (child for holder in team.holders for child in holder.entries)
+        for part in team.parts:
+            yield from part.holders[0].children if part.kind == "stack" else part.entries

@@ -23,8 +23,9 @@ from torch.distributions import Distribution
 
 from vmapinfo._compat.containers import tree_leaves, tree_map
 from vmapinfo._compat.tensordicts import deterministic, is_loss, is_tensor_collection
-from vmapinfo._compat.tensors import hidden_dims_first, physical, storage_id
+from vmapinfo._compat.tensors import hidden_dims_first, is_dense, physical, storage_id
 from vmapinfo._health.distances import Measure
+from vmapinfo._isolate.copier import Copier
 from vmapinfo._isolate.guard import Guard
 from vmapinfo._isolate.isolation import Isolation
 from vmapinfo._isolate.sandbox import sandbox
@@ -147,7 +148,7 @@ MemberAxes = dict[Output, list[MemberAxis]]  # one for each stack of several mem
 def _output_layers(team: LiveTeam) -> Iterator[Node]:
     """The layers that may return the members' outputs: those around them, short of a loss."""
     if team.top.stack or team.kind == "list":
-        yield from team.top.entries
+        yield from team.entries or team.top.children
     elif team.holders[-1] is not team.top and team.kind == "batched":
         yield team.holders[-1]
     for node in (team.top, *team.top.ancestors()):
@@ -182,7 +183,7 @@ def capture_outputs(team: LiveTeam, run: IsolatedRun, until: Output | None = Non
         if until is None or node is until.node or is_list:
             run.wrap_forward(node, partial(capture, node))
     run.forward()
-    return _with_list_stacked(captured, team.top.entries) if is_list else captured
+    return _with_list_stacked(captured, team.entries) if is_list else captured
 
 
 def _with_list_stacked(captured: Outputs, members: Sequence[Node]) -> Outputs:
@@ -272,6 +273,8 @@ class BehaviourProbe:
         self._squeezed: set[Output] = set()  # which have one number for each observation
 
     def measure(self) -> Behaviour:
+        if not self._team.is_alike:
+            raise CannotCompare("their weights differ in shape")
         baseline = capture_outputs(self._team, IsolatedRun(self._call))
         self._axes = self._own_outputs(baseline)
         chosen, measure = _choose_outputs(list(self._axes))
@@ -291,11 +294,22 @@ class BehaviourProbe:
             outputs = outputs[outputs.isfinite().all(2).any(1)]  # drops NaN observations
         if not len(outputs):
             raise CannotCompare("no output is finite")
-        means = self._features(baseline, chosen[:1]) if measure == "2-Wasserstein" else own
+        means = self._without_noise(baseline, chosen[:1] if measure == "2-Wasserstein" else chosen)
         names = tuple(output.name or _default_name(self._team, output) for output in chosen)
         repeats = prod(self._team.stacks[level].size for level in self._same_inputs)
         observations = members * rows // repeats if members * rows > most else len(outputs)
         return Behaviour(outputs, _spread(means), measure, names, observations)
+
+    def _without_noise(self, baseline: Outputs, chosen: list[Output]) -> Tensor:
+        """The features, less those of a run with the same random numbers and equal rows."""
+        own, inputs = self._features(baseline, chosen), (self._call.args, self._call.kwargs)
+        args, kwargs = Copier(_with_equal_rows).copy(inputs)
+        run = IsolatedRun(self._call._replace(args=args, kwargs=kwargs))
+        blind = capture_outputs(self._team, run, chosen[0])
+        if any(o not in blind or blind[o].shape != baseline[o].shape for o in chosen):
+            return own
+        noise = self._features(blind, chosen)
+        return own - (noise - noise[:, :1]).nan_to_num(0.0, 0.0, 0.0)
 
     def _features(self, captured: Outputs, chosen: list[Output]) -> Tensor:
         """[members, rows, features] on the CPU."""
@@ -456,6 +470,15 @@ class BehaviourProbe:
             args=tuple(fewer[id(v)] for v in args),
             kwargs={k: fewer.get(id(v), v) for k, v in kwargs.items()},
         )
+
+
+def _with_equal_rows(tensor: Tensor) -> Tensor:
+    """A batch that has its first row in every row. Masks and flags stay as they are."""
+    if tensor.dtype is torch.bool or not (is_dense(tensor) and tensor.numel() and tensor.dim()):
+        return tensor
+    features = 1 if tensor.is_floating_point() and tensor.dim() > 1 else 0
+    first = tensor.detach()[(0,) * (tensor.dim() - features)]
+    return first.nan_to_num().expand(tensor.shape).contiguous()
 
 
 def _has_shape(value: Any) -> bool:

@@ -25,6 +25,7 @@ from vmapinfo._members import health
 from vmapinfo._members.find.finder import find_teams
 from vmapinfo._members.team import LiveTeam
 from vmapinfo._resolve import resolve
+from vmapinfo._resolve.models import with_a_forward
 from vmapinfo._resolve.tree import Node
 from vmapinfo._summary.comparison import Figures, Matrix, TeamComparison
 from vmapinfo._summary.layer import ALL_MEMBERS, Note, Stats
@@ -84,7 +85,7 @@ def compare_members(
         return _from_file(model, path, members, team)
     with sandbox():
         plain = PlainCopy(require_whole(model, params))
-        module = plain.model
+        module = with_a_forward(plain.model)
         given = parse_inputs(plain.translate(inputs), None, None, input_kwargs, env, module)
         if given is None:
             return _compare(_teams_at(resolve(module).root, None, path, members, team))
@@ -202,7 +203,7 @@ def _compare_team(
         live, lambda s: stats_of(s, has_read, fingerprints=False) if has_values(s) else None
     )
     faults = health.faults_in(readings)
-    has_distances = live.size <= distances.MAX_MEMBERS
+    has_distances = live.size <= distances.MAX_MEMBERS and live.is_alike
     caveats = [doubt] if (doubt := live.doubt()) else []
     activations = behaviour = None
     if call and live.stacks[-1].noun == "experts":
@@ -232,11 +233,14 @@ def _compare_team(
     layers = tuple((layer, figures(params, layer)) for layer, params in by_layer.items())
     whole = figures([stats for params in by_layer.values() for stats in params], None)
     team = TeamComparison(live.path, live.stacks, live.keys(), whole, layers, name=live.name)
+    team = replace(team, is_presumed=live.is_presumed)
     if has_distances:
         in_weights = distances.weight_distances(live, has_read)
         team = _with_distances(team, in_weights, behaviour, scaled(advance, _PAIRING))
     else:
-        message = f"distances are left out for more than {distances.MAX_MEMBERS:,} members."
+        who = f"more than {distances.MAX_MEMBERS:,} members"
+        who = who if live.is_alike else "members that differ in shape"
+        message = f"distances are left out for {who}."
         caveats.append(Note("incomplete", team.path, message))
     if team.sampled:
         message = f"distances in behaviour are estimates: {team.compared}."

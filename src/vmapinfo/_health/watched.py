@@ -5,14 +5,14 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from vmapinfo._compat.tensors import is_lazy
-from vmapinfo._members.find.finder import as_logged, find_teams
+from vmapinfo._members.find.finder import find_teams
+from vmapinfo._members.find.likely import run_on_likely_input
 from vmapinfo._members.health import member_rows, members_in
 from vmapinfo._members.team import Parts
 from vmapinfo._resolve import resolve
@@ -91,18 +91,22 @@ def watched_teams(
     resolved = resolve(model)
     if any(is_lazy(slot.tensor) for slot in resolved.slots):
         return None
-    find = partial(find_teams, resolved.root, None, members)
+    found = find_teams(resolved.root, None, members)
+    several: Any = wanted if isinstance(wanted, (list, tuple)) else [wanted]
+    root, run = resolved.root, None
+    if any(team.doubts for team in found.teams) and not any(isinstance(t, Team) for t in several):
+        if run := run_on_likely_input(model, root, (team.size for team in found.teams)):
+            resolved = run.final_tree()
+            found = find_teams(root := resolved.root, run, members)
     # The one module in a list that all agents share is logged as any other layer.
-    teams = every = [team for team in find().teams if team.size > 1 or team.kind != "list"]
+    teams = every = [team for team in found.teams if team.size > 1 or team.kind != "list"]
     if wanted is not None:
-        several: Any = wanted if isinstance(wanted, (list, tuple)) else [wanted]
-        teams = [team for each in several for team in find(each).teams]
+        teams = [team for each in several for team in find_teams(root, run, members, each).teams]
     watched = []
     for team in teams:
         name = team.path if team.name == team.stacks[0].noun else team.name
-        for part in as_logged(team) if wanted is None else [team]:
-            own = [slots for _, slots in part.weights]
-            watched.append(WatchedTeam(name, part.stacks, part.keys(), own))
+        own = [slots for _, slots in team.weights]
+        watched.append(WatchedTeam(name, team.stacks, team.keys(), own))
         if doubt := team.doubt():
             warnings.warn(f"{doubt.message} Pass that summary's team as team=.", stacklevel=5)
     covered = {path for team in every + teams for path in team.weight_paths}

@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import combinations, product
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from vmapinfo._base.errors import InvalidInputError, OutOfRangeError
+from vmapinfo._base.words import listed
 from vmapinfo._compat.tensors import is_lazy
-from vmapinfo._isolate.sandbox import sandbox
 from vmapinfo._members.find.finder import find_teams
-from vmapinfo._members.find.joining import are_separate_models
-from vmapinfo._members.team import LiveTeam, common_ancestor
+from vmapinfo._members.find.joining import are_same_agents
+from vmapinfo._members.find.likely import run_on_likely_input
+from vmapinfo._members.team import LiveTeam, common_ancestor, is_within, relative_path
 from vmapinfo._resolve import resolve
-from vmapinfo._resolve.candidates import is_raw, slots_by_name
-from vmapinfo._resolve.names import is_target, says_target
+from vmapinfo._resolve.candidates import is_raw
 from vmapinfo._resolve.tree import Node, Slot
-from vmapinfo._summary.layer import AGENT_NETWORKS, ALL_MEMBERS, Stack, join_path
+from vmapinfo._summary.layer import AGENT_NETWORKS, ALL_MEMBERS, EXPERTS, Stack, join_path
 from vmapinfo._summary.paths import follow
 from vmapinfo._summary.report import Team
-from vmapinfo._trace import Trace, trace
-from vmapinfo._trace.inputs import Inputs
+from vmapinfo._trace import Trace
 
+_NUMBERING = "0123456789_."
 Picks = tuple[int | None, ...]  # a number for each enclosing stack; None where all are meant
 
 
@@ -36,7 +36,7 @@ class Part(NamedTuple):
     picks: Picks
     one_of_sharing: int | None = None  # how many agents share it, if it was picked as one agent's
     others: tuple[Node, ...] = ()  # the other agents' modules in its list
-    slices: dict[str, Slot] | None = None  # its weights, if it lies along an axis of each
+    slices: dict[str, Slot] | None = None  # its weights by name, if it is no module
 
     def slots(self) -> Iterable[Slot]:
         return self.slices.values() if self.slices else self.node.all_slots()
@@ -51,7 +51,8 @@ class Member(NamedTuple):
     def numbers(self) -> list[tuple[int, ...]]:
         """Each part's picks, if they mean one member."""
         parts = self.parts
-        if any(None in part.picks for part in parts) or len({p.name for p in parts}) < len(parts):
+        names = {(part.name, *(part.slices or ())) for part in parts}
+        if any(None in part.picks for part in parts) or len(names) < len(parts):
             raise InvalidInputError(
                 "extract returns one member, so give its number; unstack returns them all"
             )
@@ -72,38 +73,46 @@ class Wanted(NamedTuple):
     def in_model(self, model: nn.Module) -> Member:
         """Where only a run can tell which weights are a member's, one is tried."""
         root = resolve(model).root
-        chooser = _Chooser(root, self, None)
-        if chooser.needs_a_run() and (run := _run_on_likely_input(model, root)):
+        try:
+            chooser = _Chooser(root, self, None)
+        except InvalidInputError:  # ``members`` or ``team`` may be about what only a run shows
+            if isinstance(self.team, Team) or not (run := run_on_likely_input(model, root)):
+                raise
+            return self.in_tree(run.final_tree().root, run)
+        if chooser.needs_a_run() and (run := run_on_likely_input(model, root, chooser.sizes())):
             return self.in_tree(run.final_tree().root, run)
         return chooser.member()
 
 
 class _Chooser:
+    """Follows the path, and then takes each index from the teams that are found there."""
+
     def __init__(self, root: Node, wanted: Wanted, run: Trace | None) -> None:
         self._root, self._wanted = root, wanted
         path = "" if wanted.path is None else wanted.path
         self._node, self._steps = follow(root, path, _first_place)
-        asked_for = None if wanted.path is None else self._node
-        self._found = find_teams(root, run, wanted.members, wanted.team, asked_for)
+        self._found = find_teams(root, run, wanted.members, wanted.team)
+        if wanted.team is None and (wanted.path is not None or not self._found.teams):
+            self._found = find_teams(root, run, wanted.members, None, self._node)
         self._team = None if wanted.team is None else self._found.teams[0]
-        # The teams whose members have slices besides their modules.
-        self._mixed = [t for t in self._found.teams if 0 < len(_slices_of(t)) < len(t.weights)]
+        self._chosen: list[LiveTeam] = []
         if self._team and wanted.path is None:  # go into the stacks that are around the team's own
             around = [node for node in self._team.top.ancestors() if node.stack][::-1]
             for node in around[: len(self._team.stacks) - 1]:
                 self._node, self._steps = follow(root, node.children[0].path, _first_place)
 
+    def sizes(self) -> list[int]:
+        return [team.stacks[-1].size for team in self._found.teams if team.size > 1]
+
     def needs_a_run(self) -> bool:
-        wanted, slots = self._wanted, list(self._node.all_slots())
-        if isinstance(wanted.team, Team):
+        if isinstance(self._wanted.team, Team):
             return False
-        paths = {slot.path for slot in slots}
-        if any(paths.intersection(team.doubts) for team in self._found.teams):
+        teams = _teams_in(self._node, self._found.teams + self._found.copies)
+        if not (teams or self._node.stacks) or self._doubts(teams):
             return True
-        if any(slot in self._found.sliced for slot in slots):
-            return bool(wanted.members)  # shapes do not show all that has a part for each
-        has_members = self._groups_in(self._node) and not wanted.members
-        return not has_members and any(is_raw(slot, 3) for slot in slots)
+        # Shapes do not show all that has a part for each member, and a name may be wrong.
+        is_by_shape = self._wanted.members and any(team.kind != "list" for team in teams)
+        return bool(is_by_shape) or any(team.is_presumed for team in teams)
 
     def member(self) -> Member:
         """With ``"*"`` as the index, each module of a list is a part."""
@@ -126,7 +135,7 @@ class _Chooser:
             parts = self._pick(parts[0], index.pop(0), is_last=not index)
         for part in parts:
             _require_one_layer(part)
-        return Member(parts, self._doubts(parts))
+        return Member(parts, self._doubts(self._chosen))
 
     def _indices(self) -> list[Any]:
         at, team = self._wanted.at, self._team
@@ -141,101 +150,112 @@ class _Chooser:
         return [at] * len(team.stacks) if number is None else [*[*team.indices()][number]]
 
     def _pick(self, outer: Part, pick: Any, is_last: bool) -> list[Part]:
-        groups = self._groups_in(outer.node)
-        slices = self._slices(outer, pick, bool(groups)) if is_last else []
-        if slices and not (self._team or self._mixed):
-            return slices
-        named = self._by_name(groups, outer, has_slices=bool(slices))
-        entered = (
-            _enter(outer._replace(name=name), node, groups[node], pick)
-            for name, node in named.items()
-        )
-        return [*(part for parts in entered for part in parts), *slices]
-
-    def _groups_in(self, node: Node) -> dict[Node, Stack]:
-        """The outermost stacks and lists of members. Copies count where there is nothing else."""
-        groups = dict(self._outermost(node))
-        if team := self._team:
-            whole = (slots[0].node for _, slots in team.weights if slots[0].member_dim is None)
-            around = {above for layer in whole for above in layer.ancestors()}
-            return {node: stack for node, stack in groups.items() if node in around}
-        return {n: stack for n, stack in groups.items() if n not in self._found.copies} or groups
-
-    def _outermost(self, node: Node) -> Iterator[tuple[Node, Stack]]:
-        if stack := node.stack or self._found.lists.get(node):
-            yield node, stack
-        for child in node.children:
-            if not stack or (node.picked and child not in node.picked):
-                yield from self._outermost(child)
-
-    def _slices(self, outer: Part, pick: Any, has_groups: bool) -> list[Part]:
-        """The part that lies along the axes of the weights below a node, if that is meant."""
-        node, members = outer.node, self._wanted.members
-        if self._team:
-            slots = _slices_of(self._team)
-        elif has_groups and members is None:
-            slots = [slot for team in self._mixed for slot in _slices_of(team)]
-        else:
-            slots = [sliced.apply(slot) for slot, sliced in self._found.sliced.items()]
-        order = {slot.path: at for at, slot in enumerate(node.all_slots())}
-        slots = [s for s in slots if s.path in order and len(s.axes) == len(outer.picks) + 1]
-        slots = [slot for slot in slots if members in (None, slot.node.stacks[-1].size)]
-        if not self._team:
-            targets = {slot.path for layer in _targets_below(node) for slot in layer.all_slots()}
-            slots = [slot for slot in slots if slot.path not in targets] or slots
-        sizes = sorted({slot.node.stacks[-1].size for slot in slots})
-        if len(sizes) > 1:
-            raise InvalidInputError(
-                f"{_where(node)} has stacks of {sizes} members; choose with members= or path="
+        """The parts that one index picks. Of nested stacks, it picks from the outermost."""
+        top = outer.node
+        self._chosen += (teams := self._choose(outer))
+        sources: dict[Node | LiveTeam, Stack] = {}
+        for part in (part for team in teams for part in team.parts if _lies_in(part, top)):
+            if (stack := _outermost_stack(part, top)) and stack.stack:
+                sources[stack] = stack.stack
+            else:
+                sources[part] = part.stacks[-1]
+        named = next((team.stacks[-1] for team in teams if team.stacks[-1].names), None)
+        if named and (number := _position(top, named, pick)) is not None:
+            pick = number
+        slices = [s for s in sources if isinstance(s, LiveTeam) and s.kind == "batched"]
+        others = [source for source in sources if source not in slices]
+        parts: list[Part] = []
+        for name, source in _by_name(others, top, has_slices=bool(slices)).items():
+            stack, own = sources[source], pick
+            if named and len(teams) > 1 and sorted(stack.names) == sorted(named.names):
+                own = pick if pick == ALL_MEMBERS else named.names[pick]  # in any order
+            parts += _enter(outer._replace(name=name), source, stack, own)
+        if slices and not is_last:
+            raise _no_members(outer._replace(picks=(*outer.picks, 0)))
+        if slices:
+            order = {slot.path: at for at, slot in enumerate(top.all_slots())}
+            slots = sorted(
+                (s for p in slices for _, (s,) in p.weights), key=lambda s: order[s.path]
             )
-        if not slots:
-            return []
-        slots.sort(key=lambda slot: order[slot.path])
-        named = {_relative(slot.path, node): slot for slot in slots}
-        at = _position(node, slots[0].node.stacks[-1], pick)
-        return [outer._replace(picks=(*outer.picks, at), slices=named)]
+            at = _position(top, sources[slices[0]], pick)
+            by_name = {relative_path(slot.path, top): slot for slot in slots}
+            parts.append(outer._replace(picks=(*outer.picks, at), slices=by_name))
+        return parts
 
-    def _by_name(self, groups: dict[Node, Stack], outer: Part, has_slices: bool) -> dict[str, Node]:
-        """The stacks and lists that one index picks from, by the names of their parts."""
-        nodes = list(groups)
-        if has_slices or (len(nodes) > 1 and self._have_the_same_agents(groups)):
-            top = outer.node if has_slices else common_ancestor(nodes)
-            # A multi-agent net's stack goes by the net's name.
-            owners = [
-                n.parent if n.name == AGENT_NETWORKS and n.parent is not top else n for n in nodes
-            ]
-            return {_relative((o or n).path, top): n for o, n in zip(owners, nodes, strict=True)}
-        if len(chosen := [node for node in nodes if node.stack] or nodes) == 1:
-            return {"": chosen[0]}
-        if not groups:
+    def _choose(self, outer: Part) -> list[LiveTeam]:
+        """The teams whose member is meant. Targets count where there is nothing else."""
+        top, members = outer.node, self._wanted.members
+        teams = _teams_in(top, self._found.teams) or _teams_in(top, self._found.copies)
+        if not teams:
             raise _no_members(outer)
-        teams = [t for t in self._found.teams if outer.node in (t.top, *t.top.ancestors())]
-        choices = ", ".join(repr(team.name) for team in teams)
-        paths = ", ".join(repr(node.path) for node in nodes)
-        cure = f"path=, or with team=: {choices}" if len(teams) > 1 else f"path=: {paths}"
-        raise InvalidInputError(f"{_where(outer.node)} has several stacks; choose one with {cure}")
-
-    def _have_the_same_agents(self, groups: dict[Node, Stack]) -> bool:
-        """An agent may have a part in several teams, such as its actor and its critic."""
-        if any(groups.keys() <= set(team.holders) for team in self._found.teams):
-            return True
-        # A shared list in a file does not say how many agents share it.
-        known = (
-            s for node, s in groups.items() if node.module is not None or node.stack or s.size > 1
-        )
-        shapes = {tuple((s.name, s.shape) for s in node.all_slots()) for node in groups}
-        return (
-            all(stack.noun == "agents" or n.name == AGENT_NETWORKS for n, stack in groups.items())
-            and len({stack.shared_by or stack.size for stack in known}) <= 1
-            and not any(are_separate_models(*pair) for pair in combinations(groups, 2))
-            and len(shapes) > 1  # alike nets that do not feed each other are two groups of agents
+        teams = [team for team in teams if team.stacks[-1].noun != EXPERTS] or teams
+        teams = [team for team in teams if team.stacks[-1].size == members] or teams
+        around = {_outermost_stack(part, top) for team in teams for part in team.parts}
+        are_one = len(teams) == 1 or (len(around) == 1 and None not in around)
+        sizes = {team.stacks[-1].size for team in teams}
+        # The layers of a file's ensemble, or a model's experts, are not known to feed each other.
+        are_slices = all(team.kind == "batched" and not team.link for team in teams)
+        if are_one or (are_slices and len(sizes) == 1) or are_same_agents(teams):
+            return teams
+        if are_slices:
+            raise InvalidInputError(
+                f"{_where(top)} has stacks of {sorted(sizes)} members; "
+                "choose with members= or path="
+            )
+        choices = ", ".join(repr(team.name or team.path) for team in teams)
+        raise InvalidInputError(
+            f"{_where(top)} has several stacks; choose one with path=, or with team=: {choices}"
         )
 
-    def _doubts(self, parts: list[Part]) -> list[str]:
-        chosen = {slot.path for part in parts for slot in part.slots()}
+    def _doubts(self, teams: list[LiveTeam]) -> list[str]:
         near = {slot.path for slot in self._node.all_slots()}
-        teams = (team for team in self._found.teams if not chosen.isdisjoint(team.weight_paths))
-        return [path for team in teams for path in team.doubts if path in near]
+        return [path for team in dict.fromkeys(teams) for path in team.doubts if path in near]
+
+
+def _teams_in(top: Node, teams: list[LiveTeam]) -> list[LiveTeam]:
+    return [team for team in teams if any(_lies_in(part, top) for part in team.parts)]
+
+
+def _lies_in(part: LiveTeam, top: Node) -> bool:
+    return is_within(part.holders[0], top)
+
+
+def _outermost_stack(part: LiveTeam, top: Node) -> Node | None:
+    """The first stack on the way from a node down to a team's part."""
+    way = (part.holders[0], *part.holders[0].ancestors())
+    return next((node for node in way[::-1] if node.stack and is_within(node, top)), None)
+
+
+def _by_name(
+    sources: list[Node | LiveTeam], top: Node, has_slices: bool
+) -> dict[str, Node | LiveTeam]:
+    """The names of a member's parts, which are the same for every member."""
+    holders = [source if isinstance(source, Node) else source.holders[0] for source in sources]
+    is_bare = any(isinstance(source, LiveTeam) and source.kind == "weights" for source in sources)
+    if len(sources) == 1 and not (has_slices or is_bare):
+        return {"": sources[0]}
+    if not (has_slices or is_bare or not sources):
+        top = common_ancestor(holders)
+    names = []
+    for source, holder in zip(sources, holders, strict=True):
+        # A multi-agent net's stack goes by the net's name.
+        if holder.name == AGENT_NETWORKS and holder.parent and holder.parent is not top:
+            holder = holder.parent
+        path = "" if holder is top else relative_path(holder.path, top)
+        if isinstance(source, Node) or (path and _is_all_of(source, holder)):
+            names.append((path, path))
+        else:  # "head" for head_0 and head_1, or else the first member's
+            first, *others = source.entry_names
+            stem = first.rstrip(_NUMBERING)
+            stem = stem if stem and all(n.rstrip(_NUMBERING) == stem for n in others) else first
+            names.append((join_path(path, stem), join_path(path, first)))
+    counts = Counter(stem for stem, _ in names)
+    unique = (stem if counts[stem] == 1 else first for stem, first in names)
+    return dict(zip(unique, sources, strict=True))
+
+
+def _is_all_of(part: LiveTeam, holder: Node) -> bool:
+    return len(part.entry_names) == len(holder.children) + len(holder.slots)
 
 
 def _first_place(node: Node) -> Node:
@@ -244,14 +264,6 @@ def _first_place(node: Node) -> Node:
 
 def _where(node: Node) -> str:
     return repr(node.path) if node.path else "the model"
-
-
-def _relative(path: str, node: Node) -> str:
-    return path.removeprefix(join_path(node.path, "") if node.path else "")
-
-
-def _slices_of(team: LiveTeam) -> list[Slot]:
-    return [slots[0] for _, slots in team.weights if slots[0].member_dim is not None]
 
 
 def _no_members(outer: Part) -> InvalidInputError:
@@ -280,25 +292,36 @@ def _require_one_layer(part: Part) -> None:
         )
 
 
-def _enter(outer: Part, node: Node, stack: Stack, pick: Any) -> Iterator[Part]:
+def _enter(outer: Part, source: Node | LiveTeam, stack: Stack, pick: Any) -> Iterator[Part]:
+    """The parts that an index picks from a stack, a list, or a weight for each member."""
+    node = source if isinstance(source, Node) else source.holders[0]
     if stack.shared_by == 1 and node.module is None and not node.stack:  # a file's shared list
         pick = 0
     at = _position(node, stack, pick)
     if at is not None and (stack.shared_by or 1) > 1:
         outer = outer._replace(one_of_sharing=stack.shared_by)
-    if node.stack:
+    if isinstance(source, Node):
         yield outer._replace(node=node.children[0], picks=(*outer.picks, at))
+    elif source.kind == "weights":
+        column = source.weights[0][1]
+        for slot in column if at is None else [column[at]]:
+            yield outer._replace(name="", node=node, slices={outer.name: slot})
     elif at is None:
-        yield from (outer._replace(node=_first_place(child)) for child in node.entries)
+        yield from (outer._replace(node=_first_place(child)) for child in source.entries)
     else:
-        members = list(map(_first_place, node.entries))
+        members = list(map(_first_place, source.entries))
         yield outer._replace(node=members.pop(at), others=tuple(members))
 
 
 def _position(node: Node, stack: Stack, pick: Any) -> int | None:
-    """Which stored member an index means, or None for all."""
+    """Which stored member an index or a name means, or None for all."""
     if isinstance(pick, str) and pick == ALL_MEMBERS:
         return None
+    if isinstance(pick, str) and stack.names:
+        if pick not in stack.names:
+            names = listed(list(map(repr, stack.names)), 12)
+            raise InvalidInputError(f"no member is called {pick!r}. The members are: {names}")
+        return stack.names.index(pick)
     if isinstance(pick, bool) or not hasattr(pick, "__index__"):
         raise TypeError(f"the index must be a whole number or a tuple of them, not {pick!r}")
     count, number = stack.shared_by or stack.size, operator.index(pick)
@@ -308,34 +331,3 @@ def _position(node: Node, stack: Stack, pick: Any) -> int | None:
             f"so use 0 to {count - 1}"
         )
     return number % (count if stack.size > 1 else 1)
-
-
-def _targets_below(node: Node) -> Iterator[Node]:
-    """The layers that are named as targets, and are alike to another layer beside them."""
-    for parent in node.walk():
-        if any(says_target(child.name) for child in parent.children):
-            shapes = {
-                child: {name: slot.shape or () for name, slot in slots_by_name(child).items()}
-                for child in parent.children
-            }
-            online = [own for child, own in shapes.items() if not says_target(child.name)]
-            yield from (c for c, own in shapes.items() if is_target(c.name, own, online))
-
-
-def _run_on_likely_input(model: nn.Module, root: Node) -> Trace | None:
-    """A run on what the model's first matrices would take, if the model takes that."""
-    matrices = [slot for slot in root.all_slots() if len(slot.shape or ()) > 1]
-    shapes = [(*slot.stored, *(slot.shape or ())) for slot in matrices]
-    stacked = next((shape for shape in shapes if len(shape) > 2), shapes[0])
-    widths = dict.fromkeys(reversed((*stacked, *shapes[0])))
-    count, rows = stacked[0], stacked[0] + 1  # so that the batch cannot pass for the members
-    batches = (rows,), (count, rows), (rows, count)  # more dimensions may fit by accident
-    with sandbox():
-        for batch, width in product(batches, widths):
-            try:
-                run = trace(model, Inputs(sizes=((*batch, width),), dtypes=(None,)))
-            except InvalidInputError:  # it reads several keys
-                break
-            if not run.failure:
-                return run
-    return None

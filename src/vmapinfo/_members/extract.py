@@ -21,7 +21,7 @@ from vmapinfo._summary.layer import join_path
 from vmapinfo._summary.report import Team
 from vmapinfo._values.blocks import blocks, has_values
 
-Index = int | tuple[int, ...]
+Index = int | str | tuple[int | str, ...]
 File = str | os.PathLike[str]
 
 
@@ -61,7 +61,7 @@ def extract(
 
     Args:
         model: a module with members in it, or a checkpoint's path.
-        index: the member's number, or a tuple with one for each nested stack.
+        index: the member's number or its name, or a tuple with one for each nested stack.
         path: picks among several stacks, or names a list of modules.
         members: says that weights with a first dimension of this size list members.
         agents: for a checkpoint, as in ``summarize_checkpoint``.
@@ -155,12 +155,15 @@ def _read(saved: Saved, member: Member) -> dict[str, Tensor]:
     state = {}
     for part, numbers in zip(member.parts, member.numbers(), strict=True):
         prefix = saved.keys.get(part.node, "")
+        names = {
+            slot: name for name, slot in (part.slices or {}).items() if slot.member_dim is None
+        }
         for slot in part.slots():
             if not has_values(slot):
                 raise InvalidInputError(
                     f"{saved.path} has no values for {slot.path} that can be read"
                 )
-            name = (slot.key or "").removeprefix(prefix).removeprefix(".")
+            name = names.get(slot) or (slot.key or "").removeprefix(prefix).removeprefix(".")
             values = select_member(slot.members_first(slot.tensor), slot.axes, numbers)
             state[join_path(part.name, name)] = _read_whole(values)
     return state

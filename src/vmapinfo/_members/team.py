@@ -2,42 +2,62 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from math import prod
 from typing import Literal
 
+import torch
+
 from vmapinfo._base.words import listed
+from vmapinfo._resolve.candidates import is_unshared, slots_by_name
 from vmapinfo._resolve.tree import Node, Slot
 from vmapinfo._summary.layer import ALL_MEMBERS, Note, Stack, join_path
-from vmapinfo._summary.paths import member_key
+from vmapinfo._summary.member_names import member_keys
 from vmapinfo._summary.report import Team, TeamWeight
 from vmapinfo._trace.axes import Followed
 
-Kind = Literal["stack", "batched", "list"]
+# Each member has: a slice of a store, a slice along an axis of some weights, a module, or a weight.
+Kind = Literal["stack", "batched", "list", "weights"]
 Parts = tuple[Slot, ...]  # one weight of all members: one stacked slot, or a slot for each
-
-_LIST_NOUNS = {
-    "agents": "agent|(?<![a-z])actors|policies",
-    "critics": "critics",
-    "members": "members|ensemble",
-}
 
 
 @dataclass(eq=False)
 class LiveTeam:
-    """A ``Team`` with its live weights. A member may span several stacks, lists and layers."""
+    """A ``Team`` with its live weights. It is joined from ``parts``, which have one holder each."""
 
-    kind: Kind  # "stack" also where the holders are of several kinds
+    kind: Kind  # "stack" also where the parts are of several kinds
     stacks: tuple[Stack, ...]
-    holders: list[Node]  # its stacks, its lists, and the layers of its batched weights
+    holders: list[Node]  # its stacks, and the layers that hold its lists and its other weights
     weights: list[tuple[str, Parts]]  # each with its layer's path; read them with ``by_member``
     link: Followed | None = None
+    entries: Sequence[Node] = ()  # of a list: each member's module
+    is_presumed: bool = False
     doubts: list[str] = field(default_factory=list)  # weights that may or may not be the members'
     name: str = ""
-    parts: list[LiveTeam] = field(default_factory=list)  # that it was joined from
+    key: str = ""
+    parts: list[LiveTeam] = field(default_factory=list)
+
+    @classmethod
+    def of_modules(cls, entries: Sequence[Node], stack: Stack, link: Followed | None) -> LiveTeam:
+        """A member that lacks a weight of the others has a zero in its place, which counts 0."""
+        holder = common_ancestor([entry.parent or entry for entry in entries])
+        members, weights = list(map(slots_by_name, entries)), []
+        for name, slot in {n: s for own in members for n, s in own.items()}.items():
+            column = tuple(
+                own.get(name) or Slot(entry, name, torch.zeros(1, device="cpu"), slot.role, ())
+                for entry, own in zip(entries, members, strict=True)
+            )
+            layer = name.removesuffix(slot.name).removesuffix(".")
+            if is_unshared(column):
+                weights.append((".".join(filter(None, (holder.path, ALL_MEMBERS, layer))), column))
+        return cls("list", (stack,), [holder], weights, link, entries)
+
+    @classmethod
+    def of_weights(cls, column: Parts, stack: Stack, link: Followed | None) -> LiveTeam:
+        holder = common_ancestor([slot.node for slot in column])
+        return cls("weights", (stack,), [holder], [(holder.path, column)], link)
 
     @property
     def top(self) -> Node:
@@ -60,37 +80,52 @@ class LiveTeam:
     def weight_paths(self) -> set[str]:
         return {slot.path for _, parts in self.weights for slot in parts}
 
+    @property
+    def is_alike(self) -> bool:
+        """Whether the weights of all members have the same shapes."""
+        return all(slot.shape == parts[0].shape for _, parts in self.weights for slot in parts[1:])
+
+    @property
+    def entry_names(self) -> tuple[str, ...]:
+        """Of a list or of weights: the way from the holder to each member's own."""
+        own = self.entries if self.kind == "list" else self.weights[0][1]
+        return tuple(relative_path(each.path, self.holders[0]) for each in own)
+
     def indices(self) -> Iterator[tuple[int, ...]]:
         return product(*(range(stack.size) for stack in self.stacks))
 
     def keys(self) -> tuple[str, ...]:
         """What each member is called in logs."""
-        path, stacks = self.path, self.stacks
-        if self.kind == "list" and (noun := noun_in(self.top.name)):  # each agent's critic, say
-            stacks = (replace(stacks[0], noun=noun),)
-        return tuple(member_key(path, stacks, index) for index in self.indices())
+        return member_keys(self.key, self.stacks)
 
     def frozen(self) -> Team:
         params = [parts for _, parts in self.params]
+        stacked = sum(p[0].count // (prod(p[0].stored) or 1) for p in params if len(p) == 1)
+        columns = zip(*(parts for parts in params if len(parts) > 1), strict=True)
+        sizes = tuple(stacked + sum(slot.count for slot in own) for own in columns) or (stacked,)
+        is_even = len(set(sizes)) == 1
+        kept = self.weight_paths
         return Team(
             self.name,
             self.path,
             self.stacks,
-            sum(parts[0].count // (prod(parts[0].stored) or 1) for parts in params),
+            sizes[0] if is_even else None,
             sum(slot.count for parts in params for slot in parts),
-            tuple(self._frozen_weights()),
+            tuple(weight for part in self.parts for weight in part._frozen_weights(kept)),
             tuple(self.doubts),
+            self.is_presumed,
+            () if is_even else sizes,
+            self.key,
         )
 
-    def _frozen_weights(self) -> Iterator[TeamWeight]:
-        named = {}  # by the path of each list: its modules' names, unless they are their numbers
-        for node in self.holders:
-            names = tuple(entry.name for entry in node.entries)
-            if not node.stack and names != tuple(map(str, range(len(names)))):
-                named[node.path] = names
-        for path, (slot, *others) in self.weights:
-            entries = named.get(holder_of(path), ()) if others else ()
-            yield TeamWeight(join_path(path, slot.name), slot.member_dim, slot.role, entries)
+    def _frozen_weights(self, kept: set[str]) -> Iterator[TeamWeight]:
+        names = self.entry_names if self.kind in ("list", "weights") else ()
+        entries = () if names == tuple(map(str, range(len(names)))) else names
+        for layer, (slot, *_) in self.weights:
+            name = ALL_MEMBERS if self.kind == "weights" else slot.name.rpartition(".")[2]
+            if slot.path in kept:
+                path = join_path(layer, name if names else slot.name)
+                yield TeamWeight(path, slot.member_dim, slot.role, entries)
 
     def doubt(self) -> Note | None:
         if not self.doubts:
@@ -103,17 +138,15 @@ class LiveTeam:
         return Note("ambiguous-stack", self.path, message)
 
 
-def noun_in(name: str) -> str | None:
-    """What a list's name says that its modules are."""
-    return next((n for n, words in _LIST_NOUNS.items() if re.search(words, name.lower())), None)
-
-
-def holder_of(path: str) -> str:
-    """The innermost stack or list in a path."""
-    return f".{path}.".rpartition(f".{ALL_MEMBERS}.")[0][1:]
-
-
 def common_ancestor(nodes: Sequence[Node]) -> Node:
     """The lowest node at or above all of these."""
-    above = set.intersection(*({node, *node.ancestors()} for node in nodes))
+    above = set.intersection(*({node, *node.ancestors()} for node in dict.fromkeys(nodes)))
     return max(above, key=lambda node: node.depth)
+
+
+def is_within(node: Node, top: Node) -> bool:
+    return node is top or top in node.ancestors()
+
+
+def relative_path(path: str, node: Node) -> str:
+    return path.removeprefix(f"{node.path}." if node.path else "")

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+import re
+from collections.abc import Container, Sequence
 
 from torch import nn
 
 from vmapinfo._compat.modules import CONVOLUTIONS, RECURRENT_LAYERS
+from vmapinfo._compat.tensordicts import is_loss
 from vmapinfo._compat.tensors import is_lazy
 from vmapinfo._resolve.models import Models
 from vmapinfo._resolve.tree import Node, Slot
 from vmapinfo._summary.layer import Shape
 
+_NUMBER = re.compile(r"[0-9]+")
 _LISTS = (nn.ModuleList, nn.ModuleDict, Models)
 _OTHER_LAYERS = (*RECURRENT_LAYERS, nn.MultiheadAttention, nn.Bilinear)
 
@@ -66,13 +69,24 @@ def is_list(node: Node, least: int = 2) -> bool:
     return bool(node.container or node.picked) or isinstance(node.module, _LISTS)
 
 
-def is_list_of_weights(node: Node) -> bool:
-    """Whether a node only holds alike params under numbers, as a ParameterList does."""
-    slots = node.slots
-    if len(slots) < 2 or not slots[0].name.isdigit():
-        return False
-    is_numbered = all(slot.name.isdigit() and slot.role == "param" for slot in slots)
-    return is_numbered and len({slot.shape for slot in slots}) == 1
+def is_series(names: Sequence[Sequence[str]]) -> bool:
+    """Whether several lists of paths differ only in numbers, as those of ``q1`` and ``q2`` do."""
+    return len({tuple(_NUMBER.sub("", path) for path in paths) for paths in names}) == 1
+
+
+def groups_of(slot: Slot) -> int:
+    """The groups of a convolution, unless it is depthwise: those are filters, not nets."""
+    layer = slot.node.module
+    if isinstance(layer, CONVOLUTIONS) and layer.groups < layer.in_channels:
+        return layer.groups
+    return 1
+
+
+def network_of(node: Node) -> Node:
+    """The outermost layer around a node that is one network: a loss and a dict hold several."""
+    while (above := node.parent) and not (is_loss(above.module) or type(above.module) is Models):
+        node = above
+    return node
 
 
 def member_slots(node: Node) -> list[tuple[Slot, ...]] | None:
@@ -88,8 +102,11 @@ def member_slots(node: Node) -> list[tuple[Slot, ...]] | None:
         members.append(slots := slots_by_name(child))
         if [(name, slot.shape) for name, slot in slots.items()] != shapes:
             return None
-    columns = zip(*(slots.values() for slots in members), strict=True)
-    return [c for c in columns if len({slot.tied_to or slot for slot in c}) == len(members)]
+    return list(filter(is_unshared, zip(*(slots.values() for slots in members), strict=True)))
+
+
+def is_unshared(column: Sequence[Slot]) -> bool:
+    return len({slot.tied_to or slot for slot in column}) == len(column)
 
 
 def slots_by_name(node: Node, prefix: str = "") -> dict[str, Slot]:

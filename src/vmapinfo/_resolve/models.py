@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -41,15 +42,33 @@ class Models(nn.Module):
         return self.kind
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Runs each model on the inputs, or on its own from a dict that has the models' keys."""
-        own = args[0] if len(args) == 1 and type(args[0]) is dict else {}
-        is_split = bool(own) and own.keys() <= set(self.given_keys)
-        outputs = {}
-        for key, (name, model) in zip(self.given_keys, self._modules.items(), strict=True):
-            if model is not None and (key in own or not is_split):
-                given = own[key] if is_split else args
-                outputs[name] = model(*(given if type(given) is tuple else (given,)), **kwargs)
-        return outputs
+        return _run_each(self, *args, **kwargs)
+
+
+def with_a_forward(model: nn.Module) -> nn.Module:
+    """A ModuleDict or a ModuleList has no forward, so it runs as a dict or list of models does."""
+    return stand_in_for(model, _run_each) if _is_bare_container(model) else model
+
+
+def _is_bare_container(module: nn.Module) -> bool:
+    has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
+    return isinstance(module, (nn.ModuleDict, nn.ModuleList)) and not has_forward
+
+
+def _run_each(models: nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Runs each model on the inputs, or on its own from a dict that has the models' keys."""
+    names = list(models._modules)
+    keys = range(len(names)) if isinstance(models, nn.ModuleList) else names
+    keys = vars(models).get("given_keys", keys)
+    own = args[0] if len(args) == 1 and type(args[0]) is dict else {}
+    is_split = bool(own) and own.keys() <= set(keys)
+    outputs = {}
+    for key, (name, model) in zip(keys, models._modules.items(), strict=True):
+        if model is not None and (key in own or not is_split):
+            given = own[key] if is_split else args
+            run = partial(_run_each, model) if _is_bare_container(model) else model
+            outputs[name] = run(*(given if type(given) is tuple else (given,)), **kwargs)
+    return outputs
 
 
 def _keys_read(models: Iterable[nn.Module]) -> list[Any]:

@@ -63,6 +63,8 @@ class TeamComparison:
     """The members that a note is about."""
     name: str = ""
     """As in ``Summary.teams``: its group of agents, such as "red", or a layer's path."""
+    is_presumed: bool = False
+    """As in ``Summary.teams``."""
 
     def __repr__(self) -> str:
         return f"Team(path={self.path!r}, members={self.size})"

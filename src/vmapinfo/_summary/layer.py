@@ -70,6 +70,8 @@ class Stack:
     """How many agents share the one member; None where each has its own."""
     active: int | None = None
     """How many of these experts one token is routed to; None where nothing is routed."""
+    names: tuple[str, ...] = ()
+    """The members' own names, such as the keys of a dict; empty where they have only numbers."""
 
 
 @public
@@ -143,6 +145,7 @@ class Totals(NamedTuple):
     backward_macs: int = 0
     saved_bytes: int = 0
     backward_uncounted: bool = False
+    params_uncounted: bool = False
 
 
 def add_up(
@@ -154,6 +157,7 @@ def add_up(
     backward_macs: int = 0,
     saved_bytes: int = 0,
     backward_uncounted: bool = False,
+    params_uncounted: bool = False,
 ) -> Totals:
     """With ``levels``, the weights count for one member of that many outermost stacks."""
     params = trainable = targets = buffers = param_bytes = 0
@@ -183,9 +187,10 @@ def add_up(
         backward_macs += below.backward_macs
         saved_bytes += below.saved_bytes
         backward_uncounted = backward_uncounted or below.backward_uncounted
+        params_uncounted = params_uncounted or below.params_uncounted
     return Totals(
         params, trainable, targets, buffers, param_bytes, macs, lazy, uncounted,
-        backward_macs, saved_bytes, backward_uncounted,
+        backward_macs, saved_bytes, backward_uncounted, params_uncounted or lazy,
     )  # fmt: skip
 
 
@@ -250,22 +255,28 @@ class Layer:
     """What its own operators keep for the backward pass; None without ``backward``."""
     uncounted_backward_ops: tuple[str, ...] = ()
     """Like ``uncounted_ops``, for the backward pass."""
+    has_uncounted_weights: bool = False
+    """Whether it holds or uses weights that could not be counted. A note says which."""
+    is_unfinished: bool = False
+    """Whether the run failed, so that it may not have done all of its work."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "totals", self.own_totals(self.weights, self.children))
 
     def __repr__(self) -> str:
-        params = f"{'≥' if self.lazy else ''}{self.params}"
+        params = f"{'' if self.params_exact else '≥'}{self.params}"
         return f"Layer(path={self.path!r}, type={self.type!r}, copies={self.copies}, {params=!s})"
 
     def own_totals(
         self, weights: tuple[Weight, ...] = (), children: tuple[Layer, ...] = ()
     ) -> Totals:
         """The work of this layer's own operators, added to these weights and layers."""
+        uncounted = bool(self.uncounted_ops) or self.is_unfinished
         return add_up(
-            weights, children, self.own_macs or 0, bool(self.uncounted_ops), 0,
+            weights, children, self.own_macs or 0, uncounted, 0,
             self.own_backward_macs or 0, self.own_saved_bytes or 0,
-            bool(self.uncounted_backward_ops),
+            bool(self.uncounted_backward_ops) or (uncounted and self.own_backward_macs is not None),
+            self.has_uncounted_weights,
         )  # fmt: skip
 
     @property
@@ -280,7 +291,7 @@ class Layer:
 
     @property
     def params(self) -> int:
-        """Parameters over all copies; a lower bound where ``lazy`` is true."""
+        """Parameters over all copies; a lower bound unless ``params_exact``."""
         return self.totals.params
 
     @property
@@ -324,6 +335,21 @@ class Layer:
         return None if self.own_saved_bytes is None else self.totals.saved_bytes
 
     @property
+    def params_exact(self) -> bool:
+        """False where ``params`` is a lower bound: some weights are lazy, or were not counted."""
+        return not self.totals.params_uncounted
+
+    @property
+    def macs_exact(self) -> bool | None:
+        """False where ``macs`` is a lower bound; None without inputs."""
+        return None if self.own_macs is None else not self.totals.uncounted
+
+    @property
+    def backward_macs_exact(self) -> bool | None:
+        """False where ``backward_macs`` is a lower bound; None without ``backward``."""
+        return None if self.own_backward_macs is None else not self.totals.backward_uncounted
+
+    @property
     def lazy(self) -> bool:
         """Whether some weight here or below has no shape yet."""
         return self.totals.lazy
@@ -338,7 +364,7 @@ class Layer:
         weights = self.weights
         if self.children:
             weights = tuple([weight for layer in self.walk() for weight in layer.weights])
-        return add_up(weights, levels=levels)
+        return add_up(weights, levels=levels, params_uncounted=not self.params_exact)
 
     def walk(self) -> Iterator[Layer]:
         """This layer and all below it, parents first."""
@@ -380,6 +406,8 @@ def unpickle_grown(self: Any, values: list[Any]) -> None:
     for position, known in enumerate(fields(self)):
         value = values[position] if position < len(values) else known.default
         object.__setattr__(self, known.name, value)
+    if isinstance(self, Layer):  # its totals may lack new flags
+        self.__post_init__()
 
 
 for _grown in (Stack, Stats, Weight, Layer):

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import product
 
 from vmapinfo._base.words import plural, printable
-from vmapinfo._summary.layer import Stack
+from vmapinfo._summary.layer import AGENT_NETWORKS, ALL_MEMBERS, Stack
+
+_NOT_IN_KEYS = (ALL_MEMBERS, AGENT_NETWORKS, "module", "_orig_mod")
 
 
 def stacks_text(stacks: Sequence[Sequence[Stack]], most: int = 2) -> str:
@@ -38,5 +41,26 @@ def member_name(stacks: Sequence[Stack], position: int) -> str:
     for stack in reversed(stacks):
         position, index = divmod(position, stack.size)
         if stack.shared_by is None:
-            names.append(f"{stack.noun.removesuffix('s')} {index}")
+            own = stack.names and printable(stack.names[index])
+            names.append(own or f"{stack.noun.removesuffix('s')} {index}")
     return ", ".join(reversed(names))
+
+
+def key_for(path: str, weight: str, group: str = "") -> str:
+    """A team's key in logs: its path, without what shifts when a layer or a wrapper is inserted.
+
+    ``weight`` is the path of one of its weights, which tells a multi-agent net.
+    """
+    names = [name for name in path.split(".") if not (name.isdecimal() or name in _NOT_IN_KEYS)]
+    return ".".join(names) or group or (AGENT_NETWORKS if AGENT_NETWORKS in weight else "")
+
+
+def member_keys(key: str, stacks: Sequence[Stack]) -> tuple[str, ...]:
+    """Each member's key in logs, such as ``qvalue_network/critic_1/agent_2``."""
+
+    def names(stack: Stack) -> Sequence[str]:
+        noun = stack.noun.removesuffix("s")
+        return stack.names or [f"{noun}_{at}" for at in range(stack.size)]
+
+    levels = (["shared"] if stack.shared_by else names(stack) for stack in stacks)
+    return tuple("/".join(filter(None, (key, *index))) for index in product(*levels))

@@ -165,23 +165,6 @@ def member_path(path: str, sizes: Sequence[int], position: int) -> str:
     return ".".join(names)
 
 
-def member_key(path: str, stacks: Sequence[Stack], index: Sequence[int]) -> str:
-    """``critic.*.net.*`` becomes ``critic/critic_1/net/agent_2``.
-
-    Stacks beyond the stars of the path, such as a weight's own, are named at the end.
-    """
-    members = [
-        "shared" if stack.shared_by else f"{stack.noun.removesuffix('s')}_{at}"
-        for stack, at in zip(stacks, index, strict=True)
-    ]
-    names = [
-        f"/{members.pop(0)}/" if name == ALL_MEMBERS and members else name
-        for name in path.split(".")
-    ]
-    parts = [*".".join(names).split("/"), *members]
-    return "/".join(filter(None, (part.strip(".") for part in parts)))
-
-
 def _select(layer: Layer, parent_path: str, name: str, axis: int, index: int) -> Layer:
     path = join_path(parent_path, name)
     sizes = [stack.size for stack in layer.stacks]

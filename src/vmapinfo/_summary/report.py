@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -11,6 +11,7 @@ from vmapinfo._base.errors import InvalidInputError
 from vmapinfo._base.pickles import public
 from vmapinfo._summary.flow import RawEdge, RawVertex, VertexKind, fold_operators
 from vmapinfo._summary.layer import (
+    ALL_MEMBERS,
     TARGET,
     Layer,
     Note,
@@ -20,7 +21,8 @@ from vmapinfo._summary.layer import (
     join_path,
     unpickle_grown,
 )
-from vmapinfo._summary.paths import find
+from vmapinfo._summary.member_names import key_for, member_keys
+from vmapinfo._summary.paths import find, is_at_or_below
 
 Phase = Literal["forward", "backward", "optimizer step"]
 
@@ -162,7 +164,13 @@ class TeamWeight:
     role: Role = "param"
     """As in ``Weight``."""
     entries: tuple[str, ...] = ()
-    """In a list whose modules are not numbered: their names, in the members' order."""
+    """What stands for the ``*`` in each member, unless that is its number."""
+
+    def paths(self, members: int) -> list[str]:
+        """Each member's own path, where the weight lies in no stack."""
+        holder, _, rest = f".{self.path}.".rpartition(f".{ALL_MEMBERS}.")
+        names = self.entries or map(str, range(members))
+        return [f"{holder}.{name}.{rest}".strip(".") for name in names]
 
 
 @public
@@ -176,14 +184,20 @@ class Team:
     """The lowest layer that holds all of the members' own weights."""
     stacks: tuple[Stack, ...]
     """What the members are and how many, outermost first."""
-    params_each: int
-    """One member's params, without those of layers that all members use."""
+    params_each: int | None
+    """One member's params, without those that all members use; None if they differ in size."""
     params: int
     """Those of all members; less than ``params_each`` for every one where they share some."""
     weights: tuple[TeamWeight, ...] = ()
     """The members' own weights and buffers."""
     doubts: tuple[str, ...] = ()
     """The weights about which it is only presumed whether they are the members' own."""
+    is_presumed: bool = False
+    """Whether it may be no team: only a name says so, or no output keeps its members apart."""
+    member_params: tuple[int, ...] = ()
+    """Each member's params, where they differ in size."""
+    key: str | None = None
+    """What its members' keys in logs begin with."""
 
     def __repr__(self) -> str:
         return f"Team(name={self.name!r}, size={self.size}, params_each={self.params_each})"
@@ -193,9 +207,19 @@ class Team:
         """How many members are stored. A net that agents share is one."""
         return prod([stack.size for stack in self.stacks])
 
+    @property
+    def log_key(self) -> str:
+        """``key``, also for a summary that was stored without it."""
+        first = self.weights[0].path if self.weights else ""
+        return key_for(self.path, first) if self.key is None else self.key
+
+    def member_keys(self) -> tuple[str, ...]:
+        """What each member is called in logs, such as ``"critics/critic_1"``."""
+        return member_keys(self.log_key, self.stacks)
+
 
 # Set from outside, because Python 3.10's dataclass would replace a method of this name.
-Memory.__setstate__ = unpickle_grown  # type: ignore[attr-defined]
+Memory.__setstate__ = Team.__setstate__ = unpickle_grown  # type: ignore[attr-defined]
 
 
 class _Named(Protocol):
@@ -245,14 +269,21 @@ class Report:
     teams: tuple[Team, ...] = ()
     """Who the members are. A summary from before release 0.2 has a team for each stack."""
 
+    def __post_init__(self) -> None:
+        """The one place where notes make figures lower bounds. All else reads the layers' flags."""
+        uncounted = {note.path for note in self.notes if note.code == "uncounted-weights"}
+        has_failed = any(note.code == "incomplete" for note in self.notes)
+        vars(self)["root"] = _with_bounds(self.root, uncounted, has_failed)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self.__post_init__()
         if "teams" not in state:
             vars(self)["teams"] = teams_of_stacks(self.root)
 
     @property
     def params(self) -> int:
-        """Distinct stored elements of the weights; a lower bound while some are lazy."""
+        """Distinct stored elements of the weights; a lower bound unless ``params_exact``."""
         return self.root.params
 
     @property
@@ -291,6 +322,21 @@ class Report:
         return self.root.backward_macs
 
     @property
+    def params_exact(self) -> bool:
+        """False where ``params`` is a lower bound. A note says why."""
+        return self.root.params_exact
+
+    @property
+    def macs_exact(self) -> bool | None:
+        """False where ``macs`` is a lower bound; None without inputs."""
+        return self.root.macs_exact
+
+    @property
+    def backward_macs_exact(self) -> bool | None:
+        """False where ``backward_macs`` is a lower bound; None without ``backward``."""
+        return self.root.backward_macs_exact
+
+    @property
     def has_stats(self) -> bool:
         """Whether the weights' values were read."""
         return any(weight.stats for layer in self.root.walk() for weight in layer.weights)
@@ -315,26 +361,25 @@ class Report:
         return True
 
 
-def macs_are_partial(report: Report) -> bool:
-    """Whether the MACs are a lower bound: an operator has no formula, or the forward failed."""
-    return report.root.totals.uncounted or any(note.code == "incomplete" for note in report.notes)
-
-
-def params_are_partial(report: Report) -> bool:
-    """Whether the params are a lower bound: some weights are lazy, or could not be counted."""
-    return report.root.totals.lazy or bool(paths_with_uncounted_weights(report))
-
-
 def has_only_names(report: Report) -> bool:
     """Whether it was read from a state dict, which has no layers' types and nothing frozen."""
     layers = report.root.walk() if report.from_checkpoint else ()
     return any(layer.weights and layer.type == "Module" for layer in layers)
 
 
-def paths_with_uncounted_weights(report: Report) -> set[str]:
-    """The layers whose params are a lower bound because a note says so, and all above them."""
-    places = [note.path.split(".") for note in report.notes if note.code == "uncounted-weights"]
-    return {".".join(names[:length]) for names in places for length in range(len(names) + 1)}
+def _with_bounds(layer: Layer, uncounted: set[str], has_failed: bool) -> Layer:
+    """Marks the layers that hold uncounted weights, and every layer of a run that has failed."""
+    below = {path for path in uncounted if is_at_or_below(path, layer.path)}
+    if not (below or has_failed):
+        return layer
+    children = tuple(_with_bounds(child, below, has_failed) for child in layer.children)
+    is_here = any(not any(is_at_or_below(path, c.path) for c in children) for path in below)
+    return replace(
+        layer,
+        children=children,
+        has_uncounted_weights=is_here,
+        is_unfinished=has_failed and layer.own_macs is not None,
+    )
 
 
 def teams_of_stacks(layer: Layer) -> tuple[Team, ...]:

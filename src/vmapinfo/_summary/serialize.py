@@ -17,7 +17,7 @@ from vmapinfo._summary.layer import ALL_MEMBERS, Layer, Stack, Stats, Weight, jo
 from vmapinfo._summary.report import Memory, Report, teams_of_stacks
 
 FORMAT = "vmapinfo-summary"
-VERSION = 3
+VERSION = 4
 MAX_BYTES = 256 * 2**20
 _MAX_DEPTH = 110
 _MAX_NUMBER = 10**40
@@ -178,7 +178,9 @@ def _check(report: Report) -> None:
         ):
             _damaged("the flow", "refers to something that is not there")
     for team in report.teams:
-        is_sound = team.stacks and all(map(_is_sound, team.stacks)) and team.params_each >= 0
+        is_sound = team.stacks and all(map(_is_sound, team.stacks))
+        sizes = team.member_params or (-1 if team.params_each is None else team.params_each,)
+        is_sound = is_sound and min(sizes) >= 0
         if not (is_sound and team.path in layers and 0 <= team.params <= report.params):
             _damaged("a team", "is not a part of the model")
     if not 0 <= (report.inactive_params or 0) <= report.params:
@@ -206,7 +208,7 @@ def _is_consistent(layer: Layer) -> bool:
 
 
 def _is_sound(stack: Stack) -> bool:
-    return 0 <= (stack.active or 0) <= stack.size
+    return 0 <= (stack.active or 0) <= stack.size and len(stack.names) in (0, stack.size)
 
 
 def _fits(weight: Weight, stacks: tuple[Stack, ...]) -> bool:

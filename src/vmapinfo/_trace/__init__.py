@@ -47,6 +47,8 @@ def trace(
             first_guess, failed = pending[0].specs, []
         elif result.retry is Retry.NEEDS_GRAD:
             pending.appendleft(attempt._replace(with_grad=True))
+        elif result.retry is Retry.NEEDS_AXES:
+            pending.appendleft(attempt._replace(follows_all=True))
         elif result.retry is Retry.NEEDS_VALUES:
             pending.append(attempt._replace(skips=False, skipped=result))
         else:

@@ -23,7 +23,6 @@ from vmapinfo._trace.skip.operators import (
     ELEMENTWISE,
     REDUCTIONS,
     base_name,
-    ignores_values,
     reduced_dims,
 )
 from vmapinfo._trace.storages import Storage, Storages
@@ -38,9 +37,10 @@ _ADDING = frozenset("add index_add index_put _index_put_impl".split())
 
 
 class Axis(NamedTuple):
-    """A dimension of a weight, a factor of one that a reshape has split off, a stack or a list."""
+    """A dimension of a weight, or a factor of one that a reshape has split off; a stack, a list,
+    or the dimension that results were joined along."""
 
-    owner: str  # the path of the weight, the stack or the list
+    owner: str  # the path of the weight, the stack or the list, or a name made up for the join
     dim: int | None  # in the weight's own shape
     length: int  # of that whole dimension
     size: int
@@ -61,8 +61,10 @@ class Use(IntEnum):  # which is quicker to hash than an Enum
     SUMMED = auto()  # the product summed over it
     SLICED = auto()  # one index of it took part
     GATHERED = auto()  # indices that a tensor had picked took part
+    PARTED = auto()  # any operator took only some of its indices
     # As an axis of the data:
-    FANNED = auto()  # a weight gave it to data that was the same along it
+    SCALED = auto()  # a weight multiplied the data entry by entry along it
+    FANNED = auto()  # such a weight gave it to data that was the same along it
     ROWS = auto()  # it went through a product with a shared weight
     DEEP = auto()  # each index's result went on into a product with its own weights
     CHAINED = auto()  # one index's result went on to another's weights
@@ -71,6 +73,9 @@ class Use(IntEnum):  # which is quicker to hash than an Enum
     ADDED = auto()  # the results of its indices were added up
     MERGED = auto()  # or combined in another way than by pooling
     FOLDED = auto()  # the output has it in one dimension with the features
+    COUPLED = auto()  # a softmax across it made each index's result depend on the others'
+    RETURNED = auto()  # the output keeps its indices apart
+    UNFOLDED = auto()  # and has a dimension for it alone
     LOST = auto()  # an operator without a rule took it, or it was returned before it met data
 
 
@@ -137,6 +142,10 @@ class AxisFollower:
         self._parents: dict[Axis, Axis] = {}  # axes that have met, as a union-find forest
         self._sliced: dict[Axis, set[Hashable]] = defaultdict(set)
         self._indices: dict[Axis, set[Hashable]] = defaultdict(set)  # selected of each
+        self.joined: Axis | None = None  # the axis that the last operator has made of its parts
+        self._joins = 0
+        self._chunks: dict[Axis, tuple[Axis, set[int]]] = {}  # each one's axis, and what it covered
+        self._apart: set[tuple[Axis, Axis]] = set()  # which have met at different indices
         self._together: dict[tuple[Axis, Axis], set[Hashable]] = defaultdict(set)
 
     def label(self, tensor: Tensor, layout: Layout) -> None:
@@ -151,20 +160,21 @@ class AxisFollower:
         kwargs: dict[str, Any],
         tensors: list[Tensor],
         out: Any,
-    ) -> None:
-        if operator.is_view or operator.rearranges or ignores_values(operator):
-            return
-        layouts = list(map(self._layout_of, tensors))
+    ) -> Layout | None:
+        """Follows an operator that computes. Returns the layout of its result, if that has axes."""
+        self.joined = None
+        layouts = list(map(self.layout_of, tensors))
         results = tensors_in([out])
         known = [layout for layout in layouts if layout]
-        if not any(one.strides or not self.chains.issuperset(one.selected) for one in known):
+        has_axes = any(one.strides or not self.chains.issuperset(one.selected) for one in known)
+        if not (has_axes or (known and operator.name in ("cat", "stack"))):
             if any(layout.weight is None for layout in known):
                 for result in results:
                     self._layouts.setdefault(self._storages.of(result), (DATA,))
-            return
+            return None
         if not results or any(t.is_nested or t.layout is not torch.strided for t in tensors):
-            return
-        operands = list(map(_operand, tensors, layouts))
+            return None
+        operands = list(map(self._operand, tensors, layouts))
         name, first = base_name(operator), results[0]
         selected: dict[Axis, Hashable] = {}
         if name in ("cat", "stack"):
@@ -179,11 +189,14 @@ class AxisFollower:
         selected |= self._merge_selected(name, operands)
         is_data = any(operand.is_data for operand in operands)
         weight = None if is_data else next((o.weight for o in operands if o.weight), None)
-        for result in results:
-            is_alike = result.shape == first.shape
-            self._store(result, dims if is_alike else [], selected, weight, bool(operator.writes))
+        is_written = bool(operator.writes)
+        stored = [
+            self._store(one, dims if one.shape == first.shape else [], selected, weight, is_written)
+            for one in results
+        ]
+        return stored[0]
 
-    def _layout_of(self, tensor: Tensor) -> Layout | None:
+    def layout_of(self, tensor: Tensor) -> Layout | None:
         layouts = self._layouts.get(self._storages.of(tensor), ())
         if len(layouts) == 1 and layouts[0].end == DATA.end:
             return layouts[0]
@@ -199,28 +212,63 @@ class AxisFollower:
         selected: dict[Axis, Hashable],
         weight: Slot | None,
         is_written: bool,
-    ) -> None:
+    ) -> Layout | None:
         if result.is_nested or result.layout is not torch.strided:
-            return
+            return None
         storage = self._storages.of(result)
         if is_written and storage.allocation is None:  # such as running statistics
-            return
+            return None
         strides = tuple(
             (axis, step * stride)
             for dim, stride in zip(dims, result.stride(), strict=False)
             for axis, step in dim
         )
-        layout = Layout(strides, selected, weight)
-        if is_written and result.nbytes < result.untyped_storage().nbytes():
-            layout = _after_writing(result, layout, self._layouts.get(storage, (DATA,))[0])
-        self._layouts[storage] = (layout,)
+        layout = whole = Layout(strides, selected, weight)
+        if is_written and 0 < result.nbytes < (nbytes := result.untyped_storage().nbytes()):
+            before = self._layouts.get(storage, (DATA,))[0]
+            count = nbytes // result.nbytes
+            if not before.strides and all(axis.size != count for axis in selected):
+                # Parts that are written one by one are joined, as those of a stack are.
+                if _stride_of_part(result, 0, count):
+                    layout = layout._replace(selected={**selected, self._new_join(count): 0})
+            whole = _after_writing(result, layout, before)
+        self._layouts[storage] = (whole,)
+        return layout
+
+    def _new_join(self, size: int) -> Axis:
+        self._joins += 1
+        return Axis.whole(f"<join {self._joins}>", None, size)
+
+    def _operand(self, tensor: Tensor, layout: Layout | None) -> _Operand:
+        """Some consecutive indices of an axis, as ``chunk_size`` takes, are a chunk."""
+        operand = _operand(tensor, layout)
+        if layout and layout.strides and tensor.nbytes < tensor.untyped_storage().nbytes():
+            for axis, stride in layout.strides:
+                for dim, step, size in zip(
+                    operand.dims, tensor.stride(), tensor.shape, strict=True
+                ):
+                    if step == stride and 1 < size < axis.size and _is_chunk(operand, axis, dim):
+                        dim[:] = [(chunk := axis._replace(size=size), 1)]
+                        first = (int(tensor.storage_offset()) - layout.start) // stride % axis.size
+                        self.uses[axis].add(Use.PARTED)
+                        covered = self._chunks.setdefault(chunk, (axis, set()))[1]
+                        covered.update(range(first, first + size))
+        return operand
 
     def returned(self, tensors: list[Tensor]) -> None:
+        indices: dict[Axis, set[Hashable]] = defaultdict(set)
         for tensor in tensors:
-            if (layout := self._layout_of(tensor)) and layout.strides and tensor.dim():
-                self._mark(_folded(_operand(tensor, layout)), Use.FOLDED)
-                if layout.weight:
-                    self._mark(layout.strides, Use.LOST)
+            if not (layout := self.layout_of(tensor)):
+                continue
+            operand = _operand(tensor, layout)
+            self._mark([pair for dim in operand.dims for pair in dim], Use.RETURNED)
+            for dim, size in zip(operand.dims, tensor.shape, strict=True):
+                self._mark([pair for pair in dim if pair[0].size == size], Use.UNFOLDED)
+            self._mark(_folded(operand) if operand.dims else (), Use.FOLDED)
+            self._mark(layout.strides if layout.weight else (), Use.LOST)
+            for axis, index in operand.selected.items():
+                indices[axis].add(index)
+        self._mark([pair for pair in indices.items() if len(pair[1]) > 1], Use.RETURNED)
 
     # Where each dimension goes
 
@@ -238,7 +286,8 @@ class AxisFollower:
             return named_arguments(operator.overload, args, kwargs).get(wanted)
 
         if name in _PRODUCTS:
-            return self._product(operands, out)
+            factors = operands[: len(tensors_in(args))]  # without an ``out=``
+            return self._product(factors, out)
         if name == "convolution":
             return self._convolution(operands, out, argument("groups"), argument("transposed"))
         if "grouped_mm" in name:
@@ -251,22 +300,28 @@ class AxisFollower:
             return self._reduction(name, source, argument("dim"), out)
         if name in _ACROSS_A_DIM and source.dims:  # as a router's scores, which are no member's
             at = -1 if argument("dim") is None else argument("dim")
+            self._mark(source.dims[at] if "softmax" in name else (), Use.COUPLED)
             return [[] if d == at % out.dim() else dim for d, dim in enumerate(source.dims)]
         if operator.is_pointwise or name in _BROADCASTING:
-            return self._broadcast(operands, out)
+            return self._broadcast(operands, out, is_scaling=name == "mul")
         if name.endswith(("batch_norm", "group_norm")):
             channels = self._meet(source.dims[1], *(o.dims[0] for o in operands[1:]))
             return [source.dims[0], channels, *source.dims[2:]]
         return self._unknown(operands, out)
 
-    def _broadcast(self, operands: list[_Operand], out: Tensor) -> list[_Dim]:
+    def _broadcast(
+        self, operands: list[_Operand], out: Tensor, is_scaling: bool = False
+    ) -> list[_Dim]:
+        """A weight that only shifts the data, as a table of queries does, fans nothing out."""
         dims: list[_Dim] = [[] for _ in out.shape]
         with_axes = [operand.dims for operand in operands if any(operand.dims)]
         for at in range(-len(dims), 0) if with_axes else ():
             dims[at] = self._meet(*(its[at] for its in with_axes if len(its) >= -at))
-            data = [o.tensor for o in operands if o.is_data]
-            if dims[at] and data and all(_is_constant_along(tensor, at) for tensor in data):
-                self._mark(dims[at], Use.FANNED)
+            if is_scaling and dims[at] and (data := [o.tensor for o in operands if o.is_data]):
+                scales = [o.dims[at] for o in operands if o.weight and len(o.dims) >= -at]
+                self._mark([pair for dim in scales for pair in dim], Use.SCALED)
+                if all(_is_constant_along(tensor, at) for tensor in data):
+                    self._mark(dims[at], Use.FANNED)
         return dims
 
     def _product(self, operands: list[_Operand], out: Tensor) -> list[_Dim]:
@@ -361,18 +416,32 @@ class AxisFollower:
     def _join(
         self, name: str, args: Sequence[Any], operands: list[_Operand], out: Tensor
     ) -> list[_Dim]:
-        """Parts that have one index each, in order, give the result that axis back."""
+        """Parts that have an axis's indices in order give the result that axis back. Other parts
+        of one size give it a new one."""
         at = (args[1] if len(args) > 1 else 0) % out.dim()
         parts = [list(operand.dims) for operand in operands if operand.tensor.numel()]
+        if name == "cat" and len(parts) == 1:
+            return parts[0]
+        chunks = (
+            [a for a, _ in parts[0][at] if a in self._chunks] if name == "cat" and parts else []
+        )
         for dims in parts:
             dims[at : at + (name == "cat")] = [[]]
-        dims = [self._meet(*column) for column in zip(*parts, strict=False)]
+        dims = [self._meet(*column) for column in zip(*parts, strict=False)] or [[]] * out.dim()
         if name == "cat" and at == out.dim() - 1 and len(parts) > 1:
             self._mark([pair for o in operands for pair in _folded(o)], Use.MERGED)
         for axis in operands[0].selected:
             if [operand.selected.get(axis) for operand in operands] == list(range(axis.size)):
                 dims[at] = self._meet(dims[at], [(axis, out.shape[at] // axis.size)])
                 operands[:] = [o._replace(selected=_without(o.selected, axis)) for o in operands]
+        for chunk in chunks:
+            if (whole := self._chunks[chunk][0]).size == out.shape[at]:
+                dims[at] = [(whole, 1)]
+                last = {a: i for a, i in operands[-1].selected.items() if a.size != whole.size}
+                operands[-1] = operands[-1]._replace(selected=last)  # a last chunk of one index
+        if not dims[at] and len(operands) > 1 and len({o.tensor.shape for o in operands}) == 1:
+            self.joined = self._new_join(len(operands))
+            dims[at] = [(self.joined, out.shape[at] // len(operands))]
         return dims
 
     def _gather(
@@ -446,10 +515,13 @@ class AxisFollower:
             earlier = list(merged.items())
             for axis, index in operand.selected.items():
                 self._indices[axis].add(index)
+                self.uses[axis].add(Use.PARTED)
                 if axis not in merged:
                     for other, other_index in earlier:
                         if (other.size, other_index) == (axis.size, index):
                             self._together[other, axis].add(index)
+                        elif other.size == axis.size and other not in operand.selected:
+                            self._apart.add((other, axis))
                 if merged.setdefault(axis, index) != index:
                     clashing.add(axis)
         for axis in clashing:
@@ -484,13 +556,35 @@ class AxisFollower:
         roots = {self._root(a) for a in [*self._parents, *self.uses] if a.owner in owners}
         return any(Use.MERGED not in uses[root] or uses[root] & APART for root in roots)
 
+    def _unite_chunks(self) -> set[Axis]:
+        """Chunks that a product batched over stand for their whole axes. Returns those chunks."""
+        classes: dict[Axis, list[Axis]] = defaultdict(list)
+        for axis in dict.fromkeys([*self._parents, *self.uses]) if self._chunks else ():
+            classes[self._root(axis)].append(axis)
+        united = set()
+        for axes in classes.values():
+            if not all(axis in self._chunks for axis in axes):
+                continue
+            wholes, covered = zip(*map(self._chunks.__getitem__, axes), strict=True)
+            uses = set().union(*(self.uses[axis] for axis in axes))
+            size, *others = {whole.size for whole in wholes}
+            # A last chunk of one index is a slice.
+            if not others and uses & {Use.BATCH, Use.KEPT} and max(map(len, covered)) >= size - 1:
+                for axis, whole in zip(axes, wholes, strict=True):
+                    self.uses[whole] |= self.uses[axis]
+                    self._unite(wholes[0], whole)
+                united.update(axes)
+        return united
+
     def finish(self) -> list[Followed]:
         for (first, second), indices in self._together.items():
-            if indices == self._indices[first] == self._indices[second]:
+            is_same = indices == self._indices[first] == self._indices[second]
+            if is_same and (first, second) not in self._apart:
                 self._unite(first, second)
+        chunks = self._unite_chunks()
         # Where a dimension has been split, so have all that are one with it.
         factors: dict[Axis, set[Axis]] = defaultdict(set)
-        known = dict.fromkeys([*self._parents, *self.uses])
+        known = dict.fromkeys(a for a in [*self._parents, *self.uses] if a not in chunks)
         for axis in known:
             if axis.size < axis.length:
                 factors[self._root(axis._replace(size=axis.length, run=1))].add(axis)
@@ -498,7 +592,7 @@ class AxisFollower:
             for factor in factors.get(self._root(axis), ()):
                 self._unite(factor, axis._replace(size=factor.size, run=factor.run))
         classes: dict[Axis, dict[Axis, set[Use]]] = defaultdict(dict)
-        for axis in dict.fromkeys([*known, *self._parents]):
+        for axis in dict.fromkeys(a for a in [*known, *self._parents] if a not in chunks):
             of_whole = self.uses.get(Axis.whole(*axis[:3]), set()) & {Use.SUMMED, Use.MERGED}
             classes[self._root(axis)][axis] = self.uses.get(axis, set()) | of_whole
         all_sliced = {
@@ -537,6 +631,12 @@ def _operand(tensor: Tensor, layout: Layout | None) -> _Operand:
             index = (int(tensor.storage_offset()) - layout.start) // stride % axis.size
             selected = {**selected, axis: index}
     return _Operand(tensor, dims, selected, layout.weight, layout.weight is None)
+
+
+def _is_chunk(operand: _Operand, axis: Axis, dim: _Dim) -> bool:
+    """Whether an axis lies in no dimension but this. A reshape would have left its rest in one."""
+    others = (other for each in operand.dims if each is not dim for other, _ in each)
+    return all(other[:2] != axis[:2] for other in others)
 
 
 def _folded(operand: _Operand) -> _Dim:

@@ -51,13 +51,15 @@ class Outside:
 class Tracer(Guard):
     """The dispatch mode of one run. It sits below vmap, so its tensors hold all members."""
 
-    def __init__(self, copy: RunCopy, is_training: bool, gpu: Gpu | None) -> None:
+    def __init__(
+        self, copy: RunCopy, is_training: bool, gpu: Gpu | None, follows_all: bool
+    ) -> None:
         super().__init__(copy)
         self.storages, self.skipper, self._copy = copy.storages, copy.skipper, copy
         self.position, self.flow = Position(is_training), FlowRecorder()
         places = PlaceFinder(copy.resolved.nodes, copy.copier, copy.storages)
         self.recorder = Recorder(places, self.position, self.flow)
-        self.watcher = UsageWatcher.if_needed(copy)
+        self.watcher: UsageWatcher | None = UsageWatcher(copy, follows_all)
         self.unseen = UnseenWork(self.position)
         self.steering = Steering(self.position, copy.storages)
         self.read: set[Storage] = set()  # that an operator has computed with

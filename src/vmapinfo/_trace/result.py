@@ -24,6 +24,7 @@ class Retry(Enum):
     WRONG_TEMPLATE = auto()  # the tree took a working layer for a template, or the reverse
     NEEDS_GRAD = auto()  # the forward differentiates something itself
     NEEDS_VALUES = auto()  # it failed after skipping, and a real run may end otherwise
+    NEEDS_AXES = auto()  # it joined what may be members, whose axes were not being followed
 
 
 @dataclass(frozen=True)

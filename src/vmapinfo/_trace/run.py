@@ -55,6 +55,7 @@ class Attempt(NamedTuple):
     with_grad: bool
     gpu: Gpu | None  # to plan for
     skipped: Trace | None = None  # the failed run with skipping that this one repeats
+    follows_all: bool = False  # the axes of all weights, also where none seem to be members'
 
 
 def run_once(
@@ -89,6 +90,8 @@ def run_once(
         return replace(result, retry=Retry.NEEDS_GRAD)
     if failure and skipper and skipper.has_skipped:
         return _failed_after_skipping(result, failure, skipper, copy)
+    if result.usage and result.usage.lacks_axes:
+        return replace(result, retry=Retry.NEEDS_AXES)
     return result
 
 
@@ -128,7 +131,7 @@ def _run(
     copy.make(model)
     with torch.no_grad():
         arguments = copy.arguments(inputs, specs)
-    tracer = Tracer(copy, training is not None, attempt.gpu)
+    tracer = Tracer(copy, training is not None, attempt.gpu, attempt.follows_all)
     recorder, position, modules = tracer.recorder, tracer.position, tracer.recorder.places.modules
     handlers = HostReads(tracer)
     step = Step(training, tracer) if training else None

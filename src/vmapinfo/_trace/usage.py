@@ -15,16 +15,22 @@ from vmapinfo._compat.containers import tensors_in
 from vmapinfo._compat.operators import Operator
 from vmapinfo._compat.tensors import is_dense, span
 from vmapinfo._resolve.candidates import (
+    groups_of,
     has_a_row_for_each,
     is_list,
-    is_list_of_weights,
     is_raw,
+    is_series,
     member_slots,
+    network_of,
 )
 from vmapinfo._resolve.tree import Node, Slot
 from vmapinfo._trace.axes import DATA, Axis, AxisFollower, Followed, Layout, Use
 from vmapinfo._trace.copying import RunCopy
+from vmapinfo._trace.lineage import INPUT, Lineage
+from vmapinfo._trace.skip.operators import ignores_values
+from vmapinfo._trace.storages import Storage
 
+_JOINS = frozenset({"stack", "cat", "minimum", "maximum"})
 _CHOICES = frozenset({"topk", "argmax", "max", "multinomial", "sort"})
 
 
@@ -38,18 +44,30 @@ class Choice(NamedTuple):
     time: int
 
 
+class Join(NamedTuple):
+    """Results of one shape that came together, each of which has weights that no other has."""
+
+    how: str  # the operator, or "return"
+    axis: Axis | None  # that they lie along afterwards
+    weights: list[list[str]]  # of each, by their paths
+
+
 @dataclass
 class Usage:
     """The evidence for the team finder. Layers go by their paths; time counts operators."""
 
     axes: list[Followed] = field(default_factory=list)
-    first_time: dict[str, int] = field(default_factory=dict)  # of each layer, and each raw weight
+    first_time: dict[str, int] = field(default_factory=dict)  # of each layer and each weight
     choices: list[Choice] = field(default_factory=list)
     selects_by_value: bool = False
+    lineage: Lineage = field(default_factory=Lineage)
+    joins: list[Join] = field(default_factory=list)
+    lacks_axes: bool = False  # whether a join came when no axes were being followed
+    error: str | None = None  # of our own, which has left the rest empty
 
     @cached_property
     def links(self) -> dict[str, Followed]:
-        """The evidence on each stack and list, by its path."""
+        """The evidence on each stack, list and join, by its axis's owner."""
         return {a.owner: found for found in self.axes for a in found.uses if a.dim is None}
 
     def is_chain(self, path: str) -> bool:
@@ -57,59 +75,45 @@ class Usage:
 
 
 class UsageWatcher:
-    """Is shown every operator of one forward, and collects its ``Usage``."""
+    """Is shown every operator of one forward, and collects its ``Usage``.
 
-    @classmethod
-    def if_needed(cls, copy: RunCopy) -> UsageWatcher | None:
-        """None for a model that has neither raw weights nor a list of modules."""
-        nodes = copy.resolved.nodes
-        lists, of_weights = list(filter(is_list, nodes)), list(filter(is_list_of_weights, nodes))
-        sizes = {len(node.entries) for node in lists} | {n.stack.size for n in nodes if n.stack}
-        has_raw = any(_may_have_members(slot, sizes) for slot in copy.resolved.slots)
-        if not (has_raw or lists or of_weights):
-            return None
-        return cls(copy, lists, of_weights, has_raw or bool(of_weights), sizes)
+    Following axes is slow, so that is done only while some weights may turn out to be members'.
+    """
 
-    def __init__(
-        self,
-        copy: RunCopy,
-        lists: list[Node],
-        lists_of_weights: list[Node],
-        has_raw: bool,
-        team_sizes: set[int],
-    ) -> None:
-        self._usage, self._time = Usage(), 0
+    def __init__(self, copy: RunCopy, follows_all: bool) -> None:
+        self._usage, self._time, self._copy = Usage(), 0, copy
         self._last_scores: Callable[[], Tensor | None] = lambda: None
-        self._storages, self._has_raw = copy.storages, has_raw
+        self._storages, self._lineage = copy.storages, self._usage.lineage
+        self._steps: dict[Storage, int] = copy.storages.table()
         self._follower = AxisFollower(copy.storages)
+        self._unread: dict[Storage, list[Slot]] = defaultdict(list)
+        self._sharing: dict[Storage, list[tuple[int, int, int]]] = {}  # each weight's span and step
+        for slot, storage in copy.weights.items():
+            if slot.tied_to is None and is_dense(slot.tensor):
+                self._unread[storage].append(slot)
+        nodes, slots = copy.resolved.nodes, copy.resolved.slots
         self._open_lists: list[Axis] = []  # that no operator has shown to be chains
-        listed: dict[Slot, dict[Axis, int]] = defaultdict(dict)
+        self._listed: dict[Slot, dict[Axis, int]] = defaultdict(dict)
+        lists = list(filter(is_list, nodes))
         for node in lists:
             if columns := member_slots(node):
                 self._open_lists.append(axis := Axis.whole(node.path, None, len(node.entries)))
                 for column in columns:
                     for index, slot in enumerate(column):
-                        listed[slot][axis] = index
-        for node in lists_of_weights:
-            for index, slot in enumerate(node.slots):
-                listed[slot][Axis.whole(node.path, None, len(node.slots))] = index
-        self._has_stacks = any(node.stack for node in copy.resolved.nodes)
-        self._raw: set[str] = set()
-        self._unread: dict[Any, list[str]] = defaultdict(list)  # raw weights, by their storage
-        if not (has_raw or listed):
-            return
-        for slot, storage in copy.weights.items():
-            if slot.tied_to is None and is_dense(slot.tensor):
-                tensor = copy.copier.copy_of(slot.tensor)
-                tensor = slot.tensor if tensor is None else tensor  # a resolver's view
-                layout = _layout(slot, tensor, listed.get(slot, {}), has_raw)
-                self._follower.label(copy.copy_of(slot.tensor), layout)
-                if has_raw and (is_raw(slot, 1) or has_a_row_for_each(slot, team_sizes)):
-                    self._unread[storage].append(slot.path)
-                    self._raw.add(slot.path)
+                        self._listed[slot][axis] = index
+        stacks = [node for node in nodes if node.stack and node.stack.size > 1]
+        sizes = {len(node.entries) for node in lists} | {n.stack.size for n in stacks if n.stack}
+        self._raw = {slot.path for slot in slots if _may_have_members(slot, sizes)}
+        self._unread_raw = set(self._raw)
+        outside = [s for s in slots if not (s.node.stacks or s in self._listed or s.tied_to)]
+        self._follows_all = follows_all or _is_any_beside(outside, stacks)
+        self._has_axes = self._follows_all or bool(self._raw or outside)
+        self._follows_all |= bool(self._raw and stacks)
+        self._is_following = self._follows_all or bool(self._raw or self._open_lists)
 
     def inputs(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
+            self._steps[self._storages.of(tensor)] = INPUT
             self._follower.label(tensor, DATA)
 
     def operator(
@@ -123,25 +127,92 @@ class UsageWatcher:
     ) -> None:
         """``path`` is the layer that is running, and ``tensors`` are those among the arguments."""
         self._time += 1
-        usage, name = self._usage, operator.name
-        usage.first_time.setdefault(path, self._time)
-        if operator.is_view:
+        self._usage.first_time.setdefault(path, self._time)
+        if operator.is_view or operator.rearranges or self._usage.error:
             return
-        if name in _CHOICES:
+        try:
+            self._operator(path, operator, args, kwargs, tensors, out)
+        except Exception as error:  # the counts do not depend on this
+            self._usage = Usage(error=f"{type(error).__name__} at {operator.label}: {error}")
+
+    def _operator(
+        self,
+        path: str,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        tensors: list[Tensor],
+        out: Any,
+    ) -> None:
+        if (name := operator.name) in _CHOICES:
             self._choice(path, name, args, out)
         elif name == "nonzero":
-            usage.selects_by_value = True
-        if self._unread:
-            for tensor in tensors:
-                for weight in self._unread.pop(self._storages.of(tensor), ()):
-                    usage.first_time[weight] = self._time
-        # Following is slow, so it ends once every list is a chain and no raw weight has members.
+            self._usage.selects_by_value = True
+        elif ignores_values(operator):
+            return
+        given, layout, joined = list(map(self._step_of, tensors)), None, None
+        if self._is_following:
+            layout = self._follower.operator(operator, args, kwargs, tensors, out)
+            joined = self._follower.joined
+            self._stop_following_chains()
+        if not (parents := [step for step in given if step is not None]):
+            return
+        step = self._lineage.add(parents, layout)
+        if joined:
+            self._lineage.mark_join(step, joined, given)
+        if name in _JOINS and (joined or layout is None or name.endswith("mum")):
+            self._join(name, joined, tensors, given)
+        for result in (out,) if isinstance(out, Tensor) else tensors_in([out]):
+            storage = self._storages.of(result)
+            if not operator.writes:
+                self._steps.setdefault(storage, step)
+            elif storage.allocation:  # and no running statistics. The rest of it stays as it was.
+                before = self._steps.get(storage, step)
+                whole = self._follower.layout_of(result) if layout else None
+                self._steps[storage] = self._lineage.add((before, step), whole)
+
+    def _step_of(self, tensor: Tensor) -> int | None:
+        storage = self._storages.of(tensor)
+        if slots := self._unread.pop(storage, None):
+            self._first_use(storage, slots)
+        if spans := self._sharing.get(storage):
+            offset = tensor.storage_offset()
+            return self._lineage.add([step for start, end, step in spans if start <= offset < end])
+        return self._steps.get(storage)
+
+    def _first_use(self, storage: Storage, slots: list[Slot]) -> None:
+        for slot in slots:
+            self._usage.first_time[path := slot.path] = self._time
+            self._unread_raw.discard(path)
+            self._steps[storage] = step = self._lineage.add_weight(path)
+            if not (self._is_following or len(slots) > 1):
+                continue
+            tensor = self._copy.copier.copy_of(slot.tensor)
+            tensor = slot.tensor if tensor is None else tensor  # a resolver's view
+            layout = _layout(slot, tensor, self._listed.get(slot, {}), self._has_axes)
+            self._follower.label(self._copy.copy_of(slot.tensor), layout)
+            if len(slots) > 1:
+                self._sharing.setdefault(storage, []).append((layout.start, layout.end, step))
+
+    def _stop_following_chains(self) -> None:
         while self._open_lists and self._open_lists[-1] in self._follower.chains:
             self._open_lists.pop()
-            if self._has_raw and not (self._open_lists or self._unread or self._has_stacks):
-                self._has_raw = self._follower.may_show_members(self._raw)
-        if self._has_raw or self._open_lists:
-            self._follower.operator(operator, args, kwargs, tensors, out)
+            if not (self._open_lists or self._unread_raw or self._follows_all):
+                self._is_following = self._follower.may_show_members(self._raw)
+
+    def _join(
+        self, how: str, axis: Axis | None, tensors: list[Tensor], given: list[int | None]
+    ) -> None:
+        parts = [step for step in given if step is not None]
+        if 1 < len(parts) == len(given) and len({tensor.shape for tensor in tensors}) == 1:
+            if all(weights := self._lineage.exclusive(parts)):
+                self._usage.joins.append(Join(how, axis, weights))
+                is_alike = len(set(map(len, weights))) == 1
+                self._usage.lacks_axes |= (
+                    axis is None
+                    and not self._follows_all
+                    and (how == "stack" or (how == "cat" and is_alike and is_series(weights)))
+                )
 
     def _choice(self, path: str, name: str, args: Sequence[Any], out: Any) -> None:
         scores, chosen = args[0], tensors_in([out])[-1]
@@ -155,11 +226,26 @@ class UsageWatcher:
             self._usage.choices.append(Choice(path, name, scores.shape[dim], picked, self._time))
 
     def returned(self, tensors: list[Tensor]) -> None:
-        self._follower.returned(tensors)
+        if self._usage.error:
+            return
+        by_shape = defaultdict(list)
+        for tensor in tensors:
+            self._step_of(tensor)
+            by_shape[None if tensor.is_nested else tensor.shape].append(tensor)
+        self._follower.returned([tensor for tensor in tensors if not tensor.is_nested])
+        for alike in (alike for shape, alike in by_shape.items() if shape is not None):
+            self._join("return", None, alike, list(map(self._step_of, alike)))
 
     def finish(self) -> Usage:
-        self._usage.axes = self._follower.finish()
+        if not self._usage.error:
+            self._usage.axes = self._follower.finish()
         return self._usage
+
+
+def _is_any_beside(slots: list[Slot], stacks: list[Node]) -> bool:
+    """Whether some of these weights are in one network with a stack. A loss holds several."""
+    networks = {network_of(node) for node in stacks}
+    return bool(networks) and any(network_of(node) in networks for node in {s.node for s in slots})
 
 
 def _may_have_members(slot: Slot, team_sizes: set[int]) -> bool:
@@ -167,7 +253,7 @@ def _may_have_members(slot: Slot, team_sizes: set[int]) -> bool:
 
     A vector is not, nor a matrix [in, out] with its bias, unless it has a row for each member.
     """
-    if team_sizes and has_a_row_for_each(slot, team_sizes):
+    if (team_sizes and has_a_row_for_each(slot, team_sizes)) or groups_of(slot) > 1:
         return True
     if not is_raw(slot, 3 if slot.role == "buffer" else 2):
         return False

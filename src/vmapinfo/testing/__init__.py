@@ -12,7 +12,7 @@ from vmapinfo._base.words import at_least, bytes_text, listed, parse_bytes
 from vmapinfo._diff import Change, Diff, diff
 from vmapinfo._summary.layer import TARGET, Layer, innermost
 from vmapinfo._summary.paths import children_of, is_at_or_below
-from vmapinfo._summary.report import Team, choose_team, macs_are_partial
+from vmapinfo._summary.report import Team, choose_team
 from vmapinfo._summary.summary import Summary
 from vmapinfo.testing._matching import count_matching, diff_lines, tree_mismatch
 
@@ -31,6 +31,7 @@ __all__ = [
 __tracebackhide__ = True
 __unittest = True
 
+_LACKING = {"shared_by": "but no net is shared", "each": "but the members differ in size"}
 _NOT_STRUCTURE = frozenset({"values", "trainability", "dtype", "output", "macs"})
 
 
@@ -146,11 +147,17 @@ def assert_params(
         layer = summary[chosen.path] if path is None else layer
     elif members is not None:
         chosen = _team_in(summary, layer)
-    if layer.lazy and expected.keys() - {"copies", "shared_by", "members"}:
+    if chosen and chosen.doubts and (team is None or "each" in expected):
         raise AssertionError(
-            f"params of {_where(layer)} are unknown, since it is lazy; "
+            f"it is only presumed whether the members own a part of {listed(chosen.doubts, 3)}; "
             "check summarize(model, input) instead of the model"
         )
+    if not layer.params_exact and expected.keys() - {"copies", "shared_by", "members"}:
+        why = "it is lazy; check summarize(model, input) instead of the model"
+        if not layer.lazy:
+            notes = (note for note in summary.notes if note.code == "uncounted-weights")
+            why = " ".join(dict.fromkeys(note.message for note in notes))
+        raise AssertionError(f"params of {_where(layer)} are unknown, since {why}")
     of_a_stack = {"copies", "shared_by"} if chosen else {"each", "copies", "shared_by"}
     stack = _stack_in(layer) if expected.keys() & of_a_stack else layer
     sharing = [one.shared_by for one in innermost(stack).stacks if one.shared_by is not None]
@@ -164,7 +171,7 @@ def assert_params(
     }
     wrong = [
         f"  {name}: expected {value:,}, "
-        + ("but no net is shared" if got is None else f"found {got:,} ({got - value:+,})")
+        + (_LACKING[name] if got is None else f"found {got:,} ({got - value:+,})")
         for name, value in expected.items()
         if (got := found[name]) != value
     ]
@@ -182,11 +189,6 @@ def _team_in(summary: Summary, layer: Layer) -> Team:
     if len(teams) > 1:
         names = ", ".join(repr(team.name) for team in teams)
         raise ValueError(f"members is about one team; choose it with team=: {names}")
-    if doubts := teams[0].doubts:
-        raise AssertionError(
-            f"it is only presumed whether the members own a part of {listed(doubts, 3)}; check "
-            "summarize(model, input) instead of the model"
-        )
     return teams[0]
 
 
@@ -281,14 +283,11 @@ def _checked_limit(name: str, limit: float) -> int:
 
 
 def _cost_figures(summary: Summary) -> dict[str, _Figure]:
-    is_partial, memory = macs_are_partial(summary), summary.memory
-    lacks_backward = is_partial or summary.root.totals.backward_uncounted
-    is_incomplete = any(note.code == "incomplete" for note in summary.notes)
-    lacks_memory = is_incomplete or not (memory and memory.exact)
+    memory, step = summary.memory, "inputs and backward=True"
     return {
-        "macs": _Figure(summary.macs, is_partial, "inputs"),
-        "backward_macs": _Figure(summary.backward_macs, lacks_backward, "inputs and backward=True"),
-        "memory": _Figure(memory.peak if memory else None, lacks_memory, "inputs"),
+        "macs": _Figure(summary.macs, not summary.macs_exact, "inputs"),
+        "backward_macs": _Figure(summary.backward_macs, not summary.backward_macs_exact, step),
+        "memory": _Figure(memory.peak if memory else None, not (memory and memory.exact), "inputs"),
     }
 
 

@@ -46,8 +46,10 @@ class Routing:
         self.experts = self._find_matrices()  # the weights whose first dimension lists experts
         self._lists = [node for node in nodes if is_list(node) and self._add_list(node)]
 
-    def is_list_of_experts(self, node: Node) -> bool:
-        return node in self._lists or _says_experts(node)
+    def is_routed(self, node: Node) -> bool:
+        """Whether a list's modules are experts. Where all of them ran on all rows, they are not."""
+        usage = self._usage
+        return node in self._lists or (_says_experts(node) and usage.selects_by_value)
 
     def without_idle_experts(self, notes: list[Note]) -> list[Note]:
         """An expert that no token was routed to is healthy."""
@@ -96,8 +98,10 @@ class Routing:
         is_routed = bool(choices) or _declares_experts(node, size) or Use.GROUPS in uses
         if is_routed and (active := _active_count(node, size, choices)):
             return Stack(size, "experts", active=active)
-        if is_routed or is_among_experts(node):
-            self._is_unknown |= slot.path not in self._all_sliced or self._usage.selects_by_value
+        is_dense = slot.path in self._all_sliced or uses == {Use.BATCH, Use.SLICED}  # in chunks
+        is_sparse = not is_dense or self._usage.selects_by_value
+        if is_routed or (is_sparse and is_among_experts(node)):
+            self._is_unknown |= is_sparse
             return Stack(size, "experts")
         self._is_unknown |= Use.GATHERED in uses
         return None
@@ -117,7 +121,7 @@ class Routing:
             return None
         active = _active_count(node, size, choices)
         self._is_unknown |= active is None and (bool(choices) or not uses)
-        is_stacked = active or is_declared or Use.BATCH in uses
+        is_stacked = active or is_declared or (choices and Use.BATCH in uses)
         return Stack(size, "experts", active=active) if is_stacked else None
 
     def _add_list(self, node: Node) -> bool:

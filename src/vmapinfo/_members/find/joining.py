@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from itertools import combinations
 from typing import NamedTuple
 
 from torch import nn
@@ -13,13 +14,12 @@ from vmapinfo._members.team import LiveTeam
 from vmapinfo._resolve.candidates import is_list
 from vmapinfo._resolve.describe import key_text, tensordict_keys
 from vmapinfo._resolve.models import Models
-from vmapinfo._resolve.names import says_critic, says_target
+from vmapinfo._resolve.names import says_critic
 from vmapinfo._resolve.tree import Node
-from vmapinfo._summary.report import Flow
+from vmapinfo._summary.layer import AGENT_NETWORKS
+from vmapinfo._trace.usage import Usage
 
 _ACTOR = re.compile(r"actor|policy", re.IGNORECASE)
-_TRUNKS = re.compile(r"gru|lstm|rnn|cnn|conv|enc|trunk|torso|backbone", re.IGNORECASE)
-_HEADS = re.compile(r"mlp|head|dec|gru|lstm|rnn", re.IGNORECASE)
 
 
 class _Fork(NamedTuple):
@@ -39,9 +39,9 @@ class _Fork(NamedTuple):
 class Joiner:
     """Parts that feed each other are one team, unless one is an actor and the other its critic."""
 
-    def __init__(self, flow: Flow | None) -> None:
-        self._flow = flow
-        self._downstream: dict[Node, set[int]] = {}
+    def __init__(self, usage: Usage) -> None:
+        self._usage = usage
+        self._fed: dict[LiveTeam, set[str]] = {}
 
     def join(self, parts: list[LiveTeam]) -> list[list[LiveTeam]]:
         teams: list[list[LiveTeam]] = []
@@ -67,13 +67,15 @@ class Joiner:
             return is_one_layer and earlier.stacks == later.stacks
         if earlier.link is not None and earlier.link is later.link:
             return True
-        if not (left and right):
-            return earlier.kind == later.kind == "batched" and not (earlier.link and later.link)
+        pair = earlier, later
+        if not ((left and right) or (earlier.link and later.link)):
+            return earlier.kind == later.kind == "batched"
         if _keys(left)[1] and _keys(right)[0]:
             return bool(_keys_passed(fork))
-        if self._flow and self._reached(earlier.holders[0]) and self._inside(later.holders[0]):
-            pair = earlier.holders[0], later.holders[0]
-            return any(self._reached(a) & self._inside(b) for a, b in (pair, pair[::-1]))
+        if not any(part.weight_paths.isdisjoint(self._usage.first_time) for part in pair):
+            return any(
+                not self._fed_by(a).isdisjoint(b.weight_paths) for a, b in (pair, pair[::-1])
+            )
         if are_separate_models(earlier.holders[0], later.holders[0]):
             return False
         # In a file, a layer whose weights all begin with the members' axis reads as a stack.
@@ -83,18 +85,10 @@ class Joiner:
         is_one_model = isinstance(above.module, nn.Sequential) or any(_keys([above]))
         return is_one_model or _widths_fit(earlier, later)
 
-    def _inside(self, node: Node) -> set[int]:
-        vertices = enumerate(self._flow.vertices if self._flow else ())
-        return {at for at, v in vertices if f"{v.path}.".startswith(f"{node.path}.")}
-
-    def _reached(self, node: Node) -> set[int]:
-        """The vertices of the flow that lie in a node, or that its results go on to."""
-        if node not in self._downstream:
-            reached = self._downstream[node] = self._inside(node)
-            for edge in sorted(self._flow.edges if self._flow else (), key=lambda e: e.target):
-                if edge.source in reached and edge.source < edge.target:
-                    reached.add(edge.target)
-        return self._downstream[node]
+    def _fed_by(self, part: LiveTeam) -> set[str]:
+        if part not in self._fed:
+            self._fed[part] = self._usage.lineage.fed_by(part.weight_paths)
+        return self._fed[part]
 
 
 def _sizes(part: LiveTeam) -> list[tuple[int, int | None]]:
@@ -105,7 +99,7 @@ def _have_two_jobs(fork: _Fork) -> bool:
     if not (fork.left and fork.right):
         return False
     first, second = fork.left[0].name, fork.right[0].name
-    if is_loss(fork.above.module) or says_target(first) != says_target(second):
+    if is_loss(fork.above.module):
         return True
     if any(_ACTOR.search(a) and says_critic(b) for a, b in ((first, second), (second, first))):
         return True
@@ -113,25 +107,20 @@ def _have_two_jobs(fork: _Fork) -> bool:
     return len(groups) > 1 or "action" in _keys_passed(fork)
 
 
-def logged_groups(parts: list[LiveTeam]) -> list[list[LiveTeam]]:
-    """The parts of one team that share their keys in logs, as in every release."""
-    groups: list[list[LiveTeam]] = []
-    for part in parts:
-        if group := next((g for g in reversed(groups) if _share_keys(g[-1], part)), None):
-            group.append(part)
-        else:
-            groups.append([part])
-    return groups
-
-
-def _share_keys(earlier: LiveTeam, later: LiveTeam) -> bool:
-    if earlier.kind != later.kind or later.kind == "list":
-        return False
-    above, left, right = _Fork.of(earlier.holders[-1], later.holders[0])
-    if later.kind == "batched" or not (left and right) or (_keys(left)[1] and _keys(right)[0]):
-        return True
-    is_head = _TRUNKS.search(left[0].name) and _HEADS.search(right[0].name)
-    return bool(is_head) or isinstance(above.module, nn.Sequential) or any(_keys([above]))
+def are_same_agents(teams: list[LiveTeam]) -> bool:
+    """Whether one agent has a part in each of these teams, such as its actor and its critic."""
+    stacks = [(team.stacks[-1], team) for team in teams]
+    # A shared list in a file does not say how many agents share it.
+    known = (
+        s for s, team in stacks if s.size > 1 or team.kind != "list" or team.top.module is not None
+    )
+    shapes = {tuple((s.name, s.shape) for _, (s, *_) in team.weights) for team in teams}
+    return (
+        all(s.noun == "agents" or team.holders[0].name == AGENT_NETWORKS for s, team in stacks)
+        and len({stack.shared_by or stack.size for stack in known}) <= 1
+        and not any(are_separate_models(a.top, b.top) for a, b in combinations(teams, 2))
+        and len(shapes) > 1  # alike nets that do not feed each other are two groups of agents
+    )
 
 
 def are_separate_models(first: Node, second: Node) -> bool:

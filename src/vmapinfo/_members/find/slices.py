@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from vmapinfo._members.find.experts import is_among_experts, whole_numbers
-from vmapinfo._resolve.candidates import is_raw
+from vmapinfo._resolve.candidates import groups_of, is_raw
 from vmapinfo._resolve.tree import Slot
 from vmapinfo._summary.layer import Stack
 from vmapinfo._trace.axes import APART, Followed, Use
@@ -53,6 +53,12 @@ def work_side_by_side(followed: Followed, is_batched: bool) -> bool:
     return is_deep or not is_combined
 
 
+def is_kept_apart(followed: Followed | None) -> bool:
+    """Whether an output has a result for each index. Pooled members look like maxout or heads."""
+    uses = followed.all_uses if followed else set()
+    return Use.RETURNED in uses and Use.COUPLED not in uses
+
+
 def member_axes(
     axes: list[Followed], slots: dict[str, Slot], members: int | None
 ) -> Iterator[Followed]:
@@ -72,6 +78,9 @@ def member_axes(
             (slots[a.owner], a.dim) for a in followed.uses if a.dim is not None and a.length == size
         ]
         matrices = [(slot, dim) for slot, dim in whole if is_raw(slot, 3)]
+        if _are_grouped_nets(followed, slots):
+            surest.append(followed)
+            continue
         are_heads = any(size in whole_numbers(s.node.module, _HEAD_COUNTS) for s, _ in matrices)
         if are_heads and all_uses & _COMBINED and size != members:
             continue
@@ -82,7 +91,10 @@ def member_axes(
             elif matrices and work_side_by_side(followed, is_batched):
                 (mixed if Use.MERGED in all_uses else surest).append(followed)
         elif not all_uses & {*_COMBINED, Use.SLICED}:
-            is_fanned = {Use.FANNED, Use.ROWS} <= all_uses and any(is_raw(s, 2) for s, _ in whole)
+            # BatchEnsemble scales a shared layer's input, and also its output.
+            scales = sum(Use.SCALED in uses for uses in followed.uses.values())
+            is_fanned = Use.ROWS in all_uses and (Use.FANNED in all_uses or scales > 1)
+            is_fanned = is_fanned and any(is_raw(slot, 2) for slot, _ in whole)
             if is_fanned or any(_has_outputs_after(s, dim, kept) for s, dim in matrices):
                 others.append(followed)
     # One weight has one axis of members, so weaker evidence counts only in the other weights.
@@ -92,6 +104,14 @@ def member_axes(
         if taken.isdisjoint(owners := {axis.owner for axis in followed.uses}):
             taken |= owners
             yield followed
+
+
+def _are_grouped_nets(followed: Followed, slots: dict[str, Slot]) -> bool:
+    """Whether the groups of torch's own convolutions stay apart, unlike those of a ResNeXt."""
+    batched = (slots.get(axis.owner) for axis, uses in followed.uses.items() if Use.BATCH in uses)
+    layers = sum(slot is not None and groups_of(slot) == followed.size for slot in batched)
+    uses = followed.all_uses
+    return layers > (0 if Use.UNFOLDED in uses else 1) and not uses & {Use.MERGED, Use.CHAINED}
 
 
 def _has_outputs_after(slot: Slot, dim: int, kept: set[tuple[str, int | None]]) -> bool:

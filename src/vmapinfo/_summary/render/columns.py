@@ -11,7 +11,7 @@ from vmapinfo._base.words import bytes_text, count_text, percent, rounded, shape
 from vmapinfo._summary.layer import Shape
 from vmapinfo._summary.render.grid import Cells, clip
 from vmapinfo._summary.render.rows import Row
-from vmapinfo._summary.report import Report, macs_are_partial
+from vmapinfo._summary.report import Report
 
 _MAX_SHAPES = 4
 _LONGEST_TEXT_CELL = 32
@@ -50,12 +50,12 @@ def _outputs(row: Row, _: Report) -> str:
 
 def _params_each(row: Row, _: Report) -> str:
     is_one_of_many = row.each != row.totals.params or (row.layer and row.layer.all_stacks)
-    return count_text(row.each, row.totals.lazy) if is_one_of_many else ""
+    return count_text(row.each, row.totals.params_uncounted) if is_one_of_many else ""
 
 
 def _share(row: Row, report: Report) -> str:
-    if report.root.lazy:
-        return "?" if row.totals.params or row.totals.lazy else ""
+    if not report.params_exact:
+        return "?" if row.totals.params or row.totals.params_uncounted else ""
     return percent(row.totals.params, report.params) if row.totals.params else ""
 
 
@@ -63,14 +63,14 @@ def _macs_share(row: Row, report: Report) -> str:
     if not (row.totals.macs or row.totals.uncounted):
         return ""
     whole = report.root.totals
-    if whole.uncounted or (report.notes and macs_are_partial(report)):
+    if whole.uncounted:
         return "?"
     return percent(row.totals.macs, whole.macs)
 
 
 def _size(text: Callable[[int], str], row: Row, _: Report) -> str:
     """The params as members or repeats times one's size, such as ``3 × 3,232``."""
-    params, bound = row.totals.params, "≥ " if row.totals.lazy else ""
+    params, bound = row.totals.params, "≥ " if row.totals.params_uncounted else ""
     if not params:
         return bound and "?"
     if (count := row.count) == 1:
@@ -94,11 +94,13 @@ def _total(key: str, header: str, text: Callable[[int], str], name: str, flag: s
 
 
 def _trainable(row: Row, _: Report) -> str:
-    return count_text(row.totals.trainable, row.totals.lazy, "0" if row.totals.params else "")
+    return count_text(
+        row.totals.trainable, row.totals.params_uncounted, "0" if row.totals.params else ""
+    )
 
 
 _EXACT = "{:,}".format
-_PARAMS, _MACS = ("totals.params", "totals.lazy"), ("totals.macs", "totals.uncounted")
+_PARAMS, _MACS = ("totals.params", "totals.params_uncounted"), ("totals.macs", "totals.uncounted")
 
 COLUMNS = {
     column.key: column
@@ -106,13 +108,13 @@ COLUMNS = {
         Column("input", "Input", ("input_shapes",), _inputs, False),
         Column("output", "Output", ("output_shapes",), _outputs, False),
         Column("params_each", "Params each", _PARAMS, _params_each),
-        _total("params", "Params", _EXACT, "params", "lazy"),
+        _total("params", "Params", _EXACT, "params", "params_uncounted"),
         Column("share", "Share", _PARAMS, _share),
         Column("trainable", "Trainable", _PARAMS, _trainable),
         _total("targets", "Targets", _EXACT, "targets"),
         _total("buffers", "Buffers", _EXACT, "buffers"),
         Column("dtype", "Dtype", ("dtypes",), lambda row, _: row.dtypes, False),
-        _total("bytes", "Bytes", bytes_text, "param_bytes", "lazy"),
+        _total("bytes", "Bytes", bytes_text, "param_bytes", "params_uncounted"),
         Column("kernel_size", "Kernel", ("kernel",), lambda row, _: row.kernel, False),
         _total("macs", "MACs", rounded, "macs", "uncounted"),
         Column("macs_share", "% MACs", _MACS, _macs_share),
@@ -171,7 +173,7 @@ def wanted_keys(report: Report, with_targets: bool = True) -> list[str]:
         "trainable": 0 < totals.trainable < totals.params,
         "targets": with_targets and totals.targets > 0,
         "macs": is_traced,
-        "macs_share": bool(totals.macs) and not (is_step or macs_are_partial(report)),
+        "macs_share": bool(totals.macs) and not (is_step or totals.uncounted),
         "backward_macs": is_step,
         "saved_bytes": is_step,
     }

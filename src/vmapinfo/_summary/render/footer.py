@@ -12,6 +12,7 @@ from vmapinfo._base.words import (
     percent,
     plural,
     printable,
+    range_text,
     shape_text,
     trainability,
 )
@@ -23,8 +24,6 @@ from vmapinfo._summary.report import (
     Report,
     Team,
     has_only_names,
-    macs_are_partial,
-    params_are_partial,
 )
 
 _PRESUMED = "(presumed)"
@@ -37,7 +36,7 @@ _PATHS_LISTED, _PATHS_ROOM = 4, 60
 def total_lines(report: Report, room: int, is_overview: bool) -> Iterator[tuple[str, str]]:
     """Each line's label and text. A line with no label continues the one before."""
     whole = report.root.totals
-    bound = at_least(params_are_partial(report))
+    bound = at_least(not report.params_exact)
     teams = [team for team in report.teams if team.params and team.stacks[-1].noun != "experts"]
     equation = _equation(teams[0], whole.params, bound) if len(teams) == 1 else None
     total = f"{bound}{whole.params:,}"
@@ -78,7 +77,7 @@ def _has_presumed_template(report: Report) -> bool:
 
 def _equation(team: Team, params: int, bound: str) -> str | None:
     """What follows the total, where that is made of one team."""
-    if team.size * team.params_each != team.params or (rest := params - team.params) > params / 10:
+    if _is_partly_shared(team) or (rest := params - team.params) > params / 10:
         return None
     if team.size != 1:
         members = _members_text(team, bound)
@@ -89,8 +88,13 @@ def _equation(team: Team, params: int, bound: str) -> str | None:
 
 
 def _members_text(team: Team, bound: str) -> str:
-    text = stack_text(team.stacks, f"{bound}{team.params_each:,}")
-    return f"{text} {_PRESUMED}" if team.doubts else text
+    each = range_text(team.member_params or [team.params_each or 0], "{:,}".format)
+    text = stack_text(team.stacks, f"{bound}{each}")
+    return f"{text} {_PRESUMED}" if team.doubts or team.is_presumed else text
+
+
+def _is_partly_shared(team: Team) -> bool:
+    return team.params_each is not None and team.size * team.params_each != team.params
 
 
 def _trainable_and_size(report: Report, bound: str) -> str:
@@ -110,8 +114,10 @@ def _team_lines(report: Report, teams: list[Team], room: int) -> Iterator[tuple[
     """As many teams on a line as fit."""
     lines: list[str] = []
     for at, team in enumerate(teams):
-        text = _members_text(team, at_least(report.root.lazy and report[team.path].lazy))
-        if team.size * team.params_each != team.params:
+        text = _members_text(
+            team, at_least(not (report.params_exact or report[team.path].params_exact))
+        )
+        if _is_partly_shared(team):
             text += ", partly shared"
         if team.name != team.stacks[0].noun or len(teams) > 1:
             text = f"{short_path(printable(team.name), _TEAM_NAME_ROOM)}: {text}"
@@ -141,10 +147,10 @@ def _besides(report: Report) -> Iterator[str]:
 
 
 def _macs(report: Report, teams: list[Team], room: int) -> str:
-    text = f"{at_least(macs_are_partial(report))}{report.macs:,}"
+    text = f"{at_least(not report.macs_exact)}{report.macs:,}"
     if report.backward_macs is not None:
-        is_partial = report.root.totals.backward_uncounted or macs_are_partial(report)
-        text += f" forward + {at_least(is_partial)}{report.backward_macs:,} backward"
+        backward = f"{at_least(not report.backward_macs_exact)}{report.backward_macs:,}"
+        text += f" forward + {backward} backward"
     shapes, batch = report.root.input_shapes, report.batch_size
     inputs = listed([shape_text(shape) for shape in shapes], _INPUTS_SHOWN)
     # The inputs of an ensemble without a template begin with its members, not with the batch.

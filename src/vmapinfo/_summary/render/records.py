@@ -5,30 +5,26 @@ from __future__ import annotations
 import csv
 import io
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import Any
 
 from vmapinfo._base.words import printable, shape_text
-from vmapinfo._summary.layer import Layer, Stack, Stats, add_up
-from vmapinfo._summary.paths import member_key
-from vmapinfo._summary.report import Report, paths_with_uncounted_weights
+from vmapinfo._summary.layer import Layer, Stats, add_up, join_path
+from vmapinfo._summary.report import Report
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_TOTALS = (
-    "params", "trainable_params", "active_params", "target_params", "buffers", "param_bytes",
-    "macs", "backward_macs",
-)  # fmt: skip
+_OF_WEIGHTS = "params trainable_params active_params target_params buffers param_bytes".split()
 _MEMORY = ("peak", "weights", "inputs", "saved", "gradients", "optimizer")
 
 
 def to_records(report: Report) -> list[dict[str, Any]]:
-    uncounted = paths_with_uncounted_weights(report)
-    return [_record(layer, layer.path in uncounted) for layer in report.root.walk()]
+    return list(map(_record, report.root.walk()))
 
 
-def _record(layer: Layer, has_uncounted_weights: bool) -> dict[str, Any]:
+def _record(layer: Layer) -> dict[str, Any]:
     return {
         "path": layer.path,
         "type": layer.type,
@@ -42,10 +38,10 @@ def _record(layer: Layer, has_uncounted_weights: bool) -> dict[str, Any]:
         "target_params": layer.target_params,
         "buffers": layer.buffers,
         "param_bytes": layer.param_bytes,
-        "params_exact": not (layer.lazy or has_uncounted_weights),
+        "params_exact": layer.params_exact,
         "macs": layer.macs,
         "own_macs": layer.own_macs,
-        "macs_exact": None if layer.macs is None else not layer.totals.uncounted,
+        "macs_exact": layer.macs_exact,
         "input_shapes": " ".join(map(shape_text, layer.input_shapes)),
         "output_shapes": " ".join(map(shape_text, layer.output_shapes)),
         "in_keys": ", ".join(layer.in_keys),
@@ -54,9 +50,7 @@ def _record(layer: Layer, has_uncounted_weights: bool) -> dict[str, Any]:
         "same_as": layer.same_as,
         "backward_macs": layer.backward_macs,
         "own_backward_macs": layer.own_backward_macs,
-        "backward_macs_exact": None
-        if layer.backward_macs is None
-        else not layer.totals.backward_uncounted,
+        "backward_macs_exact": layer.backward_macs_exact,
         "saved_bytes": layer.saved_bytes,
         "own_saved_bytes": layer.own_saved_bytes,
     }
@@ -85,43 +79,54 @@ def _inert(value: Any) -> Any:
 
 
 def to_scalars(report: Report) -> dict[str, float]:
-    figures = {name: getattr(report, name) for name in _TOTALS}
-    if report.memory:
-        figures |= {f"memory/{name}": getattr(report.memory, name) for name in _MEMORY}
-    scalars = {name: float(value) for name, value in figures.items() if value is not None}
+    """A lower bound has a key of its own, so that no dashboard plots it as the figure."""
+    figures = [(name, getattr(report, name), report.params_exact) for name in _OF_WEIGHTS]
+    figures += [
+        ("macs", report.macs, bool(report.macs_exact)),
+        ("backward_macs", report.backward_macs, bool(report.backward_macs_exact)),
+    ]
+    if memory := report.memory:
+        for name in _MEMORY:
+            is_exact = (
+                memory.exact or name == "inputs" or (name == "weights" and report.params_exact)
+            )
+            figures.append((f"memory/{name}", getattr(memory, name), is_exact))
+    scalars = {
+        name if is_exact else f"{name}_at_least": float(value)
+        for name, value, is_exact in figures
+        if value is not None
+    }
     norms: dict[str, list[float]] = defaultdict(list)
-    for owner, name, norm in _norms(report.root, ()):
-        norms[f"{owner}/{name}" if owner else name].append(norm)
+    for key, norm in _norms(report):
+        norms[key].append(norm)
     return scalars | {key: math.hypot(*parts) for key, parts in norms.items()}
 
 
-def _norms(layer: Layer, members_at: tuple[str, ...]) -> Iterator[tuple[str, str, float]]:
-    """Each weight's norms, once for the model and once for every member that they belong to.
+def _norms(report: Report) -> Iterator[tuple[str, float]]:
+    """Each param's norms, once for the model and once for the member that they belong to."""
+    by_path = {}
+    for layer in report.root.walk():
+        for weight in layer.weights:
+            if weight.role == "param" and weight.stats:  # a tied one has them where it is counted
+                by_path[join_path(layer.path, weight.name)] = weight
+                # A weight that members share is stored once, and counts once for the model.
+                indices = product(*(range(stack.size) for stack in layer.stacks))
+                for position, index in enumerate(indices):
+                    if all(map(operator.lt, index, weight.stored)):
+                        yield from _entries(weight.stats, position, "")
+    for team in report.teams if by_path else ():
+        keys = team.member_keys()
+        for own in team.weights:
+            paths = [own.path] if own.path in by_path else own.paths(team.size)
+            for first, path in enumerate(paths):
+                found = by_path.get(path)
+                if stats := found and (found.stats if own.dim is None else found.batched_stats):
+                    inner = len(stats.norm) * len(paths) // team.size  # a member may hold stacks
+                    for position in range(len(stats.norm)):
+                        yield from _entries(stats, position, f"{keys[first + position // inner]}/")
 
-    ``members_at`` is the path of the members of each stack around the layer. A tied weight has
-    statistics only where it is counted.
-    """
-    for weight in layer.weights:
-        if weight.role != "param" or weight.stats is None:
-            continue
-        for index, name, norm in _entries(weight.stats, layer.stacks):
-            # A weight that members share is stored once, and counts once for what holds them.
-            is_first = [at < stored for at, stored in zip(index, weight.stored, strict=True)]
-            if all(is_first):
-                yield "", name, norm
-            for level, path in enumerate(members_at, start=1):
-                if all(is_first[level:]):
-                    yield member_key(path, layer.stacks[:level], index[:level]), name, norm
-        if weight.batched and weight.batched_stats:
-            stacks = (*layer.stacks, weight.batched)
-            for index, name, norm in _entries(weight.batched_stats, stacks):
-                yield member_key(layer.path, stacks, index), name, norm
-    for child in layer.children:
-        yield from _norms(child, (*members_at, child.path) if layer.stack else members_at)
 
-
-def _entries(stats: Stats, stacks: Sequence[Stack]) -> Iterator[tuple[tuple[int, ...], str, float]]:
-    for position, index in enumerate(product(*(range(stack.size) for stack in stacks))):
-        yield index, "weight_norm", stats.norm[position]
-        if stats.grad_norm is not None:
-            yield index, "grad_norm", stats.grad_norm[position]
+def _entries(stats: Stats, position: int, prefix: str) -> Iterator[tuple[str, float]]:
+    yield f"{prefix}weight_norm", stats.norm[position]
+    if stats.grad_norm is not None:
+        yield f"{prefix}grad_norm", stats.grad_norm[position]

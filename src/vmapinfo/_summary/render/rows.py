@@ -28,13 +28,13 @@ from vmapinfo._summary.layer import (
 )
 from vmapinfo._summary.member_names import stack_text
 from vmapinfo._summary.paths import member
-from vmapinfo._summary.report import Report, has_only_names, paths_with_uncounted_weights
+from vmapinfo._summary.report import Report, has_only_names
 
 SAME_AS, TIED_TO = "same as ", "tied to "
 CONTAINERS = frozenset({"Sequential", "ModuleList", "ModuleDict", "dict", "list", "tuple"})
 _WEIGHT_KINDS = {"param": "Parameter", "buffer": "buffer", "target": "target"}
 _BATCHED = attrgetter("batched")
-_FLAGS = ("lazy", "uncounted", "backward_uncounted")
+_FLAGS = ("lazy", "uncounted", "backward_uncounted", "params_uncounted")
 _TYPE_IN_FILES = "Module"
 
 
@@ -177,7 +177,8 @@ def group(name: str, what: str, rows: list[Row], parent: Row) -> Row:
 
 def sum_of(rows: Sequence[Row]) -> Totals:
     sums = Totals._make(map(sum, zip(*[row.totals for row in rows], strict=True)))
-    if sums.lazy or sums.uncounted or sums.backward_uncounted:  # flags were added as numbers
+    # The flags were added as numbers.
+    if sums.params_uncounted or sums.uncounted or sums.backward_uncounted:
         return sums._replace(**{flag: bool(getattr(sums, flag)) for flag in _FLAGS})
     return sums
 
@@ -200,7 +201,6 @@ class _Builder:
         self.expand = expand
         self.buffers = buffers
         self.from_file = has_only_names(report)
-        self.uncounted = paths_with_uncounted_weights(report) if report.notes else ()
         self._known_batched: dict[str, Stack | None] = {}
 
     @functools.cached_property
@@ -220,8 +220,6 @@ class _Builder:
             shown.in_keys, shown.out_keys or shown.result_keys, shown.output_shapes, shown.calls,
             math.inf if shown.order is None else shown.order,
         )  # fmt: skip
-        if layer.path in self.uncounted:
-            row.totals = row.totals._replace(lazy=True)
         if shown.stacks or shown.stack:
             row.stacks = shown.all_stacks if layer.stack else ()
             row.copies = shown.copies
@@ -287,7 +285,9 @@ class _Builder:
                 row.tags = tuple(tag for tag in row.tags if tag != NOT_RUN)
         did_work = layer.own_macs or layer.own_backward_macs or layer.own_saved_bytes
         if did_work or layer.uncounted_ops or layer.uncounted_backward_ops:
-            rows.append(Row("", "(own operations)", layer.own_totals(), 0))
+            rows.append(
+                Row("", "(own operations)", layer.own_totals()._replace(params_uncounted=False), 0)
+            )
         return rows
 
 

@@ -77,7 +77,7 @@ def name_of(team: TeamComparison, member: int) -> str:
 def heading(team: TeamComparison) -> str:
     parts = [plural(stack.size, stack.noun) for stack in team.stacks if stack.shared_by is None]
     parts += [f"one net, {stack_text([stack], '')}" for stack in team.stacks if stack.shared_by]
-    counts = " × ".join(parts)
+    counts = " × ".join(parts) + (" (presumed)" if team.is_presumed else "")
     title = team.path if team.name in ("", team.stacks[0].noun) else team.name
     return f"{printable(title)}: {counts}" if title else counts
 
@@ -142,7 +142,8 @@ def to_scalars(teams: Sequence[TeamComparison]) -> dict[str, float]:
         for key, figures in zip(team.keys, _member_scalars(team), strict=True):
             scalars |= {f"{key}/{name}": value for name, value in figures.items()}
         if team.size > 1 and (diversity := team.diversity) is not None:
-            scalars[f"{team.path.replace('.*', '')}/diversity".lstrip("/")] = diversity
+            start = team.keys[0].split("/")[: -len(team.stacks)]
+            scalars["/".join([*start, "diversity"])] = diversity
     return scalars
 
 

@@ -85,9 +85,10 @@ class _Printer:
             totals = layer.totals_at(len(layer.stacks))
         suffix = " each" if each else ""
         parts = []
-        if totals.params or totals.lazy:
+        if totals.params or totals.params_uncounted:
             count = plural(totals.params, "params")
-            count = (f"≥ {count}" if totals.params else "? params") if totals.lazy else count
+            if totals.params_uncounted:
+                count = f"≥ {count}" if totals.params else "? params"
             parts.append(count + suffix)
         if totals.params:
             parts.append(trainability(totals.trainable, totals.params))

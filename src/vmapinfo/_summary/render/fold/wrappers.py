@@ -99,7 +99,13 @@ def _distribution_of(layer: Layer | None) -> str:
 def _is_network(row: Row) -> bool:
     """Whether the row has weights, products, a stack or a tie, or is above a row that has."""
     totals = row.totals
-    if totals.params or totals.targets or totals.macs or totals.lazy or totals.uncounted:
+    if (
+        totals.params
+        or totals.targets
+        or totals.macs
+        or totals.params_uncounted
+        or totals.uncounted
+    ):
         return True
     if row.stacks or (row.tags and any(tag.startswith((SAME_AS, TIED_TO)) for tag in row.tags)):
         return True

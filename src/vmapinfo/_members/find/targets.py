@@ -1,0 +1,51 @@
+"""Finds hand-made targets: modules that are named so, and that mirror one beside them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from vmapinfo._resolve.candidates import slots_by_name
+from vmapinfo._resolve.names import says_target
+from vmapinfo._resolve.tree import Node
+from vmapinfo._trace.usage import Usage
+
+_NOT_OF_THE_NAME = re.compile(r"target|targ|tgt|_", re.IGNORECASE)
+
+
+def find_targets(nodes: list[Node], usage: Usage | None) -> Iterator[tuple[Node, bool]]:
+    """Each target, and whether it is sure to be one. A name alone never overrides a run."""
+    for node in nodes:
+        if not (node.parent and says_target(node.name) and (shapes := _shapes(node))):
+            continue
+        siblings = (other for other in node.parent.children if not says_target(other.name))
+        mirrored = [other for other in siblings if _shapes(other) == shapes]
+        if not mirrored or (usage and any(_is_chained(node, one, usage) for one in mirrored)):
+            continue
+        is_frozen = not any(slot.trainable for slot in node.all_slots())
+        is_its_twin = _stem(node) in map(_stem, mirrored)
+        if is_frozen or is_its_twin:
+            yield node, True
+        elif usage is None or _paths(node).isdisjoint(usage.first_time):
+            yield node, False
+
+
+def _shapes(node: Node) -> dict[str, object]:
+    return {name: slot.shape for name, slot in slots_by_name(node).items()}
+
+
+def _paths(node: Node) -> set[str]:
+    return {slot.path for slot in node.all_slots()}
+
+
+def _stem(node: Node) -> str:
+    return _NOT_OF_THE_NAME.sub("", node.name)
+
+
+def _is_chained(first: Node, second: Node, usage: Usage) -> bool:
+    """Whether one takes the other's results. A target that takes an online net's actions does
+    so too, but is called after it."""
+    if _stem(first) == _stem(second):
+        return False
+    ours, theirs = _paths(first), _paths(second)
+    return bool(usage.lineage.fed_by(ours) & theirs or usage.lineage.fed_by(theirs) & ours)
