@@ -187,12 +187,13 @@ def _fit(memory: Memory) -> str:
 
 
 def _parts_text(memory: Memory, room: int) -> str:
-    """The largest parts by name, and the rest as one."""
+    """The largest parts and the gradients by name, and the rest as one."""
     parts = sorted((part for part in memory.at_peak if part[1]), key=lambda part: -part[1])
     text = ""
     for named in range(len(parts), 0, -1):
-        rest = sum(nbytes for _, nbytes in parts[named:])
-        shown = [*parts[:named], ("other", rest)] if rest else parts[:named]
+        shown = [part for at, part in enumerate(parts) if at < named or part[0] == "gradients"]
+        if rest := sum(part[1] for part in parts if part not in shown):
+            shown.append(("other", rest))
         text = "= " + " + ".join(f"{bytes_text(size)} {printable(name)}" for name, size in shown)
         if len(text) <= room:
             break
