@@ -15,7 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vmapinfo._compat.dispatch import calling_instruction, named_arguments
+from vmapinfo._compat.dispatch import (
+    calling_instruction,
+    named_arguments,
+    next_node_number,
+    running_node_number,
+)
 from vmapinfo._compat.operators import Operator
 from vmapinfo._compat.tensors import FLOAT4_PAIRS, stored_values
 
@@ -281,11 +286,12 @@ def _sequence_first_attention(call: OperatorCall) -> int | None:
 # would overstate the MACs. The operators are those of a user's own padding, so the two are told
 # apart by whether one Python instruction led to both the padding and the kernel.
 _last_padding: deque[tuple[object, int, int]] = deque(maxlen=1)  # the instruction, both widths
-_unpadded_widths: dict[tuple[Any, ...], int] = {}  # for the backward, which gets padded tensors
+# The backward gets padded tensors. Its autograd node, and their shape, say which call it is of.
+_unpadded_widths: dict[tuple[int | None, torch.Size], int] = {}
 
 
 def note_padding(source: Tensor, padded: Tensor) -> None:
-    if source.dim() == 4 and not source.is_nested:
+    if source.dim() >= 4 and not source.is_nested:  # vmap adds dimensions
         _last_padding.append((calling_instruction(), source.shape[-1], padded.shape[-1]))
 
 
@@ -297,7 +303,11 @@ def _flash_attention(call: OperatorCall) -> int:
         instruction, before, after = _last_padding.pop()
         if instruction == calling_instruction() and after == padded:
             width = before
-    _unpadded_widths[query.shape, key.shape, call.get("scale")] = width
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value)):
+        node = next_node_number() - 1, query.shape  # autograd has just made it
+        _unpadded_widths.pop(node, None)  # each thread numbers its nodes from 0
+        if width != padded:
+            _unpadded_widths[node] = width
     return int(_attended(query, key, value) * width // padded)
 
 
@@ -305,7 +315,7 @@ def _flash_attention(call: OperatorCall) -> int:
 def _flash_attention_backward(call: OperatorCall) -> int:
     _gradient, query, key, value = call.args[:4]
     padded = query.shape[-1]
-    width = _unpadded_widths.get((query.shape, key.shape, call.get("scale")), padded)
+    width = _unpadded_widths.get((running_node_number(), query.shape), padded)
     return int(2 * _attended(query, key, value) * width // padded)
 
 
