@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 
 _C: Any = torch._C
 _ABOVE_VMAP, _BELOW_VMAP = "TESTING_ONLY_GenericMode", "AutocastIPU"
@@ -56,6 +57,11 @@ def find_operator(name: str) -> Any:
     """The overload of a name such as "sum.dim_IntList"; None if this torch has none."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+def attention_priority() -> list[SDPBackend]:
+    """The order in which CUDA tries its attention kernels."""
+    return [SDPBackend(number) for number in _C._get_sdp_priority_order()]
 
 
 def cpu_autocast_operators() -> list[str]:

@@ -312,6 +312,13 @@ def test_notes_name_what_a_plan_leaves_out():
     assert said(mlp(6, 2), 2, 6) == ""
 
 
+def test_the_footer_names_small_gradients():
+    plan = summarize(
+        mlp(1024, 1024, 1024), input_size=(1, 1024), backward=True, optimizer=Adam, device="H100"
+    )
+    assert re.search(r"8\.4 MB gradients.* other", str(plan))
+
+
 def test_a_run_on_meta_tensors_alone_is_planned_too():
     skipped, on_meta = (planned(F.dropout, 8, ROWS, compute=c).memory for c in (False, True))
     assert on_meta.estimated and (on_meta.peak, on_meta.saved) == (skipped.peak, skipped.saved)

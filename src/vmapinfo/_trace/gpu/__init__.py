@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from enum import Enum
 from typing import NamedTuple
 
 import torch
@@ -38,12 +39,22 @@ _CARDS = {
 _OTHER_NAMES = {"V100 32GB": "V100", "A100 80GB": "A100", "H100 80GB": "H100", "A10G": "A10"}
 
 
+class Event(str, Enum):
+    """What a plan notices, beside the names of its operators."""
+
+    MOVE_TO_HOST = "move to the host"
+    NO_ATTENTION_KERNEL = "no attention kernel"
+    GPU_BRANCH = "asked for its device, and was told the GPU"
+    CPU_BRANCH = "asked for its device, and was told the CPU"
+
+
 class Gpu(NamedTuple):
     """The card that a plan is for."""
 
     name: str
     capability: int  # 86 is compute capability 8.6
     capacity: int | None  # bytes; None for a card that is only known by its generation
+    takes_its_branches: bool = True  # False once the forward has failed on one of them
 
     @property
     def has_flash_attention(self) -> bool:
@@ -52,6 +63,15 @@ class Gpu(NamedTuple):
     @property
     def is_hopper_or_later(self) -> bool:
         return self.capability >= _HOPPER
+
+    @property
+    def prefers_cudnn_attention(self) -> bool:
+        return self.capability // 10 in (9, 10)
+
+    @property
+    def has_little_shared_memory(self) -> bool:
+        """Too little for flash attention's backward over some wide heads."""
+        return 86 <= self.capability <= 89 or self.capability // 10 == 12
 
     @property
     def cublas_workspace(self) -> int:

@@ -51,7 +51,6 @@ TO_FLOAT32 = """
 IN_THE_WIDEST = """
     addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot
     scatter_add""".split()
-_RECURRENT = ("mkldnn_rnn_layer", "lstm.data", "gru.input", "gru.data")  # in half, as cuDNN's are
 
 _UNKNOWN = (
     "torch turns off an autocast for CUDA that is made where there is no GPU, and one was made "
@@ -75,7 +74,7 @@ def forget_casts() -> None:
 def autocast_kernels() -> Iterator[tuple[str, Callable[..., Any]]]:
     """A kernel for each operator that CUDA's autocast or the CPU's has a rule for."""
     rules: dict[str, Callable[..., Any]] = dict.fromkeys(cpu_autocast_operators(), _as_it_is)
-    rules |= dict.fromkeys([*IN_HALF, *_RECURRENT], _in_half)
+    rules |= dict.fromkeys(IN_HALF, _in_half)
     rules |= dict.fromkeys(IN_FLOAT32, _in_float32)
     rules |= dict.fromkeys(TO_FLOAT32, _to_float32)
     rules |= dict.fromkeys(IN_THE_WIDEST, _in_the_widest)

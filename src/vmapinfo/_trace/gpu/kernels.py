@@ -6,15 +6,13 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from vmapinfo._compat.containers import map_tensors, tensors_in
-from vmapinfo._compat.dispatch import composite_kernel, named_arguments
+from vmapinfo._compat.dispatch import composite_kernel
 from vmapinfo._compat.kernels import (
     find_operator,
     register_for_threads,
@@ -23,18 +21,20 @@ from vmapinfo._compat.kernels import (
 from vmapinfo._compat.operators import Operator
 from vmapinfo._compat.switches import is_inside_vmap
 from vmapinfo._compat.tensors import HALVES
-from vmapinfo._isolate.on_cpu import StayOnCpu
 from vmapinfo._trace.gpu import Gpu
+from vmapinfo._trace.gpu.attention import Attention, attend, compute_attention
 from vmapinfo._trace.gpu.autocast import autocast_kernels, forget_casts
-from vmapinfo._trace.placeholder import Spec, contiguous
-from vmapinfo._trace.skip.recurrent import RECURRENT_RULES, lstm_outputs
+from vmapinfo._trace.gpu.branches import answering_as
+from vmapinfo._trace.gpu.recurrent import (
+    compute_recurrent,
+    cudnn_results,
+    cudnn_workspace,
+    recurrent_kernels,
+)
+from vmapinfo._trace.skip.recurrent import RECURRENT_RULES
 
 aten: Any = torch.ops.aten
 
-_MAX_FLASH_WIDTH = 256
-_SMALL_BYTES = 10**5
-_KEPT_OUTPUTS = (1, 1, 5, 6)  # by cuDNN's mode: two plain RNNs, LSTM and GRU
-MOVE_TO_HOST, CUDNN_ATTENTION = "move to the host", "cuDNN's attention"  # events of a plan
 _planned: list[tuple[Gpu, set[str]]] = []  # the card of the plan that is running, and its events
 
 
@@ -44,23 +44,12 @@ def as_on_cuda(gpu: Gpu, events: set[str]) -> Iterator[None]:
     _register()
     _planned.append((gpu, events))
     try:
-        with with_thread_kernels(), _NoticeMovesToHost():
+        with with_thread_kernels(), answering_as(gpu, events):
             yield
     finally:
         _planned.pop()
         if not _planned:
             forget_casts()
-
-
-class _NoticeMovesToHost(StayOnCpu):
-    """A ``torch.device`` may be that of another tensor, so only the word "cpu" means the host."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.cpu or func is Tensor.to:
-            words = [value for value in (*args, *(kwargs or {}).values()) if type(value) is str]
-            if (func is Tensor.cpu or "cpu" in words) and args[0].nbytes > _SMALL_BYTES:
-                _planned[-1][1].add(MOVE_TO_HOST)
-        return super().__torch_function__(func, types, args, kwargs)
 
 
 @functools.cache
@@ -71,7 +60,7 @@ def _register() -> None:
     }
     if find_operator("_fused_rms_norm") is not None:
         choices["rms_norm"] = _rms_norm
-    casts = dict(autocast_kernels())
+    casts = dict(autocast_kernels()) | dict(recurrent_kernels())  # which cast for themselves
     for name in ("softmax", "log_softmax"):
         casts[f"{name}.int"] = functools.partial(_softmax, casts[f"{name}.int"], name)
     register_for_threads(above_vmap=choices, below_vmap=casts)
@@ -97,69 +86,8 @@ def _softmax(with_autocast: Any, name: str, source: Tensor, dim: int, dtype: Any
     return with_autocast(source, dim, dtype)
 
 
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Any:
-    """Flash attention if it applies, else the memory-efficient kernel, else the full scores."""
-    if torch.is_autocast_enabled("cpu"):
-        dtype = torch.get_autocast_dtype("cpu")
-        query, key, value, attn_mask = map_tensors(
-            lambda t: t.to(dtype) if t.is_floating_point() else t, (query, key, value, attn_mask)
-        )
-    tensors, (gpu, events), width = (query, key, value), _planned[-1], query.shape[-1]
-    cuda, is_half = torch.backends.cuda, query.dtype in HALVES
-    needs_cudnn = cuda.cudnn_sdp_enabled() and not cuda.math_sdp_enabled() and is_half
-    if needs_cudnn:  # another fused kernel stands in
-        events.add(CUDNN_ATTENTION)
-    is_dense = all(t.dim() == 4 and t.stride(-1) == 1 and len(t) == len(query) for t in tensors)
-    has_own_keys = is_dense and query.shape[1] == key.shape[1] == value.shape[1]
-    with torch.autocast("cpu", enabled=False):
-        if (
-            (has_own_keys or (is_dense and enable_gqa))
-            and gpu.has_flash_attention
-            and (cuda.flash_sdp_enabled() or needs_cudnn)
-            and is_half
-            and attn_mask is None
-            and width == key.shape[-1] == value.shape[-1] <= _MAX_FLASH_WIDTH
-            and not (is_causal and query.shape[2] != key.shape[2])
-        ):
-            padded = [aten.constant_pad_nd(t, (0, -width % 8)) if width % 8 else t for t in tensors]
-            scale = width**-0.5 if scale is None else scale
-            out = aten._scaled_dot_product_flash_attention(
-                *padded, dropout_p, is_causal, scale=scale
-            )
-            return out[0][..., :width] if width % 8 else out[0]
-        if attn_mask is not None and attn_mask.dtype is torch.bool:
-            attn_mask = torch.where(
-                attn_mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=query.dtype)
-            )
-        alignment = 16 // query.itemsize if gpu.has_flash_attention or query.itemsize == 2 else 1
-        if (
-            has_own_keys
-            and (cuda.mem_efficient_sdp_enabled() or needs_cudnn)
-            and query.dtype is not torch.float64
-            and (gpu.has_flash_attention or query.dtype is not torch.bfloat16)
-            and width % alignment == value.shape[-1] % alignment == 0
-        ):
-            if attn_mask is not None:
-                if (keys := attn_mask.shape[-1]) % 8:  # each of its rows must start aligned
-                    attn_mask = F.pad(attn_mask, (0, -keys % 8))[..., :keys]
-                attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
-            keeps_sums = torch.is_grad_enabled()
-            return aten._scaled_dot_product_efficient_attention(
-                *tensors, attn_mask, keeps_sums, dropout_p, is_causal, scale=scale
-            )[0]
-        return aten._scaled_dot_product_attention_math(
-            *tensors, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )[0]
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    return attend(*_planned[-1], Attention(*args, **kwargs))
 
 
 def _rms_norm(source: Tensor, sides: Sequence[int], weight: Any = None, eps: Any = None) -> Any:
@@ -193,12 +121,10 @@ class _FusedRmsNorm(torch.autograd.Function):
 @functools.cache
 def as_planned(operator: Operator, emulates_cuda: bool) -> Operator:
     """The operator, with a kernel for the CPU where that has none, or one unlike CUDA's."""
-    if operator.name == "_cudnn_rnn":
-        return replace(operator, rule=_cudnn_results)
-    if not emulates_cuda or (compute := _CPU_KERNELS.get(operator.name)) is None:
-        return operator
-    rule = _lstm_results if compute is _compute_lstm else None
-    return replace(operator, overload=_CpuKernel(operator.overload, compute), rule=rule)
+    rule = cudnn_results if operator.name == "_cudnn_rnn" else None
+    if emulates_cuda and (compute := _CPU_KERNELS.get(operator.name)):
+        return replace(operator, overload=_CpuKernel(operator.overload, compute), rule=rule)
+    return replace(operator, rule=rule) if rule else operator
 
 
 class _CpuKernel:
@@ -211,7 +137,7 @@ class _CpuKernel:
         return getattr(self._op, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if args[0].is_meta:
+        if self._compute is not compute_recurrent and args[0].is_meta:
             return self._op(*args, **kwargs)
         return self._compute(self._op, *args, **kwargs)
 
@@ -231,82 +157,33 @@ def _compute_in_float32(op: Any, *args: Any) -> Any:
     return op(*map_tensors(Tensor.float, args)).to(args[0].dtype)
 
 
-def _compute_attention(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """The output has its values, without dropout. Gradients steer nothing, and are zeros."""
-    shaped = op(*map_tensors(lambda tensor: tensor.to("meta"), args), **kwargs)
-    results = map_tensors(lambda like: torch.zeros_like(like, device="cpu"), shaped)
-    if "backward" not in op.name():
-        named = named_arguments(op, args, kwargs)
-        if (bias := named.get("attn_bias")) is not None:  # vmap leaves a shared mask as it is
-            bias = bias.repeat(len(args[0]) // len(bias), 1, 1, 1)
-        out = aten._scaled_dot_product_attention_math(
-            *args[:3],
-            bias,
-            is_causal=named.get("is_causal", False),
-            scale=named.get("scale"),
-            enable_gqa=True,
-        )
-        results[0].copy_(out[0])
-    return results
-
-
-def _lstm_results(source: Tensor, *rest: Any) -> tuple[Spec | None, ...]:
-    """oneDNN's layer stands in for cuDNN's. It keeps three times the gates and cells that any
-    fused LSTM needs for its backward, so a plan counts only those."""
-    out, *states = lstm_outputs(source, *rest)
-    kept = contiguous([5 * prod(out.shape) * source.itemsize], torch.uint8, source.device)
-    return out, *states, kept if torch.is_grad_enabled() else None
-
-
-def _cudnn_results(*args: Any) -> tuple[Any, ...]:
-    """With the reserve of cuDNN 9: what each layer keeps, and the outputs between the layers."""
-    out, state, cell, reserve, flat = RECURRENT_RULES["_cudnn_rnn"](*args)
-    mode, width, projected, layers, _, _, is_training = args[6:13]
-    one_output = prod(out.shape) // (projected or width) * width * out.dtype.itemsize
-    nbytes = one_output * (_KEPT_OUTPUTS[mode] * layers + layers - 1) if is_training else 0
-    return out, state, cell, reserve._replace(shape=(nbytes,)), flat
-
-
-def _compute_lstm(op: Any, *args: Any) -> Any:
-    """Few CPUs have the kernel for half precision."""
-    *values, _ = op(*map_tensors(Tensor.float, args))
-    kept = _lstm_results(*args)[-1]
-    zeros = kept and torch.zeros(kept.shape, dtype=kept.dtype, device=kept.device)
-    return *(value.to(args[0].dtype) for value in values), zeros
-
-
-def _compute_lstm_backward(_op: Any, *args: Any) -> Any:
-    return tuple(tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in args[:7])
-
-
 _CPU_KERNELS: dict[str, Callable[..., Any]] = {
-    "_scaled_dot_product_flash_attention": _compute_attention,
-    "_scaled_dot_product_flash_attention_backward": _compute_attention,
-    "_scaled_dot_product_efficient_attention": _compute_attention,
-    "_scaled_dot_product_efficient_attention_backward": _compute_attention,
+    **{
+        f"_scaled_dot_product_{kernel}_attention{way}": compute_attention
+        for kernel in ("flash", "efficient", "cudnn")
+        for way in ("", "_backward")
+    },
+    **{name: compute_recurrent for name in RECURRENT_RULES if not name.startswith("mkldnn")},
     "_softmax": _compute_softmax,
     "_log_softmax": _compute_softmax,
     "_softmax_backward_data": _compute_softmax_backward,
     "_log_softmax_backward_data": _compute_softmax_backward,
     "avg_pool3d": _compute_in_float32,
     "avg_pool3d_backward": _compute_in_float32,
-    "mkldnn_rnn_layer": _compute_lstm,
-    "mkldnn_rnn_layer_backward": _compute_lstm_backward,
 }
 
 
-def scratch_bytes(operator: Operator, args: Sequence[Any]) -> int:
+def scratch_bytes(operator: Operator, args: Sequence[Any]) -> list[int]:
     """What a CUDA kernel allocates, and frees again, within one call."""
     if operator.name == "_softmax_backward_data":  # the gradient times the output
-        return int(args[0].nbytes)
-    if operator.name in ("mkldnn_rnn_layer_backward", "_cudnn_rnn_backward"):
-        output = named_arguments(operator.overload, args, {})["output"]
-        return int(4 * output.nbytes)  # four gates' gradients for each output
+        return [args[0].nbytes]
+    if operator.name in ("_cudnn_rnn", "_cudnn_rnn_backward"):
+        return cudnn_workspace(operator, args)
     if operator.name.endswith("attention_backward") and args[1].dtype in HALVES:
         # The query's gradient is added up in float32, in tiles, with one sum for each row.
         rows, heads, length, width = tensors_in(args)[1].shape
-        return 4 * rows * heads * -(-length // 128) * 128 * (-(-width // 32) * 32 + 1)
-    return 0
+        return [4 * rows * heads * -(-length // 128) * 128 * (-(-width // 32) * 32 + 1)]
+    return []
 
 
 def with_cuda_defaults(optimizer: torch.optim.Optimizer) -> None:

@@ -25,14 +25,14 @@ _PAGE = 4096
 _PROBE = (3, 50, 40, 24)  # steps, rows, inputs and width
 
 
-def lstm_outputs(source: Tensor, weight: Tensor, *rest: Any) -> tuple[Spec, Spec, Spec]:
+def _lstm_outputs(source: Tensor, weight: Tensor, *rest: Any) -> tuple[Spec, Spec, Spec]:
     _state_weight, _bias, _state_bias, hidden, cell = rest[:5]
     require(source.dim() == 3 and source.shape[2] == weight.shape[1])
     return _like(source, *source.shape[:2], hidden.shape[-1]), _like(hidden), _like(cell)
 
 
 def _lstm(source: Tensor, *rest: Any) -> tuple[Spec | None, ...]:
-    out, hidden, cell = lstm_outputs(source, *rest)
+    out, hidden, cell = _lstm_outputs(source, *rest)
     if not torch.is_grad_enabled():
         return out, hidden, cell, None
     require((spare := _spare_arrays(source.dtype)) is not None)
