@@ -47,6 +47,8 @@ def trace(
             first_guess, failed = pending[0].specs, []
         elif result.retry is Retry.NEEDS_GRAD:
             pending.appendleft(attempt._replace(with_grad=True))
+        elif result.retry is Retry.NEEDS_A_GPU and gpu:
+            pending.appendleft(attempt._replace(gpu=gpu._replace(takes_its_branches=False)))
         elif result.retry is Retry.NEEDS_VALUES:
             pending.append(attempt._replace(skips=False, skipped=result))
         else:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo._base.words import bytes_text, listed
-from vmapinfo._compat.modules import RECURRENT_LAYERS
 from vmapinfo._compat.tensors import is_dense, is_lazy
 from vmapinfo._resolve import registered_parameters
 from vmapinfo._resolve.tree import Node
@@ -19,7 +18,7 @@ from vmapinfo._summary.report import Flow, Memory
 from vmapinfo._trace.copying import RunCopy
 from vmapinfo._trace.errors import Failure
 from vmapinfo._trace.gpu.allocator import estimate
-from vmapinfo._trace.gpu.kernels import CUDNN_ATTENTION, MOVE_TO_HOST
+from vmapinfo._trace.gpu.gaps import plan_notes
 from vmapinfo._trace.memory import Meter, Steady, held_bytes
 from vmapinfo._trace.mode import Tracer
 from vmapinfo._trace.placeholder import Spec
@@ -234,28 +233,10 @@ class Findings:
 
     def _gaps_in_the_plan(self) -> Iterator[Note]:
         """Names what a real run allocates and a plan does not, and the reverse."""
-        gpu, operators, nodes = self._tracer.gpu, self._tracer.planned, self._resolved.nodes
-        if gpu is None:
-            return
-        recurrent = (node.module for node in nodes if isinstance(node.module, RECURRENT_LAYERS))
-        has_rnn = any(map(self._has_run, recurrent))
-        has_attention = any("attention" in name for name in operators)
-        is_ddp = (isinstance(node.module, nn.parallel.DistributedDataParallel) for node in nodes)
-        found = {
-            "DDP's second copy of the gradients": self._is_training and any(is_ddp),
-            "cuDNN's workspace for convolutions": "convolution" in operators,
-            "cuDNN's workspace for recurrent layers (3 to 65 times their output)": has_rnn,
-            "cuDNN's attention, which this GPU may choose": CUDNN_ATTENTION in operators
-            or (has_attention and gpu.is_hopper_or_later),
-        }
-        if missing := [what for what, is_there in found.items() if is_there]:
-            message = (
-                f"the plan leaves out {' and '.join(missing)}, so the real peak may be higher."
-            )
-            yield Note("estimate", "", message)
-        if MOVE_TO_HOST in operators:
-            message = "the plan counts what is moved to the CPU, so the real peak may be lower."
-            yield Note("estimate", "", message)
+        if (tracer := self._tracer).gpu:
+            layers = [node.module for node in self._resolved.nodes if node.module is not None]
+            ran = [layer for layer in layers if self._has_run(layer) or _is_script(layer)]
+            yield from plan_notes(tracer.planned, ran, self._is_training, tracer.emulates_cuda)
 
     def _weight_bytes(self) -> Counter[torch.device]:
         """The counted weights, the lazy ones that the run has made, and templates' own."""

@@ -24,8 +24,8 @@ from vmapinfo._trace.calls import Recorder
 from vmapinfo._trace.copying import RunCopy
 from vmapinfo._trace.doubts import BLANKS, Steering, UnseenWork
 from vmapinfo._trace.flow import FlowRecorder
-from vmapinfo._trace.gpu import Gpu
-from vmapinfo._trace.gpu.kernels import MOVE_TO_HOST, as_on_cuda, as_planned, scratch_bytes
+from vmapinfo._trace.gpu import Event, Gpu
+from vmapinfo._trace.gpu.kernels import as_on_cuda, as_planned, scratch_bytes
 from vmapinfo._trace.macs import count_macs
 from vmapinfo._trace.placeholder import CannotSkip, Placeholder, view_of_placeholder
 from vmapinfo._trace.places import PlaceFinder
@@ -211,12 +211,13 @@ class Tracer(Guard):
     def _plan(self, operator: Operator, args: Sequence[Any]) -> None:
         self.planned.add(operator.name)
         if is_saving_on_cpu():
-            self.planned.add(MOVE_TO_HOST)
-        if nbytes := scratch_bytes(operator, args):
+            self.planned.add(Event.MOVE_TO_HOST)
+        if sizes := scratch_bytes(operator, args):
             meter, path = self.storages.meter, self.position.path()
-            scratch = meter.allocate(nbytes, path, args[0].device)
+            scratch = [meter.allocate(nbytes, path, args[0].device) for nbytes in sizes]
             meter.end_moment(self.position.stage.phase, path)
-            meter.free(scratch)
+            for made in scratch:
+                meter.free(made)
 
     def on_its_device(self) -> AbstractContextManager[None]:
         """For each thread of the run."""

@@ -23,6 +23,7 @@ class Retry(Enum):
 
     WRONG_TEMPLATE = auto()  # the tree took a working layer for a template, or the reverse
     NEEDS_GRAD = auto()  # the forward differentiates something itself
+    NEEDS_A_GPU = auto()  # a plan failed after telling the forward that it is on one
     NEEDS_VALUES = auto()  # it failed after skipping, and a real run may end otherwise
 
 

@@ -25,7 +25,7 @@ from vmapinfo._trace.copying import RunCopy
 from vmapinfo._trace.doubts import Cause
 from vmapinfo._trace.errors import Failure, chain_of, explain, is_from_autograd
 from vmapinfo._trace.findings import Findings
-from vmapinfo._trace.gpu import Gpu
+from vmapinfo._trace.gpu import Event, Gpu
 from vmapinfo._trace.host_reads import HostReads
 from vmapinfo._trace.inputs import Inputs
 from vmapinfo._trace.memory import held_bytes
@@ -87,7 +87,7 @@ def run_once(
         return replace(result, retry=Retry.WRONG_TEMPLATE)
     if failure and not attempt.with_grad and is_from_autograd(failure.error):
         return replace(result, retry=Retry.NEEDS_GRAD)
-    if failure and skipper and skipper.has_skipped:
+    if failure and skipper and skipper.has_skipped and not result.retry:
         return _failed_after_skipping(result, failure, skipper, copy)
     return result
 
@@ -165,6 +165,9 @@ def _run(
         failure = None if error is None else explain(error, position, recorder.failed, inputs)
         result = Findings(copy, tracer, step, failure).trace(flow, specs, batch_size, input_bytes)
         result.notes.extend(handlers.notes())
+        lacks_values = copy.skipper and copy.skipper.verifier.gave_up
+        if failure and Event.GPU_BRANCH in tracer.planned and not lacks_values:
+            return replace(result, retry=Retry.NEEDS_A_GPU)
         return result
     finally:
         error = None  # its traceback holds this frame
