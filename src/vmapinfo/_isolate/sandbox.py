@@ -7,6 +7,8 @@ puts back the random generators, and the settings of torch that the forward has 
 ``intercepting`` holds for one traced run.
 
 A plan for a GPU registers kernels that only its own threads reach, as ``_compat/kernels`` explains.
+It also changes the class of ``torch``, ``torch.cuda`` and ``torch.accelerator`` while it runs, so
+that they answer those threads as on a GPU, as ``_trace/gpu/branches`` explains.
 Only two others touch the process: an export turns off the argument checks of distributions and runs
 an ensemble's vmap as a loop, and ``vmapinfo.torchinfo`` replaces torchinfo's own functions.
 """
