@@ -121,13 +121,17 @@ def given(*args, input_size=None, model=None, **kwargs):
     return parse_inputs(args, input_size, None, kwargs or None, None, model)
 
 
+def at_batch(inputs, batch):
+    return inputs.at_batch(batch, inputs.usual_batch_dims())
+
+
 def test_given_inputs_at_another_batch_take_no_memory():
     x, data = torch.randn(4, 6), observations(4, 3)
     shared, scale = torch.ones(1, 6), torch.tensor(2.0)
     inputs = given(Pair(x, [data, "text"]), shared, scale=scale)
-    large = inputs.at_batch(10**12)
+    large = at_batch(inputs, 10**12)
     pair = large.args[0]
-    assert (inputs.batch, large.batch, inputs.made_up, large.expanded) == (4, 10**12, False, True)
+    assert (pair.first.shape, inputs.made_up, large.expanded) == ((10**12, 6), False, True)
     assert torch.equal(pair.first[-1], x[0])
     assert pair.second[0]["observation"].shape == (10**12, 3, 6)
     assert (pair.second[1], large.args[1].shape, large.kwargs["scale"].shape) == (
@@ -139,19 +143,19 @@ def test_given_inputs_at_another_batch_take_no_memory():
 
 
 def test_sizes_at_another_batch():
-    inputs = given(input_size=[(4, 6), (4,)], mask=torch.ones(4, 2)).at_batch(9)
+    inputs = at_batch(given(input_size=[(4, 6), (4,)], mask=torch.ones(4, 2)), 9)
     assert (inputs.sizes, inputs.kwargs["mask"].shape) == (((9, 6), (9,)), (9, 2))
     assert inputs.made_up
 
 
 def test_a_sequence_first_layer_has_its_batch_second():
-    inputs = given(torch.ones(7, 4, 3), torch.ones(1, 4, 5), model=nn.GRU(3, 5)).at_batch(9)
+    inputs = at_batch(given(torch.ones(7, 4, 3), torch.ones(1, 4, 5), model=nn.GRU(3, 5)), 9)
     assert [x.shape for x in inputs.args] == [(7, 9, 3), (1, 9, 5)]
 
 
 def test_a_lone_step_gains_a_batch():
     inputs = parse_inputs((), None, None, None, PendulumEnv())
-    assert (inputs.batch, inputs.made_up, inputs.at_batch(9).args[0].shape) == (1, True, (9,))
+    assert (inputs.made_up, at_batch(inputs, 9).args[0].shape) == (True, (9,))
 
 
 @pytest.mark.parametrize(
@@ -164,4 +168,12 @@ def test_a_lone_step_gains_a_batch():
 )
 def test_a_batch_that_cannot_be_told(args, clue):
     with pytest.raises(ValueError, match=clue):
-        given(*args).at_batch(2)
+        at_batch(given(*args), 2)
+
+
+@pytest.mark.parametrize("rows", [8, 2**15])  # the larger inputs are made only when they are read
+def test_made_up_inputs_of_one_shape_differ(rows):
+    def run(m, position, goal):
+        return position if torch.equal(position, goal) else m.fc(goal - position)
+
+    assert summarize(Holder(run, fc=nn.Linear(2, 2)), input_size=[(rows, 2)] * 2).macs == 4 * rows

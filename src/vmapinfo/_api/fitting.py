@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from math import isqrt
 from typing import NamedTuple
 
 from vmapinfo._base.errors import InvalidInputError
@@ -15,6 +18,7 @@ _FIRST_PROBES = (2, 64)  # a BatchNorm cannot train on one row
 _GROWTH = 64  # while the peak is that of the optimizer's step, which ignores the batch
 _MAX_BATCH = 2**40
 _PROBES_BEFORE_HALVING = 10
+_SMALL_UNITS = range(1, 17)  # that a batch may have to be a multiple of, whatever the example
 _FRAGMENTATION = 0.05  # of a card, for a loop that splits its cache otherwise than the plan does
 _UNSHARDED = "This is for the whole model on one device: its sharding is not planned."
 
@@ -42,15 +46,16 @@ class Budget(NamedTuple):
             )
         return cls(memory)
 
-    def fit(self, summary_at: Callable[[int], Report]) -> tuple[int, str]:
-        """The largest batch, and what to warn of. It and the next size are both traced."""
+    def fit(self, summary_at: Callable[[int], Report], example: int) -> tuple[int, str]:
+        """The largest batch, and what to warn of. It and the next size that runs are traced."""
         summaries: dict[int, Report] = {}
 
         def memory_at(batch: int) -> Memory:
-            summaries[batch] = summary_at(batch)
+            if batch not in summaries:
+                summaries[batch] = summary_at(batch)
             return _memory_of(summaries[batch])
 
-        batch = fit_batch(memory_at, self.limit)
+        batch = _fit_in_units(memory_at, self.limit, example)
         summary = summaries[batch or min(summaries)]
         is_sharded = any(note.code == "sharded" for note in summary.notes)
         if not batch:
@@ -97,6 +102,25 @@ class Budget(NamedTuple):
 def _memory_of(summary: Report) -> Memory:
     assert summary.memory is not None
     return summary.memory
+
+
+def _fit_in_units(memory_at: Callable[[int], Memory], limit: int, example: int) -> int:
+    """A model may need a batch that some number divides. This takes the least that never fails."""
+    divisors = [n for n in range(1, isqrt(example) + 1) if example % n == 0]
+    failures: dict[int, TraceError] = {}
+
+    def memory_of(unit: int, count: int) -> Memory:
+        try:
+            return memory_at(unit * count)
+        except TraceError as failure:
+            failures[unit * count] = failure
+            raise
+
+    for unit in sorted({*_SMALL_UNITS, *divisors, *(example // n for n in divisors)}):
+        if all(batch % unit for batch in failures):
+            with suppress(TraceError):
+                return unit * fit_batch(partial(memory_of, unit), limit)
+    raise next(iter(failures.values()))
 
 
 def fit_batch(memory_at: Callable[[int], Memory], limit: int) -> int:

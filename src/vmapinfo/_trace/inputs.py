@@ -26,6 +26,7 @@ from vmapinfo._summary.layer import Shape
 from vmapinfo._trace.placeholder import Spec, contiguous
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+BatchDims = tuple[int | None, ...]  # for each of ``batch_shapes``; None for one without a batch
 
 _MAX_GUESSED_INPUTS = 3
 _EMBEDDINGS = ("Embedding", "EmbeddingBag")
@@ -54,17 +55,41 @@ class Inputs:
         return self.from_env or bool(self.sizes)
 
     @property
-    def batch(self) -> int:
-        """The batch size. Raises InvalidInputError if the inputs do not agree on one."""
-        given = _batches_in((self._batched_args(), self.kwargs))
-        return _batch_of([*self.sizes, *(part.shape for part in given)], self.batch_dim)
+    def declares_its_batch(self) -> bool:
+        """Whether all inputs are TensorDicts that have just one batch dimension."""
+        return not self.sizes and all(
+            is_tensor_collection(part) and part.batch_dims == 1 for part in self._batches()[1]
+        )
 
-    def at_batch(self, batch: int) -> Inputs:
-        """The same inputs at another batch size, without allocating it."""
-        old, dim = self.batch, self.batch_dim
-        args, kwargs = _with_batch((self._batched_args(), self.kwargs), dim, old, batch)
-        sizes = tuple(_resized(s, dim, batch) if s[dim] == old else s for s in self.sizes)
+    def batch_shapes(self) -> list[Shape]:
+        """The sizes, and then the shapes of the given tensors and TensorDicts."""
+        return [*self.sizes, *(tuple(part.shape) for part in self._batches()[1])]
+
+    def usual_batch_dims(self) -> BatchDims:
+        """``batch_dim`` of each input. Raises InvalidInputError if their sizes there disagree."""
+        shapes, dim = self.batch_shapes(), self.batch_dim
+        batch = _batch_of(shapes, dim)
+        return tuple(dim if shape[dim] == batch else None for shape in shapes)
+
+    def batch_along(self, dims: BatchDims) -> int:
+        pairs = zip(self.batch_shapes(), dims, strict=True)
+        return next(shape[dim] for shape, dim in pairs if dim is not None)
+
+    def at_batch(self, batch: int, dims: BatchDims) -> Inputs:
+        """The same inputs at another batch size: their first row, repeated in its own memory."""
+        (given, parts), copier = self._batches(), Copier(lambda tensor: tensor)
+        for part, dim in zip(parts, dims[len(self.sizes) :], strict=True):
+            if dim is not None:
+                row = part[(*[slice(None)] * dim, slice(1))]
+                copier.substitute(part, row.expand(_resized(part.shape, dim, batch)))
+        args, kwargs = copier.copy(given)
+        sizes = tuple(_resized(*pair, batch) for pair in zip(self.sizes, dims, strict=False))
         return replace(self, args=args, kwargs=kwargs, sizes=sizes, expanded=True)
+
+    def _batches(self) -> tuple[Arguments, list[Any]]:
+        """The given arguments, and each tensor or TensorDict in them once."""
+        given = self._batched_args(), self.kwargs
+        return given, list({id(part): part for part in _batches_in(given)}.values())
 
     def _batched_args(self) -> tuple[Any, ...]:
         is_lone_step = self.from_env and not self.args[0].batch_dims
@@ -195,18 +220,8 @@ def _batch_of(shapes: Iterable[Shape], dim: int) -> int:
     return sizes.pop()
 
 
-def _with_batch(value: Any, dim: int, old: int, new: int) -> Any:
-    """A copy of ``value`` whose batches are their first row ``new`` times, in that row's memory."""
-    copier = Copier(lambda tensor: tensor)
-    for batch in _batches_in(value):
-        if batch.shape[dim] == old:
-            row = batch[(*[slice(None)] * dim, slice(1))]
-            copier.substitute(batch, row.expand(_resized(batch.shape, dim, new)))
-    return copier.copy(value)
-
-
-def _resized(shape: Shape, dim: int, size: int) -> Shape:
-    return (*shape[:dim], size, *shape[dim + 1 :])
+def _resized(shape: Shape, dim: int | None, size: int) -> Shape:
+    return tuple(size if at == dim else old for at, old in enumerate(shape))
 
 
 def _telling_weights(resolved: Resolved) -> list[Tensor]:
@@ -296,10 +311,10 @@ def _tensordict(keys: Sequence[Any], tensors: list[Tensor]) -> Any:
     )
 
 
-def make_up(spec: Spec) -> Tensor:
+def make_up(spec: Spec, seed: int = 0) -> Tensor:
     """Floats in [0, 1) from a generator of their own; zeros for ids, which any table has."""
     if _is_inexact(spec.dtype) and spec.dtype.itemsize > 1 and spec.device.type != "meta":
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(seed)
         return torch.rand(spec.shape, generator=generator, dtype=spec.dtype, device="cpu").to(
             spec.device
         )
