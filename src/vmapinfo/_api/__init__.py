@@ -126,6 +126,7 @@ def largest_batch(
     Raises:
         ValueError: not even one row fits. The message says what takes the memory.
     """
+    from vmapinfo._api.batch_dims import find_batch_dims
     from vmapinfo._api.fitting import Budget
 
     limit = None if memory is None else parse_bytes(memory)
@@ -141,8 +142,15 @@ def largest_batch(
         budget = Budget.of(limit, request.gpu)
         if request.gpu:  # the cache is never emptied in a batch that is to be safe
             request = request._replace(gpu=request.gpu._replace(capacity=None))
+        dims = find_batch_dims(
+            request.model, example, lambda given: trace(request.model, given, gpu=request.gpu)
+        )
+        if dims is None:
+            _summarize(request)  # raises why the example fails
+            dims = example.usual_batch_dims()
         batch, caveats = budget.fit(
-            lambda rows: _summarize(request._replace(inputs=example.at_batch(rows)))
+            lambda rows: _summarize(request._replace(inputs=example.at_batch(rows, dims))),
+            example.batch_along(dims),
         )
     if caveats:
         warnings.warn(caveats, stacklevel=2)
