@@ -148,17 +148,17 @@ class RunCopy(Isolation):
         )
         return duplicate.copy_(tensor).requires_grad_(tensor.requires_grad)
 
-    def make_input(self, spec: Spec) -> Tensor:
+    def make_input(self, spec: Spec, seed: int) -> Tensor:
         if self.skipper is None:
-            return make_up(spec)
+            return make_up(spec, seed)
         if spec.device.type == "meta":
             spec = spec._replace(device=self.device)
         if prod(spec.shape) <= LARGE:
-            return make_up(spec)
+            return make_up(spec, seed)
         bounds: Bounds = (0, 1)
         if not spec.dtype.is_floating_point:  # all its values are the same
             bounds = bounds_of_values(make_up(contiguous((1,), spec.dtype, spec.device)))
-        return self.skipper.made_up(spec, partial(make_up, spec), bounds)
+        return self.skipper.made_up(spec, partial(make_up, spec, seed), bounds)
 
     def fill_in_rows(self, tensor: Tensor) -> Tensor:
         """An input that repeats one row stands for a batch with memory for every row."""
@@ -176,4 +176,5 @@ class RunCopy(Isolation):
     def arguments(self, inputs: Inputs, specs: list[Spec]) -> Arguments:
         copier = Copier(self.fill_in_rows if inputs.expanded else self.copy_input)
         given: Any = copier.copy((inputs.args, inputs.kwargs))
-        return inputs.arrange(self.subject, [self.make_input(spec) for spec in specs], *given)
+        made = [self.make_input(spec, seed) for seed, spec in enumerate(specs)]
+        return inputs.arrange(self.subject, made, *given)
