@@ -143,7 +143,10 @@ def _one_by_one(h, layers):
 
 def _stored(layers):
     """Each member's weight and bias, as new parameters."""
-    return [[nn.Parameter(getattr(one, n).detach().clone()) for one in layers] for n in ("weight", "bias")]
+    return [
+        [nn.Parameter(getattr(one, n).detach().clone()) for one in layers]
+        for n in ("weight", "bias")
+    ]
 
 
 def _in_module_list(layers, rng):

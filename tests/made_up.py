@@ -1,7 +1,7 @@
 """Summaries written by hand, so that the renderers are tested on figures that we chose."""
 
 from vmapinfo._summary.layer import Layer, Stack, Stats, Weight
-from vmapinfo._summary.report import Memory, Moment
+from vmapinfo._summary.report import Memory, Moment, Team, TeamWeight
 from vmapinfo._summary.summary import Summary
 
 
@@ -31,4 +31,7 @@ def routed_step():
         1000, 192, 60, 80, 192, 384, (*at_peak, ("optimizer", 384), ("temporary", 92)), peak,
         (Moment("forward", "team.*", 716), peak, Moment("optimizer step", "", 828)),
     )  # fmt: skip
-    return Summary(root, memory=memory, batch_size=(5,), inactive_params=24)
+    found = Team(
+        "team", "team.*", (agents, weight.batched), 6, 48, (TeamWeight("team.*.weight", 0),)
+    )
+    return Summary(root, memory=memory, batch_size=(5,), inactive_params=24, teams=(found,))

@@ -196,7 +196,7 @@ def test_batched_and_lazy_layers():
     watch(model, optimizer, log=log, members=8)
     step(model, optimizer)
     right = flat(model[0].parameters())[5].norm().item()
-    assert logged[0]["0/member_5/weight_norm"] == pytest.approx(right)
+    assert logged[0]["member_5/weight_norm"] == pytest.approx(right)
 
 
 def test_a_torchrl_logger(tmp_path):
@@ -311,7 +311,7 @@ def test_a_team_by_its_name():
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with watch(model, optimizer, log=log, team="blue"):
         step(model["blue"], optimizer)
-    assert len(logged[0]) == 9 and all(key.startswith("blue.") for key in logged[0])
+    assert len(logged[0]) == 9 and all(key.startswith("blue/") for key in logged[0])
 
 
 @pytest.mark.parametrize("by_hand", [False, True])

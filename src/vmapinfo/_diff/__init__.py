@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from vmapinfo._base.words import count_text, listed
 from vmapinfo._diff.changes import Change, Diff, WeightPair
 from vmapinfo._diff.structure import compare_layers
-from vmapinfo._diff.values import may_be_rounding, value_changes
+from vmapinfo._diff.values import Batched, may_be_rounding, value_changes
 from vmapinfo._diff.weights import compare_weights
 from vmapinfo._summary.summary import Summary
 
@@ -70,7 +70,9 @@ def diff(a: Subject, b: Subject, *, stats: bool = False, agents: int | None = No
         pairs = [pair for pair in pairs if pair.new.path not in rounded]
         if rounded:
             heading.append(_ROUNDED.format(listed(list(rounded), 3)))
-    changes += value_changes(pairs, old_slots, new_slots)
+    has_axes = any(pair.has_moved and len(pair.new.weight.shape or ()) > 2 for pair in pairs)
+    batched = (_batched(b) or _batched(a)) if has_axes and old_slots and new_slots else {}
+    changes += value_changes(pairs, old_slots, new_slots, batched)
     return Diff(tuple(changes), tuple(footer), tuple(heading))
 
 
@@ -102,6 +104,23 @@ def _side(
         if id(tensor) in paths
     }
     return summary, slots, by_name
+
+
+def _batched(subject: Subject) -> Batched:
+    """The members along the axes of a live model's weights, if a likely input shows any."""
+    if isinstance(subject, (Summary, str, os.PathLike)):
+        return {}
+    from vmapinfo._integrations import require_model
+    from vmapinfo._isolate.plain import PlainCopy
+    from vmapinfo._members.find.finder import find_teams
+    from vmapinfo._members.find.likely import run_on_likely_input
+    from vmapinfo._resolve import resolve
+    from vmapinfo._resolve.candidates import is_raw
+
+    root = resolve(model := PlainCopy(require_model(subject)).model).root
+    has_raw = any(is_raw(slot, 3) for slot in root.all_slots())
+    run = run_on_likely_input(model, root) if has_raw else None
+    return find_teams(run.final_tree().root, run).batched if run else {}
 
 
 def _not_compared(pairs: list[WeightPair]) -> Iterator[str]:

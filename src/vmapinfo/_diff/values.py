@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import math
+import operator
 import re
 import struct
 from base64 import b64decode
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from vmapinfo._base.words import listed
 from vmapinfo._diff.changes import Change, WeightPair
-from vmapinfo._summary.layer import Stats, Weight, sizes_of
+from vmapinfo._summary.layer import Stack, Stats, Weight, sizes_of
+from vmapinfo._summary.member_names import member_name
 from vmapinfo._summary.paths import member_path
 
 if TYPE_CHECKING:
     from vmapinfo._resolve.tree import Slot
     from vmapinfo._values.progress import Advance
+
+Batched = Mapping[str, tuple[Stack, int]]  # each weight's members and their dimension, by its path
 
 _UNQUANTIZED = re.compile(r"b?float(16|32|64)|complex")
 _EXACT, _ESTIMATE, _AT_LEAST = range(3)  # how a distance is known, from best to worst
@@ -31,30 +36,56 @@ class _Move(NamedTuple):
     method: int
     old_norm: float
     non_finite: tuple[int, int]
+    members: list[str]  # those along one of its own axes that have moved
 
 
 def value_changes(
-    pairs: Iterable[WeightPair], old_slots: list[Slot], new_slots: list[Slot]
+    pairs: Iterable[WeightPair], old_slots: list[Slot], new_slots: list[Slot], batched: Batched
 ) -> list[Change]:
     """One change for each member and layer, the largest first.
 
-    Distances are exact where both sides have slots, as models and checkpoints do.
+    Distances are exact where both sides have slots, as models and checkpoints do. ``batched`` has
+    the members along the axes of a live model's weights, which its summary lacks without inputs.
     """
     moved = [pair for pair in pairs if pair.has_moved]
     exact = _exact_distances(old_slots, new_slots, moved) if old_slots and new_slots else {}
     moves = defaultdict(list)
+    slots = [{slot.path: slot for slot in side} for side in (old_slots, new_slots)]
     for pair in moved:
         both, (layer, weight) = pair.stats(), pair.new
         assert both is not None
         old, new = both
         measured, sizes = exact.get(pair.new.path), sizes_of(layer)
+        stack, has_moved = _inner_moves(pair, slots, batched)
         for at, checksum in enumerate(new.checksum):
             if checksum != old.checksum[at]:
                 found = (measured[at], _EXACT) if measured else _estimate(old, new, at, weight)
-                move = _Move(weight, *found, old.norm[at], (old.non_finite[at], new.non_finite[at]))
+                own = has_moved[at * stack.size : (at + 1) * stack.size]
+                names = [member_name([stack], inner) for inner, yes in enumerate(own) if yes]
+                non_finite = old.non_finite[at], new.non_finite[at]
+                move = _Move(weight, *found, old.norm[at], non_finite, names)
                 moves[member_path(layer.path, sizes, at)].append(move)
     changes = [_change(path, found) for path, found in moves.items()]
     return sorted(changes, key=lambda change: -(change.distance or 0))
+
+
+def _inner_moves(
+    pair: WeightPair, slots: list[dict[str, Slot]], batched: Batched
+) -> tuple[Stack, list[bool]]:
+    """The members along a weight's own axis, and whether each has moved, in each of its copies."""
+    one, other = pair.old.weight, pair.new.weight
+    if other.batched and (one.batched, one.batched_dim) == (other.batched, other.batched_dim):
+        if one.batched_stats and other.batched_stats:
+            sums = one.batched_stats.checksum, other.batched_stats.checksum
+            return other.batched, list(map(operator.ne, *sums))
+    found = batched.get(pair.new.path) or batched.get(pair.old.path)
+    if not (found and pair.old.path in slots[0] and pair.new.path in slots[1]):
+        return Stack(0), []
+    from vmapinfo._members.find.slices import Sliced
+    from vmapinfo._values.stats import stats_of
+
+    sides = (Sliced(*found).apply(own[side.path]) for own, side in zip(slots, pair, strict=True))
+    return found[0], list(map(operator.ne, *(stats_of(slot).checksum for slot in sides)))
 
 
 def may_be_rounding(pair: WeightPair) -> bool:
@@ -118,7 +149,9 @@ def _sketch_values(sketch: str) -> list[float]:
 
 
 def _change(path: str, moves: list[_Move]) -> Change:
-    details = (("values", f"of {', '.join(move.weight.name for move in moves)}"),)
+    what = f"of {', '.join(move.weight.name for move in moves)}"
+    members = list(dict.fromkeys(name for move in moves for name in move.members))
+    details = (("values", f"{what} in {listed(members)}" if members else what),)
     before, after = (sum(move.non_finite[side] for move in moves) for side in (0, 1))
     if before or after:
         text = f"{before:,} → {after:,} NaN or infinite"

@@ -166,10 +166,10 @@ class _Chooser:
         others = [source for source in sources if source not in slices]
         parts: list[Part] = []
         for name, source in _by_name(others, top, has_slices=bool(slices)).items():
-            stack, own = sources[source], pick
-            if named and len(teams) > 1 and sorted(stack.names) == sorted(named.names):
+            own = pick
+            if named and len(teams) > 1 and sorted(sources[source].names) == sorted(named.names):
                 own = pick if pick == ALL_MEMBERS else named.names[pick]  # in any order
-            parts += _enter(outer._replace(name=name), source, stack, own)
+            parts += _enter(outer._replace(name=name), source, sources[source], own)
         if slices and not is_last:
             raise _no_members(outer._replace(picks=(*outer.picks, 0)))
         if slices:

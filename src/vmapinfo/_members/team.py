@@ -10,6 +10,7 @@ from typing import Literal
 
 import torch
 
+from vmapinfo._trace.usage import Join
 from vmapinfo._base.words import listed
 from vmapinfo._resolve.candidates import is_unshared, slots_by_name
 from vmapinfo._resolve.tree import Node, Slot
@@ -34,6 +35,7 @@ class LiveTeam:
     link: Followed | None = None
     entries: Sequence[Node] = ()  # of a list: each member's module
     is_presumed: bool = False
+    join: Join | None = None  # at which a run has shown it, and maybe other parts
     doubts: list[str] = field(default_factory=list)  # weights that may or may not be the members'
     name: str = ""
     key: str = ""

@@ -253,6 +253,10 @@ class AxisFollower:
                         self.uses[axis].add(Use.PARTED)
                         covered = self._chunks.setdefault(chunk, (axis, set()))[1]
                         covered.update(range(first, first + size))
+                        if not (axis.size % size or first % size):  # one of several equal blocks
+                            blocks = axis._replace(size=axis.size // size, run=axis.run * size)
+                            selected = {**operand.selected, blocks: first // size}
+                            operand = operand._replace(selected=selected)
         return operand
 
     def returned(self, tensors: list[Tensor]) -> None:

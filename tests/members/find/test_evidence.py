@@ -77,6 +77,10 @@ def tempered(self, x):
     return torch.stack([net(x) * self.t[i] for i, net in enumerate(self.nets)])
 
 
+def scaled(self, x):
+    return plain(self, x) * torch.stack(list(self.s))[:, None]
+
+
 def in_rows():
     rows = torch.randn(3, 45)
     w, b, v = rows.split([30, 5, 10], 1)
@@ -93,6 +97,7 @@ TEAMS = {
     "LSTMs": (lambda: Holder(recurrent, nets=three(nn.LSTM, 6, 5)), 4 * (30 + 25 + 10)),
     "as many GRUs as gates": (lambda: Holder(recurrent, nets=three(nn.GRU, 6, 5)), 3 * 65),
     "a number for each": (lambda: Holder(tempered, nets=three(mlp, 6, 5, 2), t=weight(3)), 48),
+    "a list of scales": (lambda: two_layers(scaled, s=three(weight, 2)), 47),
     "views of a row for each": (in_rows, 45),
 }
 
@@ -168,14 +173,10 @@ def test_embedded_features_beside_others_are_no_team(has_members):
 def test_a_weight_that_a_run_does_not_place_is_in_doubt():
     returned = two_layers(lambda m, x: (plain(m, x), m.s.exp()), s=weight(3, 2))
     assert figures(summarize(returned, input_size=(4, 6))) == [(3, 45, "s")]
-    listed = two_layers(
-        lambda m, x: plain(m, x) * torch.stack(list(m.s))[:, None], s=three(weight, 2)
-    )
-    summary, before = summarize(listed, input_size=(4, 6)), snapshot(listed)
-    assert figures(summary) == [(3, 45, "s.0", "s.1", "s.2")]
-    with pytest.warns(UserWarning, match="presumed"), pytest.raises(ValueError, match=r"s\.0"):
-        assign(listed, 0, extract(listed, 1), team=summary.teams[0])
-    assert snapshot(listed) == before
+    before = snapshot(returned)
+    with pytest.warns(UserWarning, match="presumed"), pytest.raises(ValueError, match="part of s"):
+        assign(returned, 0, extract(returned, 1))
+    assert snapshot(returned) == before
 
 
 def test_a_chain_after_an_embedding_is_no_team():
@@ -252,7 +253,7 @@ def test_a_files_heads_are_in_doubt_beside_a_stack_of_another_size(tmp_path):
 
     model = Holder(features=stack(6), scales=Holder(r=weight(7, 12), s=weight(4)), head=stack(7))
     torch.save(model.state_dict(), file := tmp_path / "model.pt")
-    assert figures(summarize_checkpoint(file))[-1] == (7, 12, "scales.r")
+    assert figures(summarize_checkpoint(file))[-1] == (7, 12, "scales.r", "scales.s")
 
 
 def test_members_as_many_as_a_files_layer_is_wide(tmp_path):
@@ -404,15 +405,15 @@ def test_the_modes_of_a_spectral_convolution_are_no_members():
     [
         (
             lambda: Holder(actors=three(mlp, 6, 2), critics=three(mlp, 24, 1), n_agents=3),
-            ["actors/agent_0", "critics/critic_0"],
+            ["actors/agent_0", "critics/agent_0"],
         ),
         (
             lambda: Holder(a=team(6, 6), mu=team(), sd=team()),
-            [f"{name}.agent_networks/agent_0" for name in ("a", "mu", "sd")],
+            ["agent_networks/agent_0"],
         ),
     ],
 )
-def test_the_parts_of_a_team_keep_their_released_keys(build, keys):
+def test_a_member_has_one_key_for_all_its_parts(build, keys):
     optimizer, logged = torch.optim.SGD((model := build()).parameters(), 0.1), {}
     with watch(model, optimizer, log=lambda values, *_, **__: logged.update(values)):
         optimizer.step()

@@ -30,7 +30,7 @@ def test_a_version_1_file_opens_whole():
     assert [(team["path"], team["params_each"]) for team in rewritten.pop("teams")] == [
         ("agent_networks", 74)
     ]
-    assert rewritten == stored | {"version": 3}
+    assert rewritten == stored | {"version": 4}
 
 
 def test_a_flow_is_folded_only_when_it_is_read(monkeypatch):
@@ -91,7 +91,7 @@ def test_byte_order_marks_and_crlf(encoding):
         (lambda _: b"\x80\x02\xff", "not Unicode"),
         (lambda _: '{"name": "x"}', "not a vmapinfo summary"),
         (lambda _: "[" * 100_000, "nested too deeply"),
-        (lambda text: text.replace('"version":1', '"version":4'), "newer"),
+        (lambda text: text.replace('"version":1', '"version":5'), "newer"),
         (lambda text: text.replace('"count":144', '"count":"many"'), "count is not a count"),
         (lambda text: text.replace('"count":144', '"count":145'), "totals"),
         (lambda text: text.replace('"size":3', '"size":4'), "contradicts"),

@@ -31,7 +31,7 @@ def test_nested_members_count_for_each_level_and_targets_for_none():
     scalars = summarize(loss, stats=True).scalars()
     critics = list(loss.qvalue_network_params.values(True, True))
     assert scalars["qvalue_network/critic_1/weight_norm"] == norm(w[1] for w in critics)
-    key = "qvalue_network/critic_1/module.agent_networks/agent_2/weight_norm"
+    key = "qvalue_network/critic_1/agent_2/weight_norm"
     assert scalars[key] == norm(w[1, 2] for w in critics)
     assert not [key for key in scalars if key.startswith("target_qvalue")]
 
@@ -41,7 +41,7 @@ def test_a_tied_weight_counts_once():
     model.b.weight = model.a.weight
     scalars = summarize(model, stats=True).scalars()
     assert scalars["weight_norm"] == norm(model.parameters())
-    assert scalars["net.agent_networks/shared/weight_norm"] == norm(model.net.parameters())
+    assert scalars["net/shared/weight_norm"] == norm(model.net.parameters())
 
 
 def test_a_weight_that_members_share_counts_once_for_the_model():

@@ -67,6 +67,8 @@ class Joiner:
             return is_one_layer and earlier.stacks == later.stacks
         if earlier.link is not None and earlier.link is later.link:
             return True
+        if earlier.join is not None and earlier.join is later.join:
+            return True
         pair = earlier, later
         if not ((left and right) or (earlier.link and later.link)):
             return earlier.kind == later.kind == "batched"

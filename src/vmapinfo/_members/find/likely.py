@@ -13,6 +13,8 @@ from vmapinfo._resolve.tree import Node
 from vmapinfo._trace import Trace, trace
 from vmapinfo._trace.inputs import Inputs
 
+_MOST_WIDTHS = 8
+
 
 def run_on_likely_input(model: nn.Module, root: Node, members: Iterable[int] = ()) -> Trace | None:
     """A run on what the model's first matrices would take, if the model takes that.
@@ -24,8 +26,8 @@ def run_on_likely_input(model: nn.Module, root: Node, members: Iterable[int] = (
         return None
     shapes = [(*slot.stored, *(slot.shape or ())) for slot in matrices]
     stacked = next((shape for shape in shapes if len(shape) > 2), shapes[0])
-    layer = next((shape for slot in matrices if slot.node.is_stock and (shape := slot.shape)), ())
-    widths = dict.fromkeys([*reversed((*stacked, *shapes[0])), *layer[1:2]])
+    taken = (shape[1] for slot in matrices if slot.node.is_stock and (shape := slot.shape))
+    widths = list(dict.fromkeys([*reversed((*stacked, *shapes[0])), *taken]))[:_MOST_WIDTHS]
     count = next(iter(members), stacked[0])
     rows = count + 1  # so that the batch cannot pass for the members
     batches = (rows,), (count, rows), (rows, count)  # more dimensions may fit by accident

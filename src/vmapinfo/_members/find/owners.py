@@ -108,6 +108,7 @@ def joined_members(
     else:
         is_team = is_alike and is_listed and depth > 1 and join.how != "cat"
     for part in parts:
+        part.join = join
         part.is_presumed = join.how != "return" and not is_kept_apart(link)
     return parts if is_team else []
 

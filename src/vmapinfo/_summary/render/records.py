@@ -123,7 +123,9 @@ def _norms(report: Report) -> Iterator[tuple[str, float]]:
                 if stats := found and (found.stats if own.dim is None else found.batched_stats):
                     inner = len(stats.norm) * len(paths) // team.size  # a member may hold stacks
                     for position in range(len(stats.norm)):
-                        yield from _entries(stats, position, f"{keys[first + position // inner]}/")
+                        key = keys[first + position // inner]
+                        for level in range(len(team.stacks)):  # a critic of agents has theirs too
+                            yield from _entries(stats, position, f"{key.rsplit('/', level)[0]}/")
 
 
 def _entries(stats: Stats, position: int, prefix: str) -> Iterator[tuple[str, float]]:
