@@ -141,9 +141,53 @@ def test_benchmarl(tmp_path, capsys):
         (3, False),
         (1, False),
     ]
+    replaced = experiment.optimizers["adversary"]
+    replaced |= {name: torch.optim.Adam(old.param_groups) for name, old in replaced.items()}
     experiment.run()
+    (logger,) = experiment.logger.loggers
+    assert not any("members_" in name.rpartition("/")[2] for name in logger.experiment.files)
     (file,) = tmp_path.rglob("members_adversary_actor*agent_2_weight_norm.csv")
     steps, norms = zip(*(line.split(",") for line in file.read_text().split()), strict=True)
     weights = experiment.losses["adversary"].actor_network_params.values(True, True)
     right = torch.cat([weight[2].flatten() for weight in weights]).norm().item()
     assert (steps, float(norms[1])) == (("0", "1"), pytest.approx(right))
+
+
+@pytest.mark.parametrize("by_module", [False, True])
+def test_lightnings_own_summary_gives_way(by_module):
+    lightning = pytest.importorskip("lightning")
+
+    class Agents(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.example_input_array = team(), torch.zeros(2, 3, 6)
+
+        def forward(self, x):
+            return self.net(x)
+
+        def training_step(self, batch):
+            return self(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+        def configure_callbacks(self):
+            return [callbacks.LightningCallback()] if by_module else []
+
+    given = [] if by_module else [callbacks.LightningCallback()]
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    trainer = lightning.Trainer(max_steps=1, accelerator="cpu", callbacks=given, **quiet)
+    trainer.fit(Agents(), torch.utils.data.DataLoader(torch.zeros(2, 3, 6), 2))
+    assert trainer.global_step == 1
+
+
+def test_lightning_with_new_optimizers_in_each_epoch():
+    pytest.importorskip("lightning")
+    steps = []
+    fit(
+        callbacks.LightningCallback(1, lambda _, at: steps.append(at)),
+        epochs=2,
+        configure_optimizers=lambda self: torch.optim.SGD(self.parameters()),
+        on_train_epoch_start=lambda self: self.trainer.strategy.setup_optimizers(self.trainer),
+    )
+    assert steps == list(range(8))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 Log = Callable[[dict[str, float], int], object]
@@ -17,7 +18,7 @@ def as_function(log: Any) -> Log:
     # TorchRL's loggers, and then TensorBoard's writer.
     for name in ("log_scalar", "add_scalar"):
         if callable(write := getattr(log, name, None)):
-            return lambda scalars, step: [write(key, value, step) for key, value in scalars.items()]
+            return partial(write_each, write, [log])
     if not callable(log):
         raise TypeError(
             "log must be a function of (scalars, step), a TorchRL logger or a TensorBoard writer, "
@@ -27,9 +28,34 @@ def as_function(log: Any) -> Log:
     return function
 
 
+def write_each(
+    write: Callable[[str, float, int], object],
+    loggers: Iterable[Any],
+    scalars: dict[str, float],
+    step: int,
+) -> None:
+    """Writes key by key, and closes each file that one of TorchRL's CSV loggers opens for that.
+
+    They keep a file open for each key, and a process may have about a thousand. They open it
+    again, to append, when it is not in their table.
+    """
+    writers = (getattr(log, "__dict__", {}).get("experiment", log) for log in loggers)
+    tables = [writer.files for writer in writers if _is_a(writer, "CSVExperiment")]
+    for key, value in scalars.items():
+        sizes = list(map(len, tables))
+        write(key, value, step)
+        for files, size in zip(tables, sizes, strict=True):
+            while len(files) > size:
+                files.popitem()[1].close()
+
+
+def _is_a(value: Any, name: str) -> bool:
+    return any(kind.__name__ == name for kind in type(value).__mro__)
+
+
 def _uses_wandbs_step(log: Any) -> bool:
     """True of TorchRL 0.10 and 0.11's WandbLogger. The others give each key an axis of its own."""
-    if not any(kind.__name__ == "WandbLogger" for kind in type(log).__mro__):
+    if not _is_a(log, "WandbLogger"):
         return False
     options = inspect.signature(log.log_scalar).parameters if hasattr(log, "log_scalar") else {}
     return "commit" in options and "override_global_step" not in options

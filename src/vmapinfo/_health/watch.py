@@ -5,10 +5,10 @@ from __future__ import annotations
 import cmath
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -16,9 +16,10 @@ from torch.utils.hooks import RemovableHandle
 from vmapinfo._base.errors import InvalidInputError, require_count
 from vmapinfo._base.pickles import public
 from vmapinfo._base.words import listed
-from vmapinfo._compat.dispatch import ReadOnlyHook, runs_step_hooks
+from vmapinfo._compat.dispatch import ReadOnlyHook
 from vmapinfo._compat.switches import is_capturing_graph, is_inside_another_step
 from vmapinfo._health.loggers import Log, as_function
+from vmapinfo._health.optimizers import Idleness, Nest, StepPatch, nests_of, uncompiled
 from vmapinfo._health.watched import WatchedTeam, watched_teams
 from vmapinfo._integrations import require_whole
 from vmapinfo._members.health import broken_members, members_in, non_finite_text
@@ -31,9 +32,6 @@ from vmapinfo._values.blocks import gradient_of, trained_tensor
 Optimizers = Optimizer | Iterable[Optimizer] | Mapping[Any, Optimizer]
 
 _PATIENCE = 10  # steps
-
-# In a compiled training step, dynamo would make a graph of every few lines of a hook.
-_uncompiled: Callable[..., Callable[..., Any]] = torch.compiler.disable
 
 
 def watch(
@@ -48,14 +46,15 @@ def watch(
 ) -> Watch:
     """Logs each member's weight norm, gradient norm and update size while the model trains.
 
-    Warns once, with a RuntimeWarning, at the first member that is not finite. Training is bit for
-    bit the same as without. Use the result in a ``with`` block, or call its ``remove()``.
+    Warns once, with a RuntimeWarning, at the first member that is not finite, and once if
+    training goes on without the optimizer. Training is bit for bit the same as without. Use the
+    result in a ``with`` block, or call its ``remove()``.
 
     Args:
         model: the loss or the model that is trained.
         optimizer: its optimizer, or a list or dict of several, each of which counts its own steps.
             A member is logged once all that hold its weights have stepped. An optimizer may be
-            wrapped, as by accelerate, Fabric or Lightning.
+            wrapped, as by accelerate, Fabric, Lightning, Lookahead or SAM: give the outermost.
         log: a function of ``(scalars, step)``, a TorchRL logger or a TensorBoard writer. Keys
             look like ``agent_networks/agent_1/grad_norm``.
         every: logs at the steps 0, ``every``, 2 × ``every`` and so on. An optimizer whose state
@@ -78,33 +77,11 @@ def watch(
             f"not {type(optimizer).__name__}"
         )
     find = partial(watched_teams, require_whole(model, params), members, team)
-    return Watch(find, list(map(_stepping, optimizers)), as_function(log), int(every))
+    return Watch(find, nests_of(optimizers), as_function(log), int(every))
 
 
-def _stepping(optimizer: Optimizer) -> Optimizer:
-    """The optimizer whose step runs hooks: this one, or the one that it wraps."""
-    if runs_step_hooks(optimizer):
-        return optimizer
-    inner = {value for value in vars(optimizer).values() if isinstance(value, Optimizer)}
-    if len(inner) != 1:
-        raise TypeError(
-            f"the step of {type(optimizer).__name__} runs no hooks, since it has not called "
-            "Optimizer.__init__. Pass the torch optimizers that it wraps."
-        )
-    return _stepping(inner.pop())
-
-
-def _steps_taken(optimizer: Optimizer) -> int:
-    """By the optimizer's own count, which a checkpoint restores. 0 if it keeps none, like SGD."""
-    entries = (*optimizer.state.values(), *optimizer.param_groups)
-    counts = (entry.get("step") for entry in entries if isinstance(entry, dict))
-    numbers = (c.item() if isinstance(c, Tensor) and c.numel() == 1 else c for c in counts)
-    return max((int(n) for n in numbers if isinstance(n, (int, float))), default=0)
-
-
-def _held_by(*optimizers: Optimizer) -> set[int]:
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return {id(weight) for group in groups for weight in group["params"]}
+def _held_by(nests: list[Nest]) -> set[int]:
+    return {weight for nest in nests for weight in nest.held()}
 
 
 def _copy_if_trained(slot: Slot) -> Tensor | None:
@@ -121,27 +98,20 @@ class Watch:
     def __init__(
         self,
         find: Callable[[], list[WatchedTeam] | None],
-        optimizers: list[Optimizer],
+        nests: list[Nest],
         log: Log,
         every: int,
     ) -> None:
-        self._find, self._log, self._every = find, log, every
-        self._steps = {optimizer: _steps_taken(optimizer) for optimizer in optimizers}
-        self._first_steps = dict(self._steps)
-        self._depths = dict.fromkeys(optimizers, 0)  # a subclass's step may call its parent's
+        self._find, self._nests, self._log, self._every = find, nests, log, every
         self._teams: list[WatchedTeam] | None = None
-        self._handles: list[RemovableHandle] = []
-        self._has_warned = False
+        self._handles: list[RemovableHandle | StepPatch] = []
+        self._has_warned = self._is_abandoned = False
         self._nan_hooks: list[GradientNanHook] = []
         self._before: dict[WatchedTeam, dict[Slot, Tensor | None]] = {}
         self._broken_gradients: dict[WatchedTeam, list[int]] = {}
         self._attach()
-        for optimizer in self._steps:
-            self._handles += [
-                optimizer.register_step_pre_hook(_uncompiled(self._before_step)),
-                optimizer.register_step_post_hook(_uncompiled(self._after_step)),
-                optimizer.register_load_state_dict_post_hook(self._resume),
-            ]
+        for nest in nests:
+            self._hook(nest)
 
     def __enter__(self) -> Watch:
         return self
@@ -154,14 +124,29 @@ class Watch:
         while self._handles:
             self._handles.pop().remove()
 
-    def _resume(self, optimizer: Optimizer) -> None:
-        self._steps[optimizer] = _steps_taken(optimizer) or self._steps[optimizer]
+    def _hook(self, nest: Nest) -> None:
+        def hook(method: Callable[..., Any]) -> Callable[..., Any]:
+            return uncompiled(partial(method, nest))
+
+        for layer in nest.layers:
+            if layer not in nest.hooked:
+                self._handles.append(StepPatch(layer, hook(self._enter), hook(self._leave)))
+                continue
+            self._handles += [
+                layer.register_step_pre_hook(hook(self._before_step)),
+                layer.register_step_post_hook(hook(self._after_step)),
+            ]
+            with suppress(AttributeError):  # a wrapper may have set up only the hooks of its step
+                self._handles.append(layer.register_load_state_dict_post_hook(hook(self._resume)))
+
+    def _resume(self, nest: Nest, optimizer: Optimizer) -> None:
+        nest.steps = nest.steps_taken() or nest.steps
 
     def _attach(self) -> None:
         self._teams = self._find()
         if self._teams is None:
             return
-        held = _held_by(*self._steps)
+        held = _held_by(self._nests)
         if not any(team.slots_in(held) for team in self._teams):
             raise InvalidInputError(
                 "the optimizer holds none of the model's weights. Watch the module whose "
@@ -170,26 +155,60 @@ class Watch:
         for team in self._teams:
             self._nan_hooks.append(GradientNanHook(team))
             self._handles += self._nan_hooks[-1].handles
+        for nest in self._nests:
+            held = nest.held()
+            for team in self._teams:
+                for slot in [slot for slot in team.slots_in(held) if _is_trained(slot)][:1]:
+                    check = ReadOnlyHook(uncompiled(self._check_use), Idleness(nest, self._nests))
+                    weight = trained_tensor(slot)
+                    self._handles.append(weight.register_post_accumulate_grad_hook(check))
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        # The depth also stays above zero when the previous step raised.
-        if self._depths[optimizer] and is_inside_another_step():
-            self._depths[optimizer] += 1
-            return None
-        self._depths[optimizer] = 1
+    def _check_use(self, idleness: Idleness, weight: Tensor) -> None:
+        if not (self._is_abandoned or is_capturing_graph()) and idleness.is_abandoned(weight):
+            self._is_abandoned = True
+            message = (
+                "gradients keep arriving, but a watched optimizer does not step, so its members "
+                "are not logged. If it was replaced, call watch again with the new one."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _enter(self, nest: Nest) -> bool:
+        """Before the step of a wrapper that runs no hooks. Returns whether it is the outermost."""
+        if nest.is_in_wrapper or nest.depth:
+            return False
+        self._begin(nest)
+        nest.is_in_wrapper, nest.has_stepped = True, False
+        return True
+
+    def _leave(self, nest: Nest, has_returned: bool) -> None:
+        nest.is_in_wrapper, nest.depth = False, 0
+        if has_returned and nest.has_stepped:
+            self._finish(nest)
+        self._before = {}
+
+    def _begin(self, nest: Nest) -> None:
         if self._teams is None:  # a lazy model has run by now
             self._attach()
         self._before, self._broken_gradients = {}, {}
         if is_capturing_graph():
             message = "steps that a CUDA graph replays run no hooks, so they are not watched"
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=5)
+        elif not nest.steps % self._every:
+            held = nest.held()
+            for team in self._teams or ():
+                if slots := team.slots_in(held):
+                    self._before[team] = {slot: _copy_if_trained(slot) for slot in slots}
+
+    def _before_step(self, nest: Nest, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        # The depth also stays above zero when the previous step raised.
+        if nest.depth and is_inside_another_step():
+            nest.depth += 1
             return None
-        if self._steps[optimizer] % self._every:
+        nest.depth = 1
+        if not nest.is_in_wrapper:
+            self._begin(nest)
+        if not self._before or self._broken_gradients:
             return None
-        held = _held_by(optimizer)
-        for team in self._teams or ():
-            if slots := team.slots_in(held):
-                self._before[team] = {slot: _copy_if_trained(slot) for slot in slots}
         # Lightning and L-BFGS compute the gradients inside the step. args[0] is the optimizer.
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._reading_after(kwargs["closure"], optimizer)}
@@ -199,7 +218,7 @@ class Watch:
         return None
 
     def _reading_after(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
-        read = _uncompiled(self._read_gradients)
+        read = uncompiled(self._read_gradients)
 
         def evaluate() -> Any:
             loss = closure()
@@ -207,7 +226,7 @@ class Watch:
                 read(optimizer)
             return loss
 
-        return _uncompiled(evaluate, recursive=False)  # the user's closure stays compiled
+        return uncompiled(evaluate, recursive=False)  # the user's closure stays compiled
 
     def _read_gradients(self, optimizer: Optimizer) -> None:
         """Runs before the update, because some optimizers overwrite the gradients."""
@@ -216,13 +235,17 @@ class Watch:
             is_finite = team.measure("grad_norm", {s: gradient_of(s) for s in slots}, scale)
             self._broken_gradients[team] = [] if is_finite else _broken(team.weights, gradient_of)
 
-    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self._depths[optimizer] -= 1
-        if self._depths[optimizer]:
+    def _after_step(self, nest: Nest, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        nest.depth -= 1
+        if nest.depth:
             return
-        step = self._steps[optimizer]
-        self._steps[optimizer] += 1
-        was_skipped = bool(vars(optimizer).get("found_inf"))  # by a GradScaler, which is routine
+        nest.has_stepped, nest.was_skipped = True, bool(vars(optimizer).get("found_inf"))
+        if not nest.is_in_wrapper:
+            self._finish(nest)
+
+    def _finish(self, nest: Nest) -> None:
+        step, was_skipped = nest.steps, nest.was_skipped
+        nest.steps += 1
         for hook in self._nan_hooks:
             if hook.broken and not was_skipped:
                 self._warn(hook.team, "gradient", step, sorted(hook.broken))
@@ -238,15 +261,15 @@ class Watch:
                 self._warn(team, "gradient", step, self._broken_gradients.get(team, []))
             suspects = team.buffers if is_finite else team.buffers + team.weights
             self._warn(team, "weights", step, _broken(suspects, lambda slot: slot.tensor))
-            scalars |= team.take_complete(_held_by(*self._awaited(optimizer)))
+            scalars |= team.take_complete(_held_by(self._awaited(nest)))
         self._before = {}
         if scalars:
             self._log(scalars, step)
 
-    def _awaited(self, optimizer: Optimizer) -> list[Optimizer]:
+    def _awaited(self, nest: Nest) -> list[Nest]:
         """An optimizer that has not begun, as in a warm-up, soon stops holding up the others."""
-        taken = {each: step - self._first_steps[each] for each, step in self._steps.items()}
-        return [each for each, steps in taken.items() if steps or taken[optimizer] <= _PATIENCE]
+        is_early = nest.steps - nest.first_step <= _PATIENCE
+        return [each for each in self._nests if is_early or each.steps != each.first_step]
 
     def _warn(self, team: WatchedTeam, what: str, step: int, broken: list[int]) -> None:
         if broken and not self._has_warned:
@@ -254,7 +277,7 @@ class Watch:
             names = listed([member_name(team.stacks, member) for member in broken])
             message = non_finite_text(what, " of ".join(filter(None, (names, team.name))))
             cure = "compare_members(model, batch) finds the layer where they begin."
-            warnings.warn(f"step {step}: {message} {cure}", RuntimeWarning, stacklevel=5)
+            warnings.warn(f"step {step}: {message} {cure}", RuntimeWarning, stacklevel=6)
 
 
 class GradientNanHook:
@@ -270,7 +293,7 @@ class GradientNanHook:
         trained = (parts for parts in team.weights if all(map(_is_trained, parts)))
         self.handles = [
             trained_tensor(slot).register_post_accumulate_grad_hook(
-                ReadOnlyHook(_uncompiled(self._check), slot, first)
+                ReadOnlyHook(uncompiled(self._check), slot, first)
             )
             for first, slot in enumerate(next(trained, ()))
         ]
