@@ -88,7 +88,7 @@ _NAMES = {
     "_health.watch": "Watch watch",
     "_members.assign": "assign",
     "_members.extract": "extract",
-    "_members.unstack": "unstack",
+    "_members.unstack": "unstack WriteThrough",  # the latter only for pickles
     "_resolve.matching": "register_resolver",
     "_summary.comparison": "Figures TeamComparison",
     "_summary.failure": "TraceError",
