@@ -24,7 +24,7 @@ from torch import nn
 from torch.testing import assert_close
 from zoo import ZOO
 
-from vmapinfo import VmapinfoError, unstack
+from vmapinfo import VmapinfoError, extract, unstack
 
 
 @given(team_specs)
@@ -129,3 +129,58 @@ def test_it_can_be_copied_and_pickled():
     net, x = team(), torch.randn(4, 3, 6)
     for duplicate in (copy.deepcopy(unstack(net)), pickle.loads(pickle.dumps(unstack(net)))):
         assert_close(duplicate(x), net(x))
+
+
+def shifted(model):
+    return {key: value + 1 for key, value in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_loading_writes_running_statistics_through(share):
+    net = nn.Sequential(CustomTeam(normed, share=share), nn.BatchNorm1d(3, affine=False)).eval()
+    unstacked = unstack(net)
+    unstacked.load_state_dict(state := shifted(unstacked))
+    assert_close(unstack(net).state_dict(), state)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="this torch cannot script a model")
+def test_a_scripted_layer_writes_through_too():
+    net = nn.Sequential(torch.jit.script(nn.BatchNorm1d(2)))
+    unstack(net).load_state_dict(state := shifted(net))
+    assert_close(net.state_dict(), state)
+
+
+def test_only_what_is_loaded_is_written_through():
+    net = CustomTeam(normed)
+    unstacked, right = unstack(net), copy.deepcopy(unstack(net).state_dict())
+    unstacked(torch.randn(5, 3, 6))  # moves its own statistics
+    state = {
+        key: value for key, value in shifted(unstacked.agent_networks[1]).items() if "var" in key
+    }
+    unstacked.agent_networks[1].load_state_dict(state, strict=False)
+    right |= {f"agent_networks.1.{key}": value for key, value in state.items()}
+    assert state
+    assert_close(unstack(net).state_dict(), right)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        copy.deepcopy,
+        lambda model: pickle.loads(pickle.dumps(model)),
+        lambda model: model.double().float(),
+        lambda model: extract(model, 1),
+        lambda model: (model.load_state_dict(shifted(model), assign=True), model)[1],
+    ],
+)
+def test_statistics_part_from_the_original_when_the_weights_do(part):
+    net = CustomTeam(normed)
+    before, other = snapshot(net), part(unstack(net))
+    other.load_state_dict(shifted(other))
+    assert snapshot(net) == before
+
+
+def test_the_hook_that_writes_through_has_a_public_name():
+    data = pickle.dumps(unstack(nn.BatchNorm1d(2)))
+    assert b"WriteThrough" in data and b"vmapinfo._" not in data

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vmapinfo._base.pickles import public
 from vmapinfo._compat.modules import (
     MODULE_TABLES,
     clear_forward_pre_hooks,
@@ -31,9 +32,63 @@ def unstack(model: nn.Module) -> nn.Module:
     """The model with every stack as a ModuleList of real members, and no vmap.
 
     Module names are the summary's paths. The weights are views: they follow the original's
-    optimizer steps, but gradients do not flow back to it. The original is not changed.
+    optimizer steps, but gradients do not flow back to it. A forward leaves the original's running
+    statistics alone, while ``load_state_dict`` writes them to it, as it does the weights.
     """
-    return Unstacker().build(resolve(require_whole(model)).root)
+    unstacker = Unstacker()
+    unstacked = unstacker.build(resolve(require_whole(model)).root)
+    copied = unstacker.builder.copied_buffers
+    for layer in unstacked.modules():
+        buffers = layer._buffers.items()
+        if originals := {name: copied[id(own)][1] for name, own in buffers if id(own) in copied}:
+            hook = WriteThrough(layer, originals)
+            # A scripted layer runs these hooks, but hides the methods.
+            nn.Module._register_load_state_dict_pre_hook(layer, hook.before_load, with_module=True)
+            nn.Module.register_load_state_dict_post_hook(layer, hook.after_load)
+    return unstacked
+
+
+@public
+class WriteThrough:
+    """Passes the buffers that a layer loads on to the original's, of which they are copies.
+
+    Like the weights, they part from the original in a copy or a pickle, and after a cast or a move.
+    """
+
+    def __init__(
+        self, layer: nn.Module | None = None, originals: dict[str, Tensor] | None = None
+    ) -> None:
+        self._originals = originals or {}
+        self._place = None if layer is None else self._place_of(layer)
+        self._loaded: list[str] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WriteThrough, ()
+
+    def before_load(
+        self, layer: nn.Module, state: dict[str, Any], prefix: str, about: dict[str, Any], *_: Any
+    ) -> None:
+        """A buffer that is not loaded may have moved in a forward, which must not be passed on."""
+        self._loaded = [
+            name
+            for name, original in self._originals.items()
+            if getattr(state.get(prefix + name), "shape", None) == original.shape
+            and state[prefix + name] is not layer._buffers[name]  # BatchNorm fills in its count
+            and not about.get("assign_to_params_buffers")
+        ]
+
+    def after_load(self, layer: nn.Module, keys: Any) -> None:
+        if self._loaded and self._place_of(layer) == self._place:
+            for name in self._loaded:
+                original = self._originals[name]
+                target = alias(original) if is_dense(original) else original
+                target.copy_(getattr(layer, name).detach())
+
+    def _place_of(self, layer: nn.Module) -> tuple[object, ...]:
+        """Stays the same for as long as the layer's weights are views of the original's."""
+        weights = (w for w in layer.parameters(recurse=False) if not is_lazy(w) and is_dense(w))
+        buffers = (b for b in layer._buffers.values() if b is not None)
+        return id(layer), *map(storage_id, weights), *((b.dtype, b.device) for b in buffers)
 
 
 class Unstacker:
@@ -47,7 +102,7 @@ class Unstacker:
         self.always_per_agent = always_per_agent
         self.plain_stores = plain_stores
         self.modules: dict[tuple[Node, Index], nn.Module] = {}
-        self._builder = MemberBuilder(independent=False)
+        self.builder = MemberBuilder(independent=False)
 
     def build(self, node: Node, index: Index = ()) -> nn.Module:
         with torch.inference_mode(False):
@@ -64,7 +119,7 @@ class Unstacker:
             module: nn.Module = nn.ModuleList() if is_list else nn.ModuleDict()
             self._register(module, node, index, node.slots)
             return module
-        module = self._builder.layer(node, index)
+        module = self.builder.layer(node, index)
         if is_editable(node):
             stacks = [child for child in node.children if child.binding]
             removed = _remove_stores(module, node, stacks) if stacks else {}
@@ -78,7 +133,7 @@ class Unstacker:
     def _register(self, module: nn.Module, node: Node, index: Index, slots: list[Slot]) -> None:
         module._modules.update({child.name: self.build(child, index) for child in node.children})
         for slot in slots:
-            fill(module, slot.name, self._builder.weight(slot, index))
+            fill(module, slot.name, self.builder.weight(slot, index))
 
 
 def _remove_stores(module: nn.Module, node: Node, stacks: list[Node]) -> dict[str, Any]:
@@ -118,6 +173,7 @@ class MemberBuilder:
 
     def __init__(self, *, independent: bool) -> None:
         self.independent = independent
+        self.copied_buffers: dict[int, tuple[Tensor, Tensor]] = {}  # (copy, view), by the copy's id
         self._copiers: dict[tuple[Scope | None, Index], Copier] = {}
         self._weights: dict[Any, tuple[Tensor, Tensor]] = {}
 
@@ -170,7 +226,11 @@ class MemberBuilder:
     def _as_weight(self, view: Tensor, is_param: bool, trainable: bool) -> Tensor:
         """The member's tensor for a view. Equal views get the same one, so ties are kept."""
         if not (is_param or self.independent):
-            return view.clone() if view.numel() <= _COPIED_BUFFER_SIZE else view
+            if view.numel() > _COPIED_BUFFER_SIZE:
+                return view
+            copy = view.clone()
+            self.copied_buffers[id(copy)] = copy, view
+            return copy
         key: Any = id(view)
         if dense := is_dense(view):
             place = (storage_id(view), view.storage_offset(), view.shape, view.stride())
