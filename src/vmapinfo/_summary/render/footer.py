@@ -71,6 +71,8 @@ def total_lines(report: Report, room: int, is_overview: bool) -> Iterator[tuple[
 
 def _has_presumed_template(report: Report) -> bool:
     """Whether the total rests on a guess about a template. A doubted team does not change it."""
+    if any(note.code == "presumed-copy" for note in report.notes):  # a file's, by its name
+        return True
     doubted = {team.path for team in report.teams if team.doubts}
     guesses = (note for note in report.notes if note.code == "ambiguous-stack")
     return not has_only_names(report) and any(note.path not in doubted for note in guesses)
