@@ -21,7 +21,11 @@ from vmapinfo._checkpoint.formats.torchscript import TORCHSCRIPT
 from vmapinfo._checkpoint.io import parsing
 from vmapinfo._checkpoint.models import resolve_models
 from vmapinfo._checkpoint.optimizer import SavedOptimizer
-from vmapinfo._checkpoint.presumed import presumed_param_notes
+from vmapinfo._checkpoint.presumed import (
+    presumed_copy_notes,
+    presumed_param_notes,
+    saved_twice_notes,
+)
 from vmapinfo._checkpoint.select import Entries, select_model
 from vmapinfo._checkpoint.stand_ins import SavedModel
 from vmapinfo._checkpoint.tensors import saved_encoding
@@ -99,6 +103,9 @@ def open_saved(file: str | os.PathLike[str], agents: int | None = None) -> Saved
     notes = [Note("checkpoint", "", limits), *reader.notes, *entries.notes]
     notes += [*builder.notes, *model_notes]
     notes += [*lazy_notes(slots), *tie_notes(nodes), *presumed_param_notes(nodes)]
+    notes += presumed_copy_notes(entries.presumed_copies | builder.presumed_copies, slots)
+    apart = set(entries.state_dicts)
+    notes += saved_twice_notes([node for node in nodes if builder.keys.get(node) in apart])
     notes += [slot.encoding.note for slot in slots if slot.encoding and slot.encoding.note]
     notes += _left_out_notes(entries)
     notes = list(dict.fromkeys(notes))

@@ -1,19 +1,23 @@
-"""Names what a state dict makes us count as params, although its name suggests otherwise."""
+"""Notes on what a file's names leave in doubt: what counts as params, and what does not."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
+
+from torch import Tensor
 
 from vmapinfo._base.words import listed
 from vmapinfo._checkpoint.select import NOT_THE_MODEL
+from vmapinfo._checkpoint.tensors import storages_of
 from vmapinfo._resolve.models import Models
-from vmapinfo._resolve.names import says_target
+from vmapinfo._resolve.names import says_critic, says_target
 from vmapinfo._resolve.tree import Node, Slot
 from vmapinfo._summary.layer import Note
 
-_AVERAGED = re.compile(
-    r"(?<![a-z])(ema|swa|avg|averaged?|shadow|slow|old|lagged|momentum|best)(?![a-z])|EMA"
+_COPY = re.compile(
+    r"(?<![a-z])(targets|targs|tgts|ema|swa|avg|averaged?|shadow|slow|old|lagged|momentum|best)"
+    r"(?![a-z])|EMA"
 )
 # A policy learns its log_std or std, so a std is a statistic only beside a mean.
 _STATISTIC = re.compile(
@@ -41,6 +45,41 @@ def presumed_param_notes(nodes: list[Node]) -> Iterator[Note]:
     yield from _copies([n for n in nodes if not n.parent or _has_only_names(n.parent)])
 
 
+def presumed_copy_notes(copies: Mapping[str, list[Tensor]], slots: list[Slot]) -> Iterator[Note]:
+    """``copies`` are left out by their names. Those that view counted weights change no total."""
+    known = storages_of(slot.tensor for slot in slots if slot.role != "target")
+    if keys := [key for key, tensors in copies.items() if not storages_of(tensors) <= known]:
+        message = (
+            "not in the params, although only names and shapes say that these are targets, "
+            f"templates or copies: {listed(keys, 8)}."
+        )
+        yield Note("presumed-copy", "", message)
+
+
+def saved_twice_notes(state_dicts: list[Node]) -> Iterator[Note]:
+    """One net that is both the actor and the critic may be saved as each, as skrl does."""
+    nets = [n for n in state_dicts if not (says_target(n.name) or _COPY.search(n.name))]
+    critics = [node for node in nets if says_critic(node.name)]
+    others = (node for node in nets if critics and not says_critic(node.name))
+    actors = {(node.parent, _layout(node)): node for node in others}
+    for critic in critics:
+        actor = actors.get((critic.parent, _layout(critic)))
+        if actor and (count := min(_params(actor), _params(critic))):  # a tie counts once
+            message = (
+                f"has the names and shapes of {actor.path}, so it may be the same net, saved "
+                f"twice. Its {count:,} weights count as params."
+            )
+            yield Note("presumed-params", critic.path, message)
+
+
+def _params(node: Node) -> int:
+    return sum(slot.count for slot in node.all_slots() if slot.role == "param")
+
+
+def _layout(node: Node) -> frozenset[object]:
+    return frozenset((slot.path[len(node.path) :], slot.shape) for slot in node.all_slots())
+
+
 def _has_only_names(node: Node) -> bool:
     return isinstance(node.module, Models) or (node.module is None and not node.scope)
 
@@ -59,14 +98,14 @@ def _copies(nodes: list[Node]) -> Iterator[Note]:
     copies: list[Node] = []
     inside: set[Node] = set()
     for node in nodes:
-        if node not in inside and (says_target(node.name) or _AVERAGED.search(node.name)):
+        if node not in inside and (says_target(node.name) or _COPY.search(node.name)):
             copies.append(node)
             inside.update(node.walk())
     # The outermost layer is named, and the root only if no other fits.
     others = (node for node in (nodes[0], *nodes[:0:-1]) if node not in inside)
     originals = {_shapes(node, inside): node for node in others} if copies else {}
     for copy in copies:
-        count = sum(slot.count for slot in copy.all_slots() if slot.role == "param")
+        count = _params(copy)
         # A copy may have a wrapper, or lie in one part with the copies of other layers.
         parts = (_shapes(part) for part in (copy, *copy.children))
         if count and (alike := next(filter(None, map(originals.get, parts)), None)):

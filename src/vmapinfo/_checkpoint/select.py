@@ -54,6 +54,8 @@ class Entries:
     optimizers: list[SavedOptimizer] = field(default_factory=list)
     skipped: dict[str, Skipped] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
+    presumed_copies: dict[str, list[Tensor]] = field(default_factory=dict)
+    """The weights that are left out because their key says that they repeat others."""
     found_under: str = ""
     """The key of the one state dict that the model was found in."""
     state_dicts: list[str] = field(default_factory=list)
@@ -79,7 +81,7 @@ def select_model(content: Any) -> Entries:
     is_model = isinstance(tree, SavedModel)
     found = {"": tree} if is_model else _by_path(_state_dicts(tree, "", entries))
     models = {path: part for path, part in found.items() if _has_weights(part)}
-    models = _without_repeats(models, entries.notes)
+    models = _without_repeats(models, entries)
     entries.left_out += [path for path in found if models and path not in models]
     kept = models or found
     entries.state_dicts = list(kept) if len(kept) > 1 else []
@@ -107,7 +109,7 @@ def _by_path(items: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     return found
 
 
-def _without_repeats(parts: dict[str, Any], notes: list[Note]) -> dict[str, Any]:
+def _without_repeats(parts: dict[str, Any], entries: Entries) -> dict[str, Any]:
     """Drops a whole model that was saved beside its own state dict."""
     whole = {path: part for path, part in parts.items() if isinstance(part, SavedModel)}
     states = {key: state for key, part in parts.items() if whole and (state := _state_of(part))}
@@ -128,11 +130,12 @@ def _without_repeats(parts: dict[str, Any], notes: list[Note]) -> dict[str, Any]
         # A state dict lacks a stack that the model has not registered.
         if own is not None and has_params_only_in(whole[own], storages_of(params[own].values())):
             repeats.add(own)
+            entries.presumed_copies[own] = list(params[own].values())
             message = f"presumed by names and shapes to be the state dict of {own}: {key}."
-            notes.append(Note("left-out", "", message))
+            entries.notes.append(Note("left-out", "", message))
         elif alike:
             message = f"{key} may be the state dict of {own or alike[0]}, but both count as params."
-            notes.append(Note("presumed-params", "", message))
+            entries.notes.append(Note("presumed-params", "", message))
     return {path: part for path, part in parts.items() if path not in repeats}
 
 
@@ -216,6 +219,9 @@ def _state_dicts(tree: Tree, path: str, entries: Entries) -> Iterator[tuple[str,
             or (NOT_THE_MODEL.search(name) and not (name in models and _has_layers(part)))
         ):
             entries.left_out.append(here)
+            # "collector" is a key of TorchRL's trainer, but anyone may call a net "policy".
+            if name == "policy" and name in models:
+                entries.presumed_copies[here] = list(_state_of(part).values())
         else:
             yield from _state_dicts(part, here, entries)
 

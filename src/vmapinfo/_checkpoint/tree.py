@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ from vmapinfo._resolve.walk import Walk
 from vmapinfo._summary.layer import ALL_MEMBERS, TARGET, Note, Role, Shape, Stack, join_path
 from vmapinfo._values.blocks import is_readable
 
+_TORCHRLS_TARGET = re.compile(r"target_.+_params")
+
 
 class TreeBuilder:
     """Makes the nodes for a file's entries."""
@@ -30,6 +33,7 @@ class TreeBuilder:
         self.entries, self.agents = entries, agents
         self.notes: list[Note] = []
         self.keys: dict[Node, str] = {}
+        self.presumed_copies: dict[str, list[Tensor]] = {}  # by key: no params, by their names
         self._top = _branches_of(entries.tensors)
         self._followed = _find_followed(self._top)
         self._unused_templates = _find_unused_templates(self._top, self._followed)
@@ -55,6 +59,10 @@ class TreeBuilder:
             self._detached |= {store.key + key: tensor for key, tensor in stack.leaves().items()}
             message = f"presumed by its name to be a detached view of {stack.key}, and not counted."
             self.notes.append(Note("detached-copy", store.key, message))
+            self._presume_copy(store)
+
+    def _presume_copy(self, branch: _Branch) -> None:
+        self.presumed_copies[branch.key] = list(filter(is_readable, branch.leaves().values()))
 
     def _add(self, parent: Node | None, name: str, branch: _Branch, role: Role) -> Node:
         stack_shape, doubt = self._stack_shape(branch, parent.stacks if parent else ())
@@ -109,6 +117,8 @@ class TreeBuilder:
                 continue
             if child.key in self._unused_templates:
                 self._note_template(node, stored_as, "a stack")
+                if not any(rules.is_pair(store, stored_as) for store in branch.branches):
+                    self._presume_copy(child)
                 continue
             name = templates.get(stored_as, rules.stack_name(stored_as))
             sibling = None if stored_as in templates else branch.branches.get(name)
@@ -126,6 +136,8 @@ class TreeBuilder:
             top = self._add(node, name, child, "target" if is_target else role)
             if is_target:
                 top.tags += (TARGET,)
+                if role != "target" and not _TORCHRLS_TARGET.fullmatch(stored_as):
+                    self._presume_copy(child)
 
     def _templates(self, node: Node, branch: _Branch) -> dict[str, str]:
         """For each store, the sibling that was saved with it although it is only its template."""
@@ -146,6 +158,8 @@ class TreeBuilder:
             for name in (emptied or fitting)[:1]:
                 found[store] = name
                 self._note_template(node, name, store)
+                if not rules.is_pair(store, name):
+                    self._presume_copy(branch.branches[name])
         return found
 
     def _note_template(self, node: Node, name: str, store: str) -> None:

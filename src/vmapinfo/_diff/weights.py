@@ -51,6 +51,7 @@ def compare_weights(
     )
     changes = prefix_changes([_prefixes(key, renamed[key]) for key in before if key in renamed])
     before = {renamed.get(key, key): placed for key, placed in before.items()}
+    before, after = _by_first_names(before, after, new), _by_first_names(after, before, old)
     pairs = []
     for key in {**before, **after}:
         placed = after.get(key) or before[key]
@@ -69,6 +70,27 @@ def compare_weights(
             details = (("weight", weight.dtype + _stored_shape(placed)),)
             changes.append(Change(placed.path, "added" if key in after else "removed", details))
     return changes, pairs
+
+
+def _by_first_names(side: Weights, other: Weights, summary: Summary) -> Weights:
+    """A file may keep a tied weight under any one of its names. ``summary`` has them all.
+
+    Such a weight gets the key under which ``other``, the weights of that summary, counts it.
+    """
+    keys = {placed.path: key for key, placed in other.items()}
+    layers = summary.root.walk()
+    repeats = {_key(x.path): _key(x.same_as) for x in layers if x.same_as and not x.children}
+    found = dict(side)
+    for key, placed in side.items():
+        if key in other:
+            first = keys.get(other[key].weight.tied_to or "")
+        else:
+            heads = (key[:length] for length in range(len(key)) if key[:length] in repeats)
+            first = next((repeats[head] + key[len(head) :] for head in heads), None)
+        if first in other and first not in found:
+            if _stored_shape(other[first]) == _stored_shape(placed):
+                found[first] = found.pop(key)
+    return found
 
 
 def _by_key(summary: Summary) -> Weights:

@@ -34,6 +34,8 @@ def _read_folder(folder: Folder, reader: Reader) -> Any:
     chosen = {}
     if components is None or "" in components:
         chosen = {stem: _best(folder, files) for stem, files in _models_in(folder).items()}
+    if components is None and chosen.keys() <= {"adapter_model"}:
+        components = {name: "" for name in folder.names() if _is_named_adapter(folder, name)}
     parts = {stem: _read_model(folder, name, reader) for stem, name in chosen.items()}
     for name, kind in (components or {}).items():
         if name and (part := _read_component(folder, name, kind, reader)) is not NotImplemented:
@@ -66,11 +68,28 @@ def _components(folder: Folder) -> dict[str, str] | None:
     if source := folder.file("model_index.json"):  # diffusers
         entries = ((name, value) for name, value in source.json().items() if type(value) is list)
         found = {name: value[1] for name, value in entries if list(map(type, value)) == [str, str]}
+        found = {each: kind for name, kind in found.items() for each in _nets(folder, name, kind)}
     elif source := folder.file("modules.json"):  # sentence-transformers
         found = {module["path"]: module["type"] for module in source.json() or ()}
     else:
         return None
     return found or {"": "", **{name: "" for name in folder.names() if _has_weights(folder, name)}}
+
+
+def _nets(folder: Folder, name: str, kind: str) -> list[str]:
+    """A MultiControlNetModel or MultiAdapter saves its further nets beside the listed folder."""
+    further = re.compile(rf"{re.escape(name)}(_\d+)+")
+    others = filter(further.fullmatch, folder.names()) if kind.startswith("Multi") else ()
+    return [name, *sorted(others, key=natural_key)]
+
+
+def _is_named_adapter(folder: Folder, subfolder: str) -> bool:
+    """PEFT saves each in a subfolder. A snapshot has a model card or a trainer's state too."""
+    try:
+        names = set(folder.folder(subfolder).names())
+    except (InvalidInputError, OSError):
+        return False
+    return "adapter_config.json" in names and not names & {"README.md", "trainer_state.json"}
 
 
 def _read_component(folder: Folder, name: str, kind: str, reader: Reader) -> Any:
