@@ -54,7 +54,7 @@ def slice_agent(
     batch: int | None,
 ) -> tuple[Program, list[str]]:
     """The agent's program, and the warnings for the user, who may have ``named`` the outputs."""
-    groups = actions_among(step.outputs, flat.example.actions) or {
+    groups = actions_among(flat.model, step.inputs, step.outputs, flat.example.actions) or {
         name: name.rpartition(".")[0] for name in step.outputs if not name.startswith(NEXT)
     }
 

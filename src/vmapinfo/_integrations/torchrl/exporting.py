@@ -10,27 +10,55 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from vmapinfo._base.errors import InvalidInputError
 from vmapinfo._compat.tensordicts import is_instance
+from vmapinfo._resolve.describe import key_text, tensordict_keys
 
 NEXT = "next."  # the prefix of what a policy writes for its next step
 _REMEMBERING = ("CatFrames", "TimeMaxPool", "RewardSum", "StepCounter")
 
 
-def actions_among(outputs: Collection[str], declared: Collection[str]) -> dict[str, str]:
+def actions_among(
+    policy: nn.Module, inputs: Collection[str], outputs: Collection[str], declared: Collection[str]
+) -> dict[str, str]:
     """The outputs that are actions, each with its group. An env's ``declared`` ones come first."""
     steps = {name: name.split(".") for name in outputs if not name.startswith(NEXT)}
+    sampled, final = _samples(policy)
     names = (
         [name for name in steps if name in declared]
-        or [name for name in steps if steps[name][-1] == "action"]
+        or [name for name in steps if steps[name][-1] == "action" or name in final]
         or [name for name in steps if "action" in steps[name][:2] and "params" not in steps[name]]
+        or [name for name in steps if name in sampled]
     )
-    return {
-        name: ".".join(takewhile(lambda step: step != "action", steps[name][:-1])) for name in names
-    }
+
+    def group_of(name: str) -> str:
+        path = list(takewhile(lambda step: step != "action", steps[name][:-1]))
+        if "action" in steps[name]:
+            return ".".join(path)
+        # The parts of a composite action may be nested at will, but a group also has inputs.
+        prefixes = (".".join(path[:length]) for length in range(len(path), 0, -1))
+        with_inputs = (p for p in prefixes if any(key.startswith(f"{p}.") for key in inputs))
+        return next(with_inputs, ".".join(path) if name in declared else "")
+
+    return {name: group_of(name) for name in names}
+
+
+def _samples(policy: nn.Module) -> tuple[set[str], set[str]]:
+    """The keys that are drawn from distributions, and those of them that are no latents.
+
+    Of a latent distribution, the policy goes on to read every part.
+    """
+    draws, read = list[set[str]](), set[str]()
+    for module in policy.modules():
+        if "distribution_class" in vars(module):
+            draws.append(set(map(key_text, getattr(module, "dist_sample_keys", ()))))
+        reads, writes = tensordict_keys(module)
+        read.update(key_text(key) for key in reads if key not in writes)  # not only clamped
+    final = (keys for keys in draws if not keys <= read)
+    return set[str]().union(*draws), set[str]().union(*final)
 
 
 def is_reset_flag(name: str) -> bool:
@@ -41,14 +69,25 @@ def make_traceable(module: Any) -> None:
     """Replaces, in a copy, the branches on tensors' values that an exporter cannot follow."""
     state = vars(module)
     kind, options = state.get("distribution_class"), state.get("distribution_kwargs") or {}
-    if _is_named(kind, "TanhDelta"):
-        state["distribution_class"] = _CheckedOnce(kind, options)
-    elif _is_named(kind, "TanhNormal") and any(map(torch.is_tensor, options.values())):
-        state["distribution_class"] = partial(_without_shortcuts, kind)
+    if "distribution_map" in options:  # of a CompositeDistribution
+        extra = options.get("extra_kwargs") or {}
+        parts = options["distribution_map"].items()
+        kinds = {name: _traceable_class(part, extra.get(name, {})) for name, part in parts}
+        state["distribution_kwargs"] = {**options, "distribution_map": kinds}
+    elif kind is not None:
+        state["distribution_class"] = _traceable_class(kind, options)
     elif _is_named(type(module), "GRUModule", "LSTMModule") and not module.recurrent_mode:
         state["forward"] = partial(_without_shortcuts, module.forward)
     elif _is_named(type(module), "ObservationNorm"):
         state["_apply_transform"] = partial(_normalize, module, bool(module.standard_normal))
+
+
+def _traceable_class(kind: Any, options: dict[str, Any]) -> Any:
+    if _is_named(kind, "TanhDelta"):
+        return _CheckedOnce(kind, options)
+    if _is_named(kind, "TanhNormal") and any(map(torch.is_tensor, options.values())):
+        return partial(_without_shortcuts, kind)
+    return kind
 
 
 def _is_named(kind: Any, *names: str) -> bool:
