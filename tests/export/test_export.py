@@ -101,8 +101,6 @@ def test_the_examples_own_batch_size_is_checked(tmp_path):
     ],
 )
 def test_a_failure_is_short_and_names_the_layer(tmp_path, capfd, forward, clue, agent):
-    if "values" in clue and agent is None:
-        skip_on_torch_2_7("exports the branch that the example takes")
     model = nn.Sequential(nn.Identity(), nn.Sequential(Holder(forward)))
     with pytest.raises(VmapinfoError, match=clue) as caught:
         export_onnx(model, torch.ones(1, 3, 6), agent=agent, batch=1, to=tmp_path / "a.onnx")

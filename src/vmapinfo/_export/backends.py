@@ -49,6 +49,8 @@ class OnnxBackend:
         tensors = tuple(example.values())
         self._dtypes = {tensor.dtype for tensor in (*tensors, *program.module.parameters())}
         self._outputs = list(program.outputs)
+        if torch.__version__ < "2.8":
+            _refuse_branches(program.module, tensors, axes)
         with self._unsupported_dtype(torch.bfloat16):
             exported: Any = torch.onnx.export(
                 program.module,
@@ -94,6 +96,19 @@ class OnnxBackend:
                 f"onnxruntime lacks {str(dtype).removeprefix('torch.')} here. Convert the model "
                 "and its inputs with .float(), or use export_torch."
             ) from error
+
+
+def _refuse_branches(module: nn.Module, tensors: tuple[torch.Tensor, ...], axes: Axes) -> None:
+    """Where torch.export fails, torch 2.7 makes ONNX from a trace, with the example's branch."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    shapes = dynamic_shapes(tensors, axes)
+    try:
+        torch.export.export(module, tensors, dynamic_shapes=shapes, strict=False)
+    except GuardOnDataDependentSymNode:
+        raise
+    except Exception:  # a trace gets past other obstacles, and the check judges its result
+        return
 
 
 def _name_nodes(proto: Any) -> None:
