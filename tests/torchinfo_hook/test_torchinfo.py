@@ -5,6 +5,7 @@ from enum import Enum
 from functools import partial
 
 import pytest
+import torch
 import torchinfo
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +14,7 @@ from oracles import snapshot
 from torch import nn
 from torch.nn.utils import prune
 from torchinfo import summary as stock
+from torchrl.modules import MultiAgentConvNet
 from zoo import ZOO
 
 from vmapinfo import VmapinfoError
@@ -83,6 +85,21 @@ def test_a_failing_forward_leaves_the_model_alone(model):
     with pytest.raises(RuntimeError, match="Failed to run torchinfo"):
         summary(model, (2, 3, 7), verbose=0)
     assert snapshot(model) == before
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_a_shared_net_counts_for_each_agent_in_a_table_from_a_trace(share):
+    mlps = team(share=share)
+    convs = MultiAgentConvNet(3, False, share, in_features=1, num_cells=[2], kernel_sizes=3)
+    by_hand = ZOO["functional_child_and_dict"](5)  # cannot run un-stacked
+
+    def forward(m, x, images):
+        return m.by_hand(*by_hand.inputs), m.mlps(x), m.convs(images)
+
+    model = Holder(forward, by_hand=by_hand.model, mlps=mlps, convs=convs)
+    inputs = [torch.zeros(2, 3, 6), torch.zeros(2, 3, 1, 3, 3)]
+    right = 4 * 5 * 74 + 2 * 3 * 74 + 2 * 3 * 20
+    assert summary(model, input_data=inputs, verbose=0).total_mult_adds == right
 
 
 def test_keyword_inputs_reach_the_forward():
@@ -182,4 +199,5 @@ def test_a_loop_that_fails_is_not_hidden():
     layers = (nn.Flatten(1), nn.Linear(18, 6), nn.Unflatten(1, (3, 2)))  # it mixes the agents
     net = CustomTeam(lambda: nn.Sequential(*layers), share=True)
     with pytest.warns(UserWarning, match="not member by member"):
-        assert summary(net, (2, 3, 6), verbose=0).total_params == 114
+        found = summary(net, (2, 3, 6), verbose=0)
+    assert (found.total_params, found.total_mult_adds) == (114, 2 * 114)

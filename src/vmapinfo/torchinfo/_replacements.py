@@ -99,7 +99,7 @@ def _forward_pass(stock: Any, model: nn.Module, x: Any, /, *options: Any, **kwar
     if loop_error:  # out here, since the sandbox silences warnings
         warnings.warn(
             f"the model ran, but not member by member ({loop_error!r}). The table is made from "
-            "a trace instead, where a shared net is one call for all agents.",
+            "a trace instead.",
             stacklevel=3,
         )
     return layers
