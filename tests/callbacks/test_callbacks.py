@@ -53,7 +53,7 @@ def test_lightning(tmp_path, capsys):
     assert "3 agents" in capsys.readouterr().out
     header, *rows = (line.split(",") for line in next(tmp_path.rglob("*.csv")).read_text().split())
     columns = {name: [float(row[at]) for row in rows] for at, name in enumerate(header)}
-    agent = "members/net.agent_networks/agent_1"
+    agent = "members/net/agent_1"
     assert columns["step"] == [0, 2, 4]
     halves = [norm / 2 for norm in columns[f"{agent}/grad_norm"]]
     assert columns[f"{agent}/update_norm"] == pytest.approx(halves, rel=1e-3)

@@ -31,7 +31,7 @@ from vmapinfo._isolate.isolation import Isolation
 from vmapinfo._isolate.sandbox import sandbox
 from vmapinfo._members.team import LiveTeam
 from vmapinfo._resolve.describe import tensordict_keys
-from vmapinfo._resolve.tree import Node, Slot, select_member
+from vmapinfo._resolve.tree import Node, Slot
 from vmapinfo._trace.values import survey
 from vmapinfo._values.progress import Advance
 
@@ -410,7 +410,7 @@ class BehaviourProbe:
             tensor = tensors[0 if is_stacked else index]
             part = tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
             if is_stacked:
-                part = slot.members_first(part).select(sum(slot.axes[:level]), index)
+                part = slot.share(part, (*[None] * level, index))
             noise = torch.randn(part.shape, generator=self._generator, device="cpu")
             part.nan_to_num_(0.0, 0.0, 0.0).mul_(0.9).add_(noise.to(part), alpha=0.05)
         return run
@@ -420,13 +420,13 @@ class BehaviourProbe:
         run = IsolatedRun(call)
         for tensors, slot in self._weights(run):
             source = tensors[index[0] if len(tensors) > 1 else 0]
-            own = select_member(slot.members_first(source.detach()), slot.axes, index)
+            own = slot.share(source, index)
             for tensor in tensors:
                 if slot.role == "param" and slot.member_dim is None:
                     tensor.data = own.expand(tensor.shape)
                 else:  # a forward may write to its buffers, and view its raw weights
                     tensor.data = torch.empty_like(tensor)
-                    slot.members_first(tensor.data).copy_(own)
+                    slot.share(tensor.data).copy_(own)
         return run
 
     def _on_every_observation(self, chosen: list[Output], call: Call, most: int) -> Tensor:

@@ -152,7 +152,7 @@ def _teams_at(
         raise InvalidInputError(f"{path!r} picks one member; use {top.path!r} to compare them all")
     found = find_teams(root, run, members, team, None if path is None else top).teams
     if not found and path is None:  # the model itself may be a list of members
-        found = find_teams(root, run, members, team, root).teams
+        found = [t for t in find_teams(root, run, members, team, root).teams if t.is_alike]
     teams = [part for live in found if (part := _part_below(live, top)).params]
     if not teams:
         cure = (

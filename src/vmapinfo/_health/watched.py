@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vmapinfo._base.words import listed
 from vmapinfo._compat.tensors import is_lazy
 from vmapinfo._members.find.finder import find_teams
 from vmapinfo._members.find.likely import run_on_likely_input
@@ -109,6 +110,9 @@ def watched_teams(
         watched.append(WatchedTeam(name, team.stacks, team.keys(), own))
         if doubt := team.doubt():
             warnings.warn(f"{doubt.message} Pass that summary's team as team=.", stacklevel=5)
+    if unread := [s.path for s in resolved.slots if s.role == "param" and not _has_norm(s)]:
+        message = f"the norms leave out quantized and offloaded weights: {listed(unread, 3)}"
+        warnings.warn(message, stacklevel=5)
     covered = {path for team in every + teams for path in team.weight_paths}
     return [team for team in (*watched, *_outside_teams(resolved.slots, covered)) if team.weights]
 

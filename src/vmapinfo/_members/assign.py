@@ -64,7 +64,7 @@ def assign(
         )
     if doubts:
         raise InvalidInputError(
-            f"shapes do not tell whether a member has its own part of {listed(doubts, 3)}. Nothing "
+            f"it is not known whether a member has its own part of {listed(doubts, 3)}. Nothing "
             "was written. Pass team= from summarize(model, inputs).teams, with inputs that use "
             "them; or members=, if they begin with the members; or the path= of a layer that has "
             "none of them."
@@ -119,7 +119,7 @@ def _moments(given: Any, written: list[tuple[Slot, Part]]) -> list[Tensor]:
                     f"the optimizer's {name!r} of {slot.path!r} has no share for each member. "
                     "Nothing was written. Leave optimizer out, and build a new one."
                 )
-            shares.append(_share(like, slot, part))
+            shares.append(slot.share(like, part.picks))
     if not is_held:
         raise InvalidInputError(
             "the optimizer holds none of this member's weights. Nothing was written."
@@ -134,13 +134,6 @@ def _has_the_stacks(moment: Tensor, slot: Slot) -> bool:
         return True
     dims[-1] += slot.member_dim or 0
     return moment.dim() == weight.dim() and all(moment.shape[d] == weight.shape[d] for d in dims)
-
-
-def _share(tensor: Tensor, slot: Slot, part: Part) -> Tensor:
-    """A view of what a part has of a weight, or of a tensor of its shape."""
-    picks = (slice(None) if pick is None else pick for pick in part.picks)
-    index = tuple(pick for pick, present in zip(picks, slot.axes, strict=False) if present)
-    return slot.members_first(tensor.detach())[index]
 
 
 def _named_values(weights: Any) -> dict[str, Any]:
@@ -220,8 +213,8 @@ def _prepare(name: str, slot: Slot, value: Any, part: Part) -> tuple[Tensor, Ten
     def refuse(problem: str) -> InvalidInputError:
         return InvalidInputError(f"{name!r} {problem}. Nothing was written.")
 
-    target = _share(slot.tensor, slot, part)
-    shape = slot.members_first(slot.tensor).shape[sum(slot.axes[: len(part.picks)]) :]
+    target = slot.share(slot.tensor, part.picks)
+    shape = slot.share(slot.tensor).shape[sum(slot.axes[: len(part.picks)]) :]
     if not isinstance(value, Tensor):
         try:
             value = torch.as_tensor(value.copy() if hasattr(value, "copy") else value)

@@ -18,14 +18,13 @@ from vmapinfo._members.find.likely import run_on_likely_input
 from vmapinfo._members.team import LiveTeam, common_ancestor, is_within, relative_path
 from vmapinfo._resolve import resolve
 from vmapinfo._resolve.candidates import is_raw
-from vmapinfo._resolve.tree import Node, Slot
+from vmapinfo._resolve.tree import Node, Picks, Slot
 from vmapinfo._summary.layer import AGENT_NETWORKS, ALL_MEMBERS, EXPERTS, Stack, join_path
 from vmapinfo._summary.paths import follow
 from vmapinfo._summary.report import Team
 from vmapinfo._trace import Trace
 
 _NUMBERING = "0123456789_."
-Picks = tuple[int | None, ...]  # a number for each enclosing stack; None where all are meant
 
 
 class Part(NamedTuple):

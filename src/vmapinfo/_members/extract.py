@@ -16,7 +16,7 @@ from vmapinfo._integrations import require_whole
 from vmapinfo._members.choosing import Member, Wanted
 from vmapinfo._members.find.finder import find_teams
 from vmapinfo._members.unstack import MemberBuilder, fill
-from vmapinfo._resolve.tree import Node, select_member
+from vmapinfo._resolve.tree import Node
 from vmapinfo._summary.layer import join_path
 from vmapinfo._summary.report import Team
 from vmapinfo._values.blocks import blocks, has_values
@@ -164,7 +164,7 @@ def _read(saved: Saved, member: Member) -> dict[str, Tensor]:
                     f"{saved.path} has no values for {slot.path} that can be read"
                 )
             name = names.get(slot) or (slot.key or "").removeprefix(prefix).removeprefix(".")
-            values = select_member(slot.members_first(slot.tensor), slot.axes, numbers)
+            values = slot.share(slot.tensor, numbers)
             state[join_path(part.name, name)] = _read_whole(values)
     return state
 

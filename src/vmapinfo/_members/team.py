@@ -10,7 +10,6 @@ from typing import Literal
 
 import torch
 
-from vmapinfo._trace.usage import Join
 from vmapinfo._base.words import listed
 from vmapinfo._resolve.candidates import is_unshared, slots_by_name
 from vmapinfo._resolve.tree import Node, Slot
@@ -18,6 +17,7 @@ from vmapinfo._summary.layer import ALL_MEMBERS, Note, Stack, join_path
 from vmapinfo._summary.member_names import member_keys
 from vmapinfo._summary.report import Team, TeamWeight
 from vmapinfo._trace.axes import Followed
+from vmapinfo._trace.usage import Join
 
 # Each member has: a slice of a store, a slice along an axis of some weights, a module, or a weight.
 Kind = Literal["stack", "batched", "list", "weights"]

@@ -20,7 +20,7 @@ from vmapinfo._isolate.adapters import Unrunnable, Unstacked, adapted_class
 from vmapinfo._isolate.copier import Copier
 from vmapinfo._isolate.isolation import unwrap_compiled
 from vmapinfo._resolve import describe, resolve
-from vmapinfo._resolve.tree import Node, Scope, Slot, is_trained_kind, select_member
+from vmapinfo._resolve.tree import Node, Scope, Slot, is_trained_kind
 
 Index = tuple[int, ...]  # a member's number in each enclosing stack
 
@@ -204,7 +204,7 @@ class MemberBuilder:
             return unshaped
         view = tensor.detach()
         if any(slot.axes):
-            view = select_member(slot.members_first(view), slot.axes, index)
+            view = slot.share(view, index)
         if self.independent:
             return self._as_weight(view, slot.role != "buffer", tensor.requires_grad)
         if slot.role == "target":
@@ -217,7 +217,7 @@ class MemberBuilder:
             return lazy_copy(tensor)
         # An independent member keeps its inner stores, so these need their share of the stack.
         if self.independent and scope and (stored := scope.lookup(tensor)):
-            view = select_member(stored.tensor, stored.axes, index)
+            view = stored.share(index)
             is_param = is_trained_kind(tensor) or is_trained_kind(stored.tensor)
             return self._as_weight(view, is_param, stored.tensor.requires_grad)
         tensor = without_vmap(tensor)

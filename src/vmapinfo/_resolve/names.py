@@ -15,7 +15,7 @@ Shapes = Mapping[str, Shape]
 
 AGENT_LISTS = ("gnns",)  # plain lists with a module for each agent, or one that all share
 
-_TARGET = re.compile(r"(?<![a-z])(target|targ|tgt)(?![a-z])|Target")
+_TARGET = re.compile(r"(?<![a-z])(targets?|targ|tgt)(?![a-z])|Target")
 _CRITIC = re.compile(r"critic|value|(?<![a-z])qs?(?![a-z])|qnet", re.IGNORECASE)
 _STORE = re.compile(r"(.*_)?params(_td)?|_empty_net")
 

@@ -19,6 +19,8 @@ from vmapinfo._compat.tensors import is_dense, is_lazy
 from vmapinfo._resolve.templates import ModuleTensor
 from vmapinfo._summary.layer import Note, Role, Shape, Stack, join_path, member_shape
 
+Picks = tuple[int | None, ...]  # a number for each stack, outermost first; None for all members
+
 
 class Encoding(NamedTuple):
     """A weight as its layer computes with it, and what it takes to store."""
@@ -68,6 +70,11 @@ class StoredTensor(NamedTuple):
     tensor: Tensor
     axes: tuple[bool, ...]
     key: str
+
+    def share(self, picks: Picks) -> Tensor:
+        kept = (pick for pick, present in zip(picks, self.axes, strict=False) if present)
+        index = tuple(slice(None) if pick is None else pick for pick in kept)
+        return self.tensor.detach()[index] if index else self.tensor.detach()
 
 
 @dataclass(eq=False)
@@ -121,14 +128,17 @@ class Slot:
             return shape[sum(self.axes) :] if self.axes else shape
         return member_shape(shape[sum(self.axes) - 1 :], self.member_dim, self.node.stacks[-1].size)
 
-    def members_first(self, tensor: Tensor) -> Tensor:
-        """A view of the weight, or of a tensor of its shape, that begins with its stacks."""
-        if self.member_dim is None:
-            return tensor
-        size, at = self.node.stacks[-1].size, sum(self.axes) - 1
-        if tensor.shape[dim := at + self.member_dim] != size:  # the members lie end to end
-            tensor = tensor.unflatten(dim, (size, -1))
-        return tensor.movedim(dim, at)
+    def share(self, tensor: Tensor, picks: Picks = ()) -> Tensor:
+        """Some members' part of the weight, or of a tensor of its shape, as a detached view.
+
+        The stacks that ``picks`` leaves open come first, where the weight has them.
+        """
+        if self.member_dim is not None:
+            size, at = self.node.stacks[-1].size, sum(self.axes) - 1
+            if tensor.shape[dim := at + self.member_dim] != size:  # the members lie end to end
+                tensor = tensor.detach().unflatten(dim, (size, -1))
+            tensor = tensor.detach().movedim(dim, at)
+        return StoredTensor(tensor, self.axes, "").share(picks)
 
     @property
     def dtype(self) -> str:
@@ -157,11 +167,6 @@ class Slot:
     @property
     def trainable(self) -> bool:
         return self.role == "param" and self.tensor.requires_grad and not self.packed
-
-
-def select_member(tensor: Tensor, axes: tuple[bool, ...], index: tuple[int, ...]) -> Tensor:
-    """A view of the member at ``index`` in the outermost stacks, outside of autograd."""
-    return tensor.detach()[tuple(at for at, present in zip(index, axes, strict=False) if present)]
 
 
 @dataclass(eq=False, slots=True)

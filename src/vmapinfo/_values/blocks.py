@@ -65,7 +65,7 @@ def by_member(slot: Slot, tensor: Tensor | None = None) -> Tensor:
     if tensor is None:
         tensor = slot.tensor if slot.tensor.is_meta else slot.values()
     assert tensor is not None
-    tensor = slot.members_first(tensor.detach())
+    tensor = slot.share(tensor)
     for axis, present in enumerate(slot.axes):
         tensor = tensor if present else tensor.unsqueeze(axis)
     if not slot.axes:

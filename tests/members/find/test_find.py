@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from ensembles import STYLES, ensemble
+from ensembles import KEYS, STYLES, ensemble
 from nets import BatchedLinear, Holder, mlp, team, team_sac
 from oracles import codes, mlp_params, snapshot
 from tensordict import TensorDict, from_modules
@@ -34,6 +34,11 @@ def values(member):
     return torch.cat([tensor.flatten() for tensor in state.values()]).sort().values
 
 
+def rows_of(found):
+    """Each member's row in the output. A dict has its members in its own order."""
+    return [KEYS.index(name) for name in found.stacks[0].names] or list(range(found.size))
+
+
 @every_ensemble
 def test_every_call_has_the_same_members(style, seed, tmp_path):
     case = ensemble(style, seed)
@@ -45,8 +50,9 @@ def test_every_call_has_the_same_members(style, seed, tmp_path):
     assert_params(summary, members=size, each=each)
     assert Summary.from_json(summary.to_json()) == pickle.loads(pickle.dumps(summary)) == summary
     torch.save(case.model.state_dict(), file := tmp_path / "model.pt")
+    right = case.vectors[rows_of(summary.teams[0])[1]].sort()[0]
     for source in (case.model, file):
-        assert_close(values(extract(source, 1, team=summary.teams[0])), case.vectors[1].sort()[0])
+        assert_close(values(extract(source, 1, team=summary.teams[0])), right)
 
 
 @every_ensemble
@@ -56,7 +62,8 @@ def test_permuting_the_members_permutes_the_outputs(style, seed):
     order = [*range(1, found.size), 0]
     for at, member in enumerate([extract(case.model, old, team=found) for old in order]):
         assign(case.model, at, member, team=found)
-    assert_close(case.model(case.x), case.outputs[order])
+    rows = rows_of(found)
+    assert_close(case.model(case.x)[rows], case.outputs[rows][order])
 
 
 @every_ensemble
@@ -67,7 +74,7 @@ def test_a_nan_in_one_member_reaches_its_output_alone(style, seed):
     for name, tensor in healthy.items():
         assign(case.model, 1, healthy | {name: tensor * torch.nan}, team=found)
         is_broken = case.model(case.x).isnan().flatten(1).any(1)
-        assert is_broken.tolist() == [at == 1 for at in range(found.size)]
+        assert is_broken.tolist() == [at == rows_of(found)[1] for at in range(found.size)]
 
 
 @every_ensemble
@@ -75,9 +82,10 @@ def test_a_nan_in_one_member_reaches_its_output_alone(style, seed):
 def test_without_inputs_assign_writes_one_whole_member_or_nothing(style, seed):
     case = ensemble(style, seed)
     size, expected = len(case.members), case.outputs
+    rows = rows_of(summarize(case.model, case.x).teams[0])
     try:
         assign(case.model, 0, extract(case.model, 1, members=size), members=size)
-        expected[0] = expected[1]
+        expected[rows[0]] = expected[rows[1]]
     except ValueError:
         assert style != "template"
     assert_close(case.model(case.x), expected)

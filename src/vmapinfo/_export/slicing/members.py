@@ -17,7 +17,6 @@ from vmapinfo._members.find.finder import find_teams
 from vmapinfo._members.team import LiveTeam
 from vmapinfo._summary.report import Team
 from vmapinfo._trace import Trace
-from vmapinfo._values.blocks import by_member
 
 _OWN, _OTHERS = 1, 2
 
@@ -44,11 +43,8 @@ def _members_of(team: LiveTeam) -> TeamWeights:
     weights: list[list[Tensor]] = [[] for _ in range(stack.shared_by or stack.size)]
     for _, slots in team.params:
         if all(is_dense(slot.tensor) and not slot.encoding for slot in slots):
-            views = [by_member(slot, slot.tensor) for slot in slots]
-            if len(slots[0].axes) > level and len(slots) == 1:
-                views = list(views[0].unbind(level))
-            for own, view in zip(weights, cycle(views), strict=False):
-                own.append(view)
+            for at, (own, slot) in enumerate(zip(weights, cycle(slots), strict=False)):
+                own.append(slot.share(slot.tensor, (*[None] * level, at)))
     return TeamWeights(team.name, team.path, stack.noun, weights)
 
 

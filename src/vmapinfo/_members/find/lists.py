@@ -50,6 +50,10 @@ def listed_team(
     team = LiveTeam.of_modules(entries, stack_for(node, entries, noun), link)
     if not is_asked_for and run and _is_chain(node, team, run):
         return None
+    # Modules that differ are as often the parts of one net, or of one agent.
+    is_said = is_asked_for and (node.module is not None or node.parent is not None)
+    if not (team.is_alike or is_said or (node.name.endswith("s") and not may_be_chain(team))):
+        return None
     if len(entries) == 1 or not team.weights:  # one module, or the same one for all
         if not served or member_slots(node) is None:
             return None

@@ -89,9 +89,14 @@ def joined_members(
     owned: Owned = [[free[path] for path in paths] for paths in join.weights]
     if link:
         owned = owned_along(link, usage, free)[0]
-    if not (link and slices_along(link, slots)[0]):  # members are numbered as they are kept
-        order = {slot: at for at, slot in enumerate(free.values())}
-        owned = sorted(owned, key=lambda own: min(map(order.__getitem__, own), default=0))
+    is_sliced = link and slices_along(link, slots)[0]
+    listed = (part for part in parts_of(owned, link, usage.first_time) if is_list(part.holders[0]))
+    if not is_sliced and (first := next((p for p in listed if p.kind == "list"), None)):
+        # A list numbers its members, in whatever order their results are joined.
+        order = {node: at for at, node in enumerate(first.holders[0].walk())}
+        owned = [
+            owned[at] for at in sorted(range(len(owned)), key=lambda at: order[first.entries[at]])
+        ]
     depth = min(sum(map(_is_matrix, own)) for own in owned)
     if not depth or not (parts := parts_of(owned, link, usage.first_time)):
         return []

@@ -10,7 +10,7 @@ from vmapinfo._resolve.names import says_target
 from vmapinfo._resolve.tree import Node
 from vmapinfo._trace.usage import Usage
 
-_NOT_OF_THE_NAME = re.compile(r"target|targ|tgt|_", re.IGNORECASE)
+_NOT_OF_THE_NAME = re.compile(r"targets?|targ|tgt|_", re.IGNORECASE)
 
 
 def find_targets(nodes: list[Node], usage: Usage | None) -> Iterator[tuple[Node, bool]]:
