@@ -148,6 +148,8 @@ class Memory:
     """The name of that GPU."""
     room: int | None = None
     """What its allocator can reserve, beside the context. The step fits if ``reserved`` does."""
+    has_backward: bool = False
+    """Whether a backward pass ran inside the forward, as in a method that trains."""
 
 
 @public

@@ -166,7 +166,8 @@ def _memory_lines(memory: Memory, is_step: bool, room: int) -> list[str]:
         peak = f"≈ {peak}" if memory.exact else f"{peak}, roughly,"
         basis, fit = f"(an estimate for {printable(memory.gpu or memory.device)})", [_fit(memory)]
     if not is_step:
-        return [f"{peak} at peak in inference {basis}", *fit]
+        work = "training" if memory.has_backward else "inference"
+        return [f"{peak} at peak in {work} {basis}", *fit]
     when = memory.when
     first = f"{peak} at peak" + (f", in {when.phase}" if when else "")
     parts = _parts_text(memory, room)
