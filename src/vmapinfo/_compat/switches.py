@@ -1,17 +1,19 @@
-"""Switches of torch's global state, each as a context manager that puts it back."""
+"""Switches of torch's global state, and the ways to put them back."""
 
 from __future__ import annotations
 
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 
 _C: Any = torch._C
@@ -36,13 +38,46 @@ def _set_default_device(device: torch.device | None) -> None:
         del torch._GLOBAL_DEVICE_CONTEXT.device_context
 
 
+def _set_dispatch_modes(modes: list[Any]) -> None:
+    while _C._len_torch_dispatch_stack():
+        _C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
+def _set_function_modes(modes: list[Any]) -> None:
+    while _C._len_torch_function_stack():
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+def _set_mode_flag(name: str, value: bool) -> None:
+    setattr(_python_dispatch, name, value)
+    if name == "_is_in_any_mode_without_ignore_compile_internals":  # C++ has a copy of this one
+        tell = vars(_python_dispatch).get("set_is_in_mode_without_ignore_compile_internals", bool)
+        tell(value)
+
+
+_MODE_FLAGS = [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]
 _FLAGS = ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled")
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 _CUDA, _MHA = torch.backends.cuda, torch.backends.mha
-# The settings that forwards are known to change and leave so: how to read each, and to set it.
+# What a forward or an interrupt is known to leave changed: how to read each, and to set it.
 _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
+    (_python_dispatch._get_current_dispatch_mode_stack, _set_dispatch_modes),
+    *[
+        (partial(getattr, _python_dispatch, name), partial(_set_mode_flag, name))
+        for name in _MODE_FLAGS
+    ],
+    (_default_device, _set_default_device),  # before the function modes, of which it is one
+    (_get_current_function_mode_stack, _set_function_modes),
+    (
+        _C._functorch.get_dynamic_layer_stack_depth,
+        _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth,
+    ),
+    (_C._get_graph_executor_optimize, _C._set_graph_executor_optimize),
     (torch.get_default_dtype, torch.set_default_dtype),
-    (_default_device, _set_default_device),
     (torch.get_num_threads, torch.set_num_threads),
     *[(getattr(_C, f"_get_{flag}"), getattr(_C, f"_set_{flag}")) for flag in _FLAGS],
     *[
@@ -61,16 +96,22 @@ _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
 )
 
 
-class settings_restored:
-    """Puts back those of torch's settings that the block has changed."""
+def settings_now() -> Callable[[], None]:
+    """A function that puts back those of torch's settings and modes that differ from now."""
+    before = [read() for read, _ in _SETTINGS]
 
-    def __enter__(self) -> None:
-        self._before = [read() for read, _ in _SETTINGS]
-
-    def __exit__(self, *_: object) -> None:
-        for (read, write), old in zip(_SETTINGS, self._before, strict=True):
+    def restore() -> None:
+        for (read, write), old in zip(_SETTINGS, before, strict=True):
             if read() != old:
                 write(old)
+
+    return restore
+
+
+def outside_inference_mode() -> Any:
+    """Its ``__exit__`` puts back the grad mode and the thread's dispatch keys as well. That is one
+    call into C++, which does nothing unless the guard is entered."""
+    return _C._InferenceMode(False)
 
 
 class eager:
@@ -80,22 +121,23 @@ class eager:
     waits among the import system's finders: torch.cond, for one, imports it inside a forward.
     """
 
-    def __enter__(self) -> None:
-        self._stance: Any = None
+    _stance: Any = None  # dynamo's before the switch
+
+    def start(self) -> None:
         if "torch._dynamo" in sys.modules:
             self._switch()
         else:  # a new list, since another thread may be going through the old one
             sys.meta_path = [self, *sys.meta_path]
 
-    def __exit__(self, *error: Any) -> None:
+    def stop(self) -> None:
         if self in sys.meta_path:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
         if self._stance is not None:
-            self._stance.__exit__(*error)
+            torch._dynamo.eval_frame._set_stance(self._stance)
 
     def _switch(self) -> None:
-        self._stance = torch.compiler.set_stance("force_eager")
-        self._stance.__enter__()
+        self._stance = torch._dynamo.eval_frame._stance
+        torch.compiler.set_stance("force_eager")
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         finders = sys.meta_path
@@ -146,9 +188,9 @@ def is_capturing_graph() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def unoptimized_scripts() -> AbstractContextManager[Any]:
+def stop_optimizing_scripts() -> None:
     """TorchScript would profile and fuse operators on its first runs."""
-    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
+    _C._set_graph_executor_optimize(False)
 
 
 @contextmanager

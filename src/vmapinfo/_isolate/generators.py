@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vmapinfo._base.restoring import Restoring
 
-class generators_restored:
+
+class generators_restored(Restoring):
     """Restores the generators of torch, its accelerator, NumPy and ``random`` on the way out.
 
     That also rewinds what other threads drew meanwhile. So if all of the block's operators are
@@ -22,6 +24,7 @@ class generators_restored:
     rnn_seedings = 0  # how many of them have seeded cuDNN's dropout
 
     def __init__(self, guarded: bool = False) -> None:
+        super().__init__()
         self._guarded = guarded
 
     def __enter__(self) -> generators_restored:
@@ -32,7 +35,8 @@ class generators_restored:
         self._python = random.getstate()
         numpy_random = sys.modules.get("numpy.random")
         self._numpy = _NumpyState(numpy_random) if numpy_random else None
-        self._is_python_restored = False
+        self.is_python_restored = False
+        self.undo.append(self._restore_all)
         return self
 
     def restore_python(self) -> bool:
@@ -43,14 +47,14 @@ class generators_restored:
         has_numpy_moved = self._numpy is not None and self._numpy.restore()
         if has_moved := random.getstate() != self._python:
             random.setstate(self._python)
-        self._is_python_restored = True
+        self.is_python_restored = True
         return has_moved or has_numpy_moved
 
-    def __exit__(self, *_: object) -> None:
+    def _restore_all(self) -> None:
         if self._alone or not self._guarded or self._draws != self.draws or self._was_seeded():
             torch.set_rng_state(self._torch)
             _restore_devices(self._devices, has_seeded_rnn=self._seedings != self.rnn_seedings)
-        if not self._is_python_restored:
+        if not self.is_python_restored:
             self.restore_python()
 
     def _was_seeded(self) -> bool:

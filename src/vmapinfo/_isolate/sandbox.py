@@ -4,7 +4,8 @@
 recursion limit, runs compiled code eagerly, keeps TorchScript from optimizing, replaces the
 ``dispatch`` of torch's control flow, and keeps a run from replaying CUDA graphs. Afterwards it also
 puts back the random generators, and the settings of torch that the forward has changed.
-``intercepting`` holds for one traced run.
+``intercepting`` holds for one traced run. Ctrl-C can cut any clean-up inside the sandbox short, so
+the sandbox relies on none: it ends by comparing the process with what it was at entry.
 
 A plan for a GPU registers kernels that only its own threads reach, as ``_compat/kernels`` explains.
 Only two others touch the process: an export turns off the argument checks of distributions and runs
@@ -13,33 +14,37 @@ an ensemble's vmap as a loop, and ``vmapinfo.torchinfo`` replaces torchinfo's ow
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
+import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vmapinfo._base.errors import InvalidInputError
-from vmapinfo._base.garbage import collection_paused
+from vmapinfo._base.restoring import Restoring
 from vmapinfo._compat.dispatch import active_modes
 from vmapinfo._compat.switches import (
     eager,
     is_inside_compile,
     is_inside_vmap,
-    settings_restored,
-    unoptimized_scripts,
+    outside_inference_mode,
+    settings_now,
+    stop_optimizing_scripts,
 )
 from vmapinfo._isolate.control_flow import plain_dispatchers
 from vmapinfo._isolate.generators import generators_restored
 from vmapinfo._isolate.guard import Guard
 
 # torch's dispatch flags, tensordict's modes and the random generators are process-wide.
-_LOCK = threading.RLock()
+_LOCK: Any = threading.RLock()
 # Observing a call adds frames to each of up to 100 levels of nesting.
 _EXTRA_FRAMES = 1500
 _DEPRECATIONS = (DeprecationWarning, FutureWarning)
@@ -61,43 +66,89 @@ _INTERCEPTED: list[tuple[Any, str, str]] = [
 ]
 
 
-@contextmanager
-def sandbox(restore_generators: bool = True) -> Iterator[None]:
+class sandbox(Restoring):
     """Without ``restore_generators``, each part that may draw numbers has to restore them."""
-    if is_inside_compile():
-        raise InvalidInputError(
-            "vmapinfo was called inside torch.compile. Call it outside the compiled function, or "
-            "from a function decorated with torch.compiler.disable; the model may be a compiled one"
-        )
-    with _LOCK, collection_paused(), warnings.catch_warnings():
-        _silence_warnings()
-        frames = sys.getrecursionlimit()
+
+    def __init__(self, restore_generators: bool = True) -> None:
+        super().__init__()
+        self._restores_generators = restore_generators
+        self._has_lost_interrupt = False
+        self._callers_error = sys.exc_info()[1]  # we may be called from an except block
+
+    def __enter__(self) -> None:
+        if is_inside_compile():
+            raise InvalidInputError(
+                "vmapinfo was called inside torch.compile. Call it outside the compiled function, "
+                "or from a function decorated with torch.compiler.disable; the model may be a "
+                "compiled one"
+            )
+        undo = self.undo.append
+        if not _LOCK._is_owned():
+            undo(lambda: _LOCK._is_owned() and _LOCK.release())
+            _LOCK.acquire()
+        undo(gc.enable if gc.isenabled() else gc.disable)
+        gc.disable()
+        undo(partial(sys.setrecursionlimit, frames := sys.getrecursionlimit()))
         sys.setrecursionlimit(frames + _EXTRA_FRAMES)
-        try:
-            with (
-                generators_restored() if restore_generators else nullcontext(),
-                settings_restored(),
-                torch.inference_mode(False),
-                torch.no_grad(),
-                eager(),
-                unoptimized_scripts(),
-                _patched([(op, "dispatch", plain) for op, plain in plain_dispatchers()]),
-                _without_graph_replays(),
-            ):
-                yield
-        finally:
-            sys.setrecursionlimit(frames)
+        if self._restores_generators:
+            undo((generators := generators_restored()).restore)
+            generators.__enter__()
+        undo(partial((grad_mode := outside_inference_mode()).__exit__, None, None, None))
+        restore_settings = settings_now()
+        grad_mode.__enter__()
+        undo(restore_settings)
+        torch.set_grad_enabled(False)
+        stop_optimizing_scripts()
+        undo((compiled_code := eager()).stop)
+        compiled_code.start()
+        graph = torch.cuda.CUDAGraph
+        patches = [
+            *[(op, "dispatch", plain) for op, plain in plain_dispatchers()],
+            (graph, "replay", _diverted(graph.replay, _refuse_replay, _is_guarded)),
+            (sys, "unraisablehook", partial(self._keep_interrupt, sys.unraisablehook)),
+            (warnings, "filters", list(warnings.filters)),
+            (warnings, "showwarning", warnings.showwarning),
+        ]
+        undo(_attributes_now([*patches, *_INTERCEPTED]))
+        for owner, name, replacement in patches:
+            setattr(owner, name, replacement)
+        _silence_warnings()
+
+    def _keep_interrupt(self, report: Callable[[Any], object], unraisable: Any) -> None:
+        """Python drops an interrupt that lands in a finalizer, as when a tensor is freed."""
+        if unraisable.exc_type is KeyboardInterrupt:
+            self._has_lost_interrupt = True
+        else:
+            report(unraisable)
+
+    def leave(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        errors = []
+        while error is not None and error is not self._callers_error:
+            errors.append(error)
+            error = error.__context__
+        # An interrupt may have made some clean-up fail with another error.
+        is_interrupted = KeyboardInterrupt in map(type, errors)
+        if is_interrupted:
+            _finish_abandoned_blocks(errors)
+        self.restore()
+        if self._has_lost_interrupt or (is_interrupted and isinstance(errors[0], Exception)):
+            raise KeyboardInterrupt
 
 
-def _without_graph_replays() -> AbstractContextManager[None]:
-    def refuse(*_: object) -> None:
-        raise RuntimeError(
-            "a CUDA graph would run on the model itself, and could change it. Pass the model as it "
-            "was before the graph was captured"
-        )
+def _finish_abandoned_blocks(errors: list[BaseException]) -> None:
+    """A context manager that missed its exit takes it when it is freed, which must not be later."""
+    for error in errors:
+        traceback.clear_frames(error.__traceback__)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            len(frame.f_locals)  # drops the copy of the variables that a debugger has left
+    gc.collect(1)  # the collector is paused, so nothing that the block has made is older
 
-    graph = torch.cuda.CUDAGraph
-    return _patched([(graph, "replay", _diverted(graph.replay, refuse, _is_guarded))])
+
+def _refuse_replay(*_: object) -> None:
+    raise RuntimeError(
+        "a CUDA graph would run on the model itself, and could change it. Pass the model as it "
+        "was before the graph was captured"
+    )
 
 
 def intercepting(handlers: object, is_in_run: Callable[[], bool]) -> AbstractContextManager[None]:
@@ -129,18 +180,29 @@ def _is_guarded() -> bool:
 
 @contextmanager
 def _patched(replacements: list[tuple[Any, str, Any]]) -> Iterator[None]:
-    """Sets attributes for the time of the block. One that was inherited is inherited again."""
-    before = [(owner, name, vars(owner).get(name)) for owner, name, _ in replacements]
+    restore = _attributes_now(replacements)
     try:
         for owner, name, replacement in replacements:
             setattr(owner, name, replacement)
         yield
     finally:
+        restore()
+
+
+def _attributes_now(places: Iterable[tuple[Any, str, Any]]) -> Callable[[], None]:
+    """A function that puts these attributes back. One that was inherited is inherited again."""
+    before = [(owner, name, vars(owner).get(name)) for owner, name, _ in places]
+
+    def restore() -> None:
         for owner, name, original in before:
-            if original is not None:
-                setattr(owner, name, original)
-            elif name in vars(owner):
+            if vars(owner).get(name) is original:
+                continue
+            if original is None:
                 delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+    return restore
 
 
 def _silence_warnings() -> None:
