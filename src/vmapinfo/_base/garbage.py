@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator
+
+from vmapinfo._base.restoring import Restoring
 
 
-@contextmanager
-def collection_paused() -> Iterator[None]:
+class collection_paused(Restoring, ContextDecorator):
     """Collecting among many short-lived objects ages them, and sets off full collections that
     take longer than the whole summary."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+
+    def __enter__(self) -> None:
+        if gc.isenabled():
+            self.undo.append(gc.enable)
+            gc.disable()
+
+    def _recreate_cm(self) -> collection_paused:  # each call of a decorated function has its own
+        return collection_paused()
