@@ -23,8 +23,12 @@ CONVOLUTIONS = (
 
 
 def shown_name(module: nn.Module) -> str:
-    """The type name that ``print(module)`` shows."""
-    return str(module._get_name())
+    """The type name that ``print(module)`` shows, unless ``_get_name`` means something else."""
+    try:
+        name = module._get_name()
+    except Exception:
+        name = ""
+    return name if isinstance(name, str) and name else type(module).__name__
 
 
 def class_method(module: nn.Module, name: str) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo._compat.tensors import is_blank, is_dense, is_lazy, view_base
+from vmapinfo._resolve.attributes import Attribute
 from vmapinfo._resolve.tree import Node, SettledGuesses, Slot, TemplateGuess, is_trained_kind
 from vmapinfo._summary.layer import RAW_WEIGHTS, UNREGISTERED, Note
 
@@ -77,8 +78,9 @@ def _hiding_place(slot: Slot) -> tuple[Node, str]:
     found = (slot.node, "tensor")
     for node in (slot.node, *slot.node.ancestors()):
         if UNREGISTERED in node.tags:
-            by_key = "dict" if "dict" in node.container.lower() else "list"
-            found = (node, "module" if node.module is not None else by_key)
+            kind = node.container.lower()
+            is_list = any(word in kind for word in ("list", "tuple", "deque"))
+            found = (node, "dict" if "dict" in kind else "list" if is_list else "module")
         elif node.binding and slot.key is not None:
             found = (node, "stack")
     return found
@@ -210,6 +212,16 @@ def _frozen_scripts(nodes: list[Node]) -> Iterator[Note]:
         if isinstance(node.module, torch.jit.ScriptModule) and not hasattr(node.module, "training"):
             message = "freezing turned its weights into constants, which are not counted."
             yield Note("uncounted-weights", node.path, message)
+
+
+def left_out_notes(left_out: list[tuple[Node, Attribute]]) -> Iterator[Note]:
+    for node, item in left_out:
+        if any(part.is_unsearched for part in item.walk()):
+            why = "is too large to search, so any layers in it are"
+        else:
+            why = "leads back to the model or is nested deeply, so its other layers are"
+        cure = "Register those that belong to the model as child modules."
+        yield Note("uncounted-weights", node.path, f"{item.names[-1]} {why} not counted. {cure}")
 
 
 def _raw_stores(nodes: list[Node]) -> Iterator[Note]:

@@ -63,6 +63,8 @@ class Walk:
         self.found: list[tuple[Node, Binding]] = []  # with their owners; also the rejected ones
         self.guesses: list[TemplateGuess] = []
         self.searched: set[int] = set()  # see search_attributes
+        self.root: nn.Module | None = None
+        self.left_out: list[tuple[Node, Attribute]] = []  # attributes with uncounted layers
         self.first_nodes: dict[tuple[int, int], Node] = {}  # by module and scope
         self.visited: set[int] = set()  # modules
         self.seen_tensors: set[int] = set()
@@ -74,6 +76,7 @@ class Walk:
 
     def add_node(self, parent: Node | None, name: str, module: nn.Module | None = None) -> Node:
         if parent is None:
+            self.root = module
             return Node(name, "", None, module, None, (), 0)
         path = join_path(parent.path, name)
         if parent.depth >= MAX_DEPTH:
@@ -113,7 +116,7 @@ class Walk:
             axes = (False,) * len(node.stacks)
             node.slots += [Slot(node, n, t, "param", axes, packed=True) for n, t in packed.items()]
             return
-        attributes = search_attributes(module, loose, self.searched) if loose else []
+        attributes = search_attributes(module, loose, self.searched, self.root) if loose else []
         bindings = bindings_of(module, attributes, self.followers)
         if bindings:
             self.found += [(node, binding) for binding in bindings]
@@ -275,14 +278,21 @@ def add_unregistered(walk: Walk, root: Node) -> None:
         return
     tensors = (slot.tensor for slot in root.all_slots())
     finder = _UnregisteredFinder(walk, root, has_real_weights=not all(is_blank(t) for t in tensors))
+    explored = []
     while walk.unexplored:
         node, attributes = walk.unexplored.popleft()
+        explored += [(node, item) for item in attributes]
         is_a_list = isinstance(node.module, (nn.ModuleList, nn.ModuleDict))
         for item in attributes:
             if finder.is_new(item):
                 finder.add(node, item, top=True)
             elif isinstance(item.value, (list, tuple)) and not (node.picked or is_a_list):
                 node.picked = _children_in(node, item)
+    walk.left_out = [
+        (node, item)
+        for node, item in explored
+        if any(part.is_unsearched or any(map(finder.is_new, part.left_out)) for part in item.walk())
+    ]
 
 
 def _children_in(node: Node, item: Attribute) -> list[Node]:
@@ -331,10 +341,12 @@ class _UnregisteredFinder:
                 if id(part) in seen:
                     continue
                 seen.add(id(part))
-                attributes = search_attributes(part, loose_attributes(part), searched)
-                loose = [item.value for item in all_parts(attributes) if not item.parts]
+                if any(self._is_unseen(own.tensor) for own in own_tensors(part)):
+                    return True
+                found = search_attributes(part, loose_attributes(part), searched, self.walk.root)
+                loose = [item.value for item in all_parts(found) if not item.parts]
                 if (
-                    any(self._is_unseen(own.tensor) for own in own_tensors(part))
+                    any(item.is_unsearched for item in all_parts(found))
                     or any(self._is_new_weight(t) for v in loose for t in _tensors(v).values())
                     or packed_weights(part)
                 ):
