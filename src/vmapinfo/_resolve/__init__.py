@@ -12,7 +12,7 @@ from vmapinfo._resolve.candidates import is_stock
 from vmapinfo._resolve.followers import find_followers
 from vmapinfo._resolve.matching import Followers, bindings_of
 from vmapinfo._resolve.models import LooseStack
-from vmapinfo._resolve.notes import counting_notes
+from vmapinfo._resolve.notes import counting_notes, left_out_notes
 from vmapinfo._resolve.roles import Omissions, mark_targets
 from vmapinfo._resolve.tree import Node, Resolved, SettledGuesses
 from vmapinfo._resolve.walk import MAX_MODULES, Walk, add_unregistered, too_many_modules
@@ -41,6 +41,7 @@ def resolve(model: nn.Module, settled: SettledGuesses | None = None) -> Resolved
         # The caller holds these weights, and knows that the template's own are not used.
         registered, unused = {id(s.tensor): s.tensor for s in slots if s.role == "param"}, {}
     notes = counting_notes(nodes, slots, registered, list(reversed(unused.values())))
+    notes += left_out_notes(walk.left_out)
     return Resolved(nodes[0], nodes, slots, notes, listed, walk.guesses + guesses, settled)
 
 
