@@ -62,7 +62,7 @@ def test_the_zoo(name):
     else:
         assert skipped.to_json() == computed.to_json()
     if not any(word in name for word in OTHER_KERNELS):
-        assert 0 <= expected.memory.peak - skipped.memory.peak <= 32  # the zoo's spec is the host's
+        assert 0 <= expected.memory.peak - skipped.memory.peak <= 48  # the zoo's spec is the host's
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 ``copy.deepcopy`` cannot serve: TensorDict ignores its memo, and closures and bound methods in the
 copy would still call the original. Bulky attributes can be deferred until they are looked up.
+An iterator is copied or withheld, and a copy never runs the ``__del__`` of its class.
 """
 
 from __future__ import annotations
@@ -10,10 +11,13 @@ import argparse
 import copy
 import enum
 import functools
-import itertools
+import gc
+import io
+import pickle
 import random
 import sys
 import threading
+import warnings
 import weakref
 from collections import Counter, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -22,15 +26,18 @@ from types import (
     BuiltinMethodType,
     CellType,
     FunctionType,
+    GeneratorType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from vmapinfo._base.errors import VmapinfoError
 from vmapinfo._compat.containers import (
     ATOMS,
     CLOSURES,
@@ -49,7 +56,7 @@ _COLLECTIONS = (*_MAPPINGS, list, set, deque)
 # The symbolic sizes in an exported graph, which are compared by identity and never change.
 _SYMBOLIC = ("sympy", "torch.utils._sympy", "torch.fx.experimental")
 _PLAIN_STDLIB = (SimpleNamespace, argparse.Namespace, UserDict, UserList)
-_SELF_CONTAINED = (random.Random, bytearray, itertools.count)
+_SELF_CONTAINED = (random.Random, bytearray)
 _LIBRARIES = frozenset({"torch", "tensordict", "torchrl", *sys.stdlib_module_names})
 # Below these, copying at once takes a few milliseconds at most.
 _MANY_ENTRIES = 512
@@ -74,6 +81,8 @@ class Copier:
         self.original_modules: list[nn.Module] = []
         # While this is a list, bulky attributes are not copied, but listed by module and name.
         self.left_out: list[tuple[nn.Module, str]] | None = None
+        self.refusals: list[str] = []  # a forward may catch the errors that say these
+        self._generators: list[tuple[Any, Any]] = []  # each with its copy
         self._copies: dict[int, Any] = {}
         self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
         self._unfilled: list[tuple[Callable[[Any, Any], None], Any, Any]] = []
@@ -88,6 +97,10 @@ class Copier:
     def copy_of(self, value: T) -> T | None:
         """The copy that was made of ``value``, if any."""
         return self._copies.get(id(value))
+
+    def has_drawn(self) -> bool:
+        """Whether the copy of a generator of NumPy or ``random`` has left its original behind."""
+        return any(pickle.dumps(old) != pickle.dumps(new) for old, new in self._generators)
 
     def substitute(self, original: T, replacement: T) -> None:
         """Later copies hold ``replacement`` wherever they would hold a copy of ``original``."""
@@ -140,21 +153,55 @@ class Copier:
     def _make_weakref(self, reference: Any) -> Any:
         return reference if (target := reference()) is None else weakref.ref(self._start(target))
 
+    def _make_iterator(self, iterator: Any) -> Any:
+        """Rebuilds it as pickle would, over copies of what it goes through."""
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # itertools loses this in Python 3.14
+                rebuild, *parts = _recipe_of(iterator)
+        except (TypeError, RuntimeError):
+            return iterator if self.lasting else _Withheld(iterator, self.refusals)
+        arguments, *state = map(self._start, parts)
+        # A position is checked against the length of its list, so that cannot wait.
+        for at in reversed(range(len(self._unfilled))):
+            if at < len(self._unfilled) and id(self._unfilled[at][2]) in map(id, arguments):
+                fill, original, duplicate = self._unfilled.pop(at)
+                fill(original, duplicate)
+        duplicate = rebuild(*arguments)
+        if state and state[0] is not None:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                duplicate.__setstate__(state[0])
+        return duplicate
+
+    def _blank(self, kind: type, new: Any = object.__new__) -> Any:
+        return new(kind) if self.lasting or not hasattr(kind, "__del__") else _finalized(kind)
+
     def _make_object(self, value: Any) -> Any:
+        if self.lasting and hasattr(type(value), "__del__"):  # it may outlive the resource's owner
+            return value
         new: Any = SimpleNamespace.__new__ if isinstance(value, SimpleNamespace) else object.__new__
         try:
-            duplicate = new(type(value))
+            duplicate = self._blank(type(value), new)
         except TypeError:  # it extends a class written in C
-            own_copy = _own_copy_for(type(value))
-            return own_copy(value) if own_copy else value
+            return self._make_foreign(value)
         return self._later(self._fill_object, value, duplicate)
+
+    def _make_foreign(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if (own_copy := _own_copy_for(kind)) is None:
+            return value
+        duplicate = own_copy(value)
+        if kind is random.Random or own_copy is copy.deepcopy:
+            self._generators.append((value, duplicate))
+        return duplicate
 
     def _make_module(self, module: nn.Module) -> nn.Module:
         duplicate: nn.Module
         if isinstance(module, torch.jit.ScriptModule):  # its state lives in C++
             self._later(self._fill_script, module, duplicate := copy.deepcopy(module))
         else:
-            self._later(self._fill_module, module, duplicate := object.__new__(type(module)))
+            self._later(self._fill_module, module, duplicate := self._blank(type(module)))
         self.modules.append(duplicate)
         self.original_modules.append(module)
         return duplicate
@@ -171,7 +218,8 @@ class Copier:
             )
             vars(duplicate).update(vars(value))
             return duplicate
-        if isinstance(value.__self__, _COLLECTIONS) and not self.lasting:  # a list's append, say
+        # A list's append, say, or a counter's __next__.
+        if isinstance(value.__self__, (*_COLLECTIONS, Iterator)) and not self.lasting:
             return getattr(self._start(value.__self__), value.__name__)
         return value
 
@@ -293,14 +341,63 @@ def _maker_for(kind: type) -> Callable[[Copier, Any], Any]:
     for bases, maker in makers:
         if issubclass(kind, bases):
             return maker
-    if kind in CLOSURES or kind is BuiltinMethodType:
+    if kind in CLOSURES or kind in (BuiltinMethodType, MethodWrapperType):
         return Copier._make_callable
     if kind is weakref.ReferenceType:
         return Copier._make_weakref
-    if _is_plain_object(kind):
-        return Copier._make_object
-    own_copy = _own_copy_for(kind)
-    return lambda _, value: own_copy(value) if own_copy else value
+    # An iterator with a __del__ draws on something outside itself, such as a loader's workers.
+    if issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
+        if hasattr(kind, "__del__") or kind is _Withheld or not _is_plain_object(kind):
+            return Copier._make_iterator
+    return Copier._make_object if _is_plain_object(kind) else Copier._make_foreign
+
+
+def _recipe_of(iterator: Any) -> Any:
+    kind: Any = type(iterator)
+    if hasattr(kind, "__del__") or kind.__reduce__ is object.__reduce__:
+        raise TypeError
+    return iterator.__reduce__()
+
+
+class _Withheld:
+    """Takes the place of an iterator that cannot be copied, such as a generator."""
+
+    def __init__(self, iterator: Any, refusals: list[str]) -> None:
+        self._refusals = refusals
+        self._name: str = iterator._name if type(iterator) is _Withheld else type(iterator).__name__
+        if isinstance(iterator, GeneratorType):
+            self._name = f"the generator {iterator.__qualname__}"
+
+    def __iter__(self) -> _Withheld:
+        return self
+
+    def __next__(self, *_: object) -> NoReturn:
+        self._refusals.append(
+            f"{self._name} cannot be copied, and the run would have advanced your own. For the "
+            "summary, put a list of its items or an iterator over one, such as iter([batch]), in "
+            "its place"
+        )
+        raise VmapinfoError(self._refusals[-1])
+
+    send = throw = __next__
+
+    def close(self) -> None:
+        """The original stays open."""
+
+
+def _finalized(kind: type) -> Any:
+    """An empty object whose ``__del__`` will never run, and so close what the original still uses.
+
+    CPython finalizes an object only once. This one has its turn before it gets its class.
+    """
+    revived: list[Any] = []
+    for bases in ((), (kind,)):  # a subclass only where the layouts differ, as with slots
+        namespace = {"__del__": lambda blank: revived.append(blank)}
+        object.__new__(type(kind.__name__, bases, namespace | ({"__slots__": ()} if bases else {})))
+        with suppress(TypeError):
+            object.__setattr__(blank := revived.pop(), "__class__", kind)
+            break
+    return blank
 
 
 def _empty_like(value: Any) -> Any:
@@ -315,16 +412,17 @@ def _empty_like(value: Any) -> Any:
 
 
 def _is_plain_object(kind: type) -> bool:
-    """False for singletons, and for handles on resources that a copy would close or split."""
+    """False for singletons, and for the standard library's handles, which a copy would split."""
     if issubclass(kind, _PLAIN_STDLIB):
         return True
-    if issubclass(kind, (type, enum.Enum, ModuleType)) or hasattr(kind, "__del__"):
+    if issubclass(kind, (type, enum.Enum, ModuleType)):
         return False
     module = str(kind.__module__)
     is_stdlib = module.partition(".")[0] in sys.stdlib_module_names
     return not (is_stdlib or module.startswith(("torch._", "numpy", *_SYMBOLIC)))
 
 
+@functools.lru_cache(maxsize=1024)
 def _own_copy_for(kind: type) -> Callable[[Any], Any] | None:
     """How to copy an array or a random generator. Any other foreign object is shared."""
     if issubclass(kind, torch.Generator):
@@ -350,7 +448,7 @@ def _stateful_globals(function: FunctionType) -> list[str]:
     return [
         name
         for name, value in used_globals(function).items()
-        if isinstance(value, (nn.Module, Tensor, *_COLLECTIONS)) or is_tensordict(value)
+        if isinstance(value, (nn.Module, Tensor, Iterator, *_COLLECTIONS)) or is_tensordict(value)
     ]
 
 
@@ -380,6 +478,8 @@ def _find_reader(kind: type) -> Callable[[Any], Any] | None:
         return lambda holder: holder
     if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
         return lambda array: range(array.nbytes // _BYTES_FOR_AN_ENTRY)
+    if issubclass(kind, Iterator) and not kind.__dictoffset__:
+        return gc.get_referents
     is_tensordict = getattr(sys.modules.get("tensordict"), "TensorDict", None) is kind
     if issubclass(kind, (Tensor, Callable)) or is_tensordict or not kind.__dictoffset__:  # type: ignore[arg-type]
         return None
@@ -401,7 +501,7 @@ class DeferredName(str):
     ``vars(module)`` goes past it.
     """
 
-    _pending: tuple[dict[str, Any], Any, Callable[[Any], Any]] | None = None
+    _pending: tuple[nn.Module, Any, Callable[[Any], Any]] | None = None
 
     def __eq__(self, other: object) -> bool:
         if is_equal := str.__eq__(self, other) is True:
@@ -420,8 +520,8 @@ class DeferredName(str):
         with _LOCK:
             pending, self._pending = self._pending, None
             if pending is not None:
-                state, original, copy = pending
-                state[self] = copy(original) if with_copy else original
+                module, original, copy = pending
+                vars(module)[self] = copy(original) if with_copy else original
 
 
 class _StandIn:
@@ -460,5 +560,5 @@ def defer(module: nn.Module, name: str, copy: Callable[[Any], Any]) -> DeferredN
     state, key = module.__dict__, DeferredName(name)
     original = state.pop(name)
     state[key] = _StandIn(functools.partial(copy, original))
-    key._pending = (state, original, copy)
+    key._pending = (module, original, copy)
     return key

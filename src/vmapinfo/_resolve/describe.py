@@ -87,8 +87,10 @@ def tensordict_keys(module: nn.Module) -> tuple[list[Any], list[Any]]:
     if not is_tensordict_module(module) or is_loss(module):
         return [], []
     try:
-        probe = object.__new__(type(module))  # these properties may cache what they work out
-        probe.__dict__.update(module.__dict__)
+        probe = module
+        if type(vars(module)) is dict:  # and not a run's copy
+            probe = object.__new__(type(module))  # these properties may cache what they work out
+            probe.__dict__.update(module.__dict__)
         in_keys, out_keys = probe.in_keys, probe.out_keys
     except (AttributeError, NotImplementedError):
         return [], []

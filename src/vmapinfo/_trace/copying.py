@@ -17,6 +17,7 @@ from vmapinfo._compat.tensors import (
     is_dense,
     is_lazy,
     mark_as_parameter,
+    retype,
     view_base,
 )
 from vmapinfo._isolate.copier import Copier
@@ -56,6 +57,8 @@ class RunCopy(Isolation):
         self.uncounted: list[Tensor] = []  # the copies of all other tensors
         self.own: set[Storage] = set()  # in which a tensor of the copied model or inputs lies
         self.moved_from: dict[Storage, Storage] = {}  # the user's, which was copied before a write
+        self.refusals = self.copier.refusals
+        self._with_gradients: list[tuple[Tensor, Tensor]] = []
         self._counted = set(map(id, weights))
 
     @property
@@ -73,6 +76,21 @@ class RunCopy(Isolation):
             if (duplicate := self.copy_of(slot.tensor)) is not slot.tensor:
                 if not is_lazy(duplicate):
                     self.weights[slot] = self._claim(duplicate, Origin.COUNTED)
+                    self._lend_gradient(slot.tensor, duplicate)
+
+    def _lend_gradient(self, weight: Tensor, duplicate: Tensor) -> None:
+        """A forward may read the gradient that the last step has left."""
+        if weight.is_leaf and (gradient := weight.grad) is not None and is_dense(duplicate):
+            if duplicate.shape == gradient.shape and duplicate.dtype == gradient.dtype:
+                duplicate.grad = lent = self.copier.copy(gradient)
+                self._with_gradients.append((duplicate, lent))
+
+    def drop_lent_gradients(self) -> None:
+        """As ``zero_grad`` does before a backward pass."""
+        while self._with_gradients:
+            weight, lent = self._with_gradients.pop()
+            if weight.grad is lent:
+                weight.grad = None
 
     def _claim(self, duplicate: Tensor, origin: Origin | None) -> Storage:
         storage = self.storages.of(duplicate)
@@ -108,6 +126,7 @@ class RunCopy(Isolation):
         vars(self).pop("model", None)
         self.borrowed.clear()
         self.uncounted.clear()
+        self._with_gradients.clear()
         if self.skipper and self.skipper.has_skipped:
             torch.clear_autocast_cache()  # it keeps the casts of the copy's weights
 
@@ -146,7 +165,8 @@ class RunCopy(Isolation):
         duplicate = torch.empty_strided(
             tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
         )
-        return duplicate.copy_(tensor).requires_grad_(tensor.requires_grad)
+        duplicate.copy_(tensor)
+        return retype(duplicate, tensor)
 
     def make_input(self, spec: Spec) -> Tensor:
         if self.skipper is None:
@@ -174,6 +194,15 @@ class RunCopy(Isolation):
         return rows.requires_grad_(tensor.requires_grad)
 
     def arguments(self, inputs: Inputs, specs: list[Spec]) -> Arguments:
-        copier = Copier(self.fill_in_rows if inputs.expanded else self.copy_input)
+        def copy(tensor: Tensor) -> Tensor:
+            duplicate = self.fill_in_rows(tensor) if inputs.expanded else self.copy_input(tensor)
+            for name, value in vars(tensor).items():
+                vars(duplicate).setdefault(name, value)
+            return duplicate
+
+        copier = Copier(copy)
+        copier.refusals = self.refusals
+        known = len(self.uncounted)
         given: Any = copier.copy((inputs.args, inputs.kwargs))
+        del self.uncounted[known:]  # an input ends with its step
         return inputs.arrange(self.subject, [self.make_input(spec) for spec in specs], *given)

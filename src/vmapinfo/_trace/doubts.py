@@ -12,10 +12,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from vmapinfo._compat.dispatch import current_reader
+from vmapinfo._compat.dispatch import below_all_modes, current_reader
 from vmapinfo._compat.operators import Operator
 from vmapinfo._resolve.tree import Node, Slot
 from vmapinfo._summary.layer import Note
+from vmapinfo._trace.placeholder import Placeholder
 from vmapinfo._trace.position import Position
 from vmapinfo._trace.records import Records, Stage
 from vmapinfo._trace.skip.operators import ignores_values, selects_by_mask
@@ -23,6 +24,7 @@ from vmapinfo._trace.skip.verifier import only_checks
 from vmapinfo._trace.storages import Storage, Storages
 
 _READING_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_UNWRITTEN = 0x3C  # as every byte of a float of any width, a small finite number
 _FUSED = re.compile(r"prim::(\w*(mkldnn|MKLDNN|Fusion|TensorExpr|StaticSubgraph)\w*)")
 
 
@@ -133,6 +135,10 @@ class UnseenWork:
 
     def made(self, tensor: Tensor, storage: Storage, blank: Blank) -> None:
         if tensor.numel() > 1 and tensor.is_floating_point():
+            if type(tensor) is Placeholder:  # nothing but an operator can write to it
+                blank = Blank.ZEROS
+            elif blank is Blank.EMPTY and not tensor.is_meta:
+                _bytes_of(tensor.untyped_storage()).fill_(_UNWRITTEN)
             self.blanks[storage] = blank
 
     def follow(
@@ -147,7 +153,7 @@ class UnseenWork:
             self._use(blank, self._position.path())
 
     def _use(self, storage: Storage, path: str) -> None:
-        if self.blanks.pop(storage) is Blank.EMPTY:
+        if self.blanks.pop(storage) is Blank.EMPTY and not _is_unwritten(storage()):
             self.is_certain_in(path)
         else:
             self._used_constants.add(path)
@@ -198,6 +204,18 @@ class UnseenWork:
             if isinstance(node.module, torch.jit.ScriptModule) and _is_fused(node.module):
                 paths.append(node.path)
         return dict.fromkeys(paths, Stage.FORWARD) | self._certain
+
+
+def _bytes_of(memory: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
+
+
+def _is_unwritten(memory: Any) -> bool:
+    """Whether empty memory is still as it was made, as padding is. An extension's result is not."""
+    if not isinstance(memory, torch.UntypedStorage) or memory.device.type == "meta":
+        return False
+    with below_all_modes():
+        return bool(_bytes_of(memory).eq(_UNWRITTEN).all())
 
 
 def _is_matrix(slot: Slot) -> bool:

@@ -190,6 +190,11 @@ class Findings:
         if (skipper := self._copy.skipper) and skipper.unmeasured:
             name = skipper.unmeasured[0]
             doubts.append(f"only a real run (compute=True) tells how large a reserve {name} keeps")
+        if self._tracer.may_lack_a_gradient:
+            doubts.append(
+                "only a real run (compute=True) tells whether a frozen convolution's kernel makes "
+                "the weight's gradient along with the bias's"
+            )
         return doubts
 
     def _memory(self, inputs: Counter[torch.device], is_doubted: bool) -> dict[str, Memory]:
@@ -205,6 +210,7 @@ class Findings:
             optimizer=cost.optimizer.nbytes if cost.optimizer else 0,
             device="meta" if copy.is_all_meta and copy.skipper is None else copy.device.type,
             exact=not is_doubted and not any(r.uncounted or r.uncounted_backward for r in records),
+            has_backward=self._tracer.has_backward,
         )
         used = {*weights, *inputs, *cost.given_state, *(made.device for made in meter.allocations)}
         devices = [device for device in used if device.type != "meta"]

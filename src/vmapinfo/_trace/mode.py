@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo._compat.containers import map_tensors, tensors_in
-from vmapinfo._compat.dispatch import current_mode, in_this_thread
+from vmapinfo._compat.dispatch import current_mode, in_this_thread, running_node_number
 from vmapinfo._compat.operators import Operator
 from vmapinfo._compat.switches import is_saving_on_cpu
 from vmapinfo._compat.tensors import inner_tensors, is_dense
@@ -51,13 +52,17 @@ class Outside:
 class Tracer(Guard):
     """The dispatch mode of one run. It sits below vmap, so its tensors hold all members."""
 
-    def __init__(self, copy: RunCopy, is_training: bool, gpu: Gpu | None) -> None:
+    def __init__(
+        self, copy: RunCopy, is_training: bool, gpu: Gpu | None, earlier: Tracer | None = None
+    ) -> None:
+        """``earlier`` has traced the step before on the same copy, and left its marks on it."""
         super().__init__(copy)
         self.storages, self.skipper, self._copy = copy.storages, copy.skipper, copy
-        self.position, self.flow = Position(is_training), FlowRecorder()
+        self.position = Position(is_training)
+        self.flow: FlowRecorder = deepcopy(earlier.flow) if earlier else FlowRecorder()
         places = PlaceFinder(copy.resolved.nodes, copy.copier, copy.storages)
         self.recorder = Recorder(places, self.position, self.flow)
-        self.watcher = UsageWatcher.if_needed(copy)
+        self.watcher = None if earlier else UsageWatcher.if_needed(copy)
         self.unseen = UnseenWork(self.position)
         self.steering = Steering(self.position, copy.storages)
         self.read: set[Storage] = set()  # that an operator has computed with
@@ -66,7 +71,9 @@ class Tracer(Guard):
         self.is_on_cuda = copy.device.type == "cuda"
         self.emulates_cuda = gpu is not None and not self.is_on_cuda
         self.planned: set[str] = set()  # the operators of a plan, and its other events, by name
-        self.outside = Outside()
+        self.outside: Outside = earlier.outside if earlier else Outside()
+        self.may_lack_a_gradient = False  # of a frozen convolution, which a CPU kernel makes anyway
+        self.has_backward = False  # inside the forward
         self.unmeasured: list[str] = []  # operators whose results' memory is not known
         self.bug: Exception | None = None  # raised by our own code, not by the forward
         self.lock = threading.RLock()
@@ -154,6 +161,9 @@ class Tracer(Guard):
         out, signature = self._run(operator, args, kwargs, tensors, given)
         # A skipped write makes no storage, and grows none.
         created = [] if signature and not signature.created else self._measure(operator, given, out)
+        if signature and operator.name == "convolution_backward" and args[0].is_cpu:
+            _, for_weight, for_bias = args[-1]
+            self.may_lack_a_gradient |= for_bias and not (for_weight or self.gpu)
         if self.gpu:
             self._plan(operator, args)
         if recorder.places.has_rivals:
@@ -179,6 +189,7 @@ class Tracer(Guard):
         if not (running := self.position.running()) or self.position.stage is not Stage.FORWARD:
             return
         call = running[-1]
+        self.has_backward = self.has_backward or running_node_number() is not None
         if self.watcher:
             self.watcher.operator(call.node.path, operator, args, kwargs, tensors, out)
         if operator.writes:

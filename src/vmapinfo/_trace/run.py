@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from types import CoroutineType
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 from vmapinfo._base.errors import InvalidInputError, VmapinfoError
 from vmapinfo._compat.tensordicts import is_tensor_collection
 from vmapinfo._compat.tensors import physical
+from vmapinfo._isolate.classes import classes_restored
 from vmapinfo._isolate.copier import Copier
 from vmapinfo._isolate.generators import generators_restored
 from vmapinfo._isolate.sandbox import intercepting
@@ -28,7 +31,7 @@ from vmapinfo._trace.findings import Findings
 from vmapinfo._trace.gpu import Gpu
 from vmapinfo._trace.host_reads import HostReads
 from vmapinfo._trace.inputs import Inputs
-from vmapinfo._trace.memory import held_bytes
+from vmapinfo._trace.memory import Allocation, held_bytes
 from vmapinfo._trace.mode import Tracer
 from vmapinfo._trace.placeholder import Spec
 from vmapinfo._trace.records import Stage
@@ -36,7 +39,7 @@ from vmapinfo._trace.result import Retry, Trace
 from vmapinfo._trace.skip.skipper import Skipper
 from vmapinfo._trace.storages import Origin, Storages
 from vmapinfo._trace.taps import attach, detach
-from vmapinfo._trace.training import Step, Training
+from vmapinfo._trace.training import Step, StepCost, Training
 from vmapinfo._trace.values import survey
 
 _MAX_YIELDS = 1000
@@ -119,16 +122,57 @@ def _run(
     attempt: Attempt,
     generators: generators_restored,
 ) -> Trace:
-    specs = attempt.specs
     if attempt.gpu and copy.device.type not in ("cpu", "cuda"):
         raise InvalidInputError(
             f"a model on {copy.device.type} cannot be planned for a GPU. Plan with a copy of it "
             "on the CPU or the meta device"
         )
     copy.make(model)
+    step = partial(_step, copy, inputs, training, attempt, generators)
+    with classes_restored(copy.copier.modules):
+        first, cost, tracer = step(None)
+        if first.memory is None or not (kept := _kept(copy, cost)):
+            return first
+        # Only another step shows when these go, or whether they stay, as a cache does.
+        for weight in copy.trainable() if training else ():
+            weight.grad = None
+        copy.storages.start_over(kept)
+        second, cost, _ = step(tracer)
+    memory, doubt = first.memory, ""
+    if second.memory is None:
+        doubt = "the model keeps results for its next step, which fails on the same inputs"
+    else:
+        memory = max(memory, second.memory, key=lambda its: its.peak)
+        if sum(m.nbytes for m in _kept(copy, cost)) > sum(m.nbytes for m in kept):
+            doubt = "the model keeps more results after each step"
+    if doubt:
+        first.notes.append(Note("uncounted-memory", "", f"{doubt}, so the peak is a lower bound."))
+    is_exact = first.memory.exact and memory.exact and not doubt
+    return replace(first, memory=replace(memory, exact=is_exact))
+
+
+def _kept(copy: RunCopy, cost: StepCost) -> set[Allocation]:
+    """What a finished step has left in the model, besides its gradients and optimizer state."""
+    alive = (made for made in copy.storages.meter.alive() if made.kind in ("saved", "temporary"))
+    kept = {made for made in alive if made.nbytes}.difference(cost.steady.state)
+    if kept:  # some may only lie in cycles, or in the cache of an autocast around the call
+        torch.clear_autocast_cache()
+        gc.collect(0)  # no more, or the copy would grow too old for the collection after the run
+    return {made for made in kept if made.died is None}
+
+
+def _step(
+    copy: RunCopy,
+    inputs: Inputs,
+    training: Training | None,
+    attempt: Attempt,
+    generators: generators_restored,
+    earlier: Tracer | None,
+) -> tuple[Trace, StepCost, Tracer]:
+    specs, generators.is_python_restored = attempt.specs, False
     with torch.no_grad():
         arguments = copy.arguments(inputs, specs)
-    tracer = Tracer(copy, training is not None, attempt.gpu)
+    tracer = Tracer(copy, training is not None, attempt.gpu, earlier)
     recorder, position, modules = tracer.recorder, tracer.position, tracer.recorder.places.modules
     handlers = HostReads(tracer)
     step = Step(training, tracer) if training else None
@@ -158,14 +202,16 @@ def _run(
             raise bug
         if isinstance(error, InvalidInputError) and position.stage is not Stage.FORWARD:
             raise error
-        if generators.restore_python():
+        if generators.restore_python() or copy.copier.has_drawn():
             tracer.steering.python_has_drawn()
         if copy.skipper and copy.skipper.verifier.gave_up:  # also where the forward has caught it
             error = VmapinfoError(copy.skipper.verifier.gave_up)
+        if copy.refusals:
+            error = VmapinfoError(copy.refusals[0])
         failure = None if error is None else explain(error, position, recorder.failed, inputs)
         result = Findings(copy, tracer, step, failure).trace(flow, specs, batch_size, input_bytes)
         result.notes.extend(handlers.notes())
-        return result
+        return result, step.cost if step else StepCost(), tracer
     finally:
         error = None  # its traceback holds this frame
         tracer.release()

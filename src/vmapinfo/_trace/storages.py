@@ -75,8 +75,17 @@ class Storages:
             self.meter.free(storage.allocation)
             storage.allocation = None
 
+    def start_over(self, kept: set[Allocation]) -> None:
+        """Begins another step on a new meter. Of the last step's memory, it has only ``kept``."""
+        self.meter = Meter()
+        for storage in list(self._alive.values()):
+            made, storage.allocation = storage.allocation, None
+            if made in kept and made is not None:
+                storage.allocation = self.meter.allocate(made.nbytes, made.path, made.device)
+
     def _forget(self, storage: Storage) -> None:
-        if self._alive.pop(storage.key, None) is not None:
+        key = getattr(storage, "key", 0)  # Ctrl-C may have come before it was set
+        if self._alive.pop(key, None) is not None:
             if storage.allocation:
                 self.meter.free(storage.allocation)
             for table in self._tables:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -18,6 +18,8 @@ def attach(modules: list[nn.Module], position: Position, observe: Callable[..., 
     """``observe`` gets the module, what to run, whether that is the forward, and the arguments."""
     for module in modules:
         state = module.__dict__
+        if type(state) is not _State:
+            object.__setattr__(module, "__dict__", state := _State(state))
         state[CALL] = _CallImpl(observe, module, getattr(type(module), CALL).__get__(module), False)
         if not isinstance(module, torch.jit.ScriptModule):
             state["forward"] = _Forward(position, observe, module)
@@ -30,16 +32,38 @@ def detach(modules: list[nn.Module]) -> None:
             module.__dict__["forward"] = forward._own
 
 
+class _State(dict[str, Any]):
+    """A module's ``__dict__``, whose taps attribute lookup finds, but nothing that lists it.
+
+    A forward may copy its layers in any way, as MAML does. A tap in such a copy would run the layer
+    that it was copied from. Without one, the copy's work counts for its caller.
+    """
+
+    __slots__ = ()
+
+    def items(self) -> Any:
+        return [(name, value) for name, value in dict.items(self) if not _is_hidden(value)]
+
+    def keys(self) -> Any:
+        return dict.fromkeys(self).keys()
+
+    def values(self) -> Any:
+        return [value for _, value in self.items()]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, _ in self.items())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (), None, None, iter(self.copy().items())
+
+
+def _is_hidden(value: Any) -> bool:
+    """A forward that was set on the module goes into its copies, as it would without the tap."""
+    return type(value) is _CallImpl or (type(value) is _Forward and not value._own)
+
+
 class _CallImpl(partial[Any]):
-    """Stands in for a module's ``_call_impl``. Its first argument is the module."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _plain(CALL, self.args[0], memo)
-
-
-def _plain(method: str, module: nn.Module, memo: dict[int, Any]) -> Any:
-    """A forward may copy its own layers, as MAML does. Those copies are not recorded."""
-    return class_method(memo.get(id(module), module), method)
+    """Stands in for a module's ``_call_impl``."""
 
 
 class _Forward:
@@ -55,7 +79,9 @@ class _Forward:
         return self._own or class_method(self._module, "forward")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return deepcopy(self._own, memo) if self._own else _plain("forward", self._module, memo)
+        if self._own:
+            return deepcopy(self._own, memo)
+        return class_method(memo.get(id(self._module), self._module), "forward")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)

@@ -141,6 +141,7 @@ class Step:
         return loss
 
     def finish(self, loss: Tensor, copy: RunCopy, inputs: list[Tensor]) -> None:
+        copy.drop_lent_gradients()
         weights, hooked = copy.trainable(), set(map(id, copy.hooked()))
         if hooked:
             self.cost.doubts.append(_HOOKS)
