@@ -179,6 +179,6 @@ def test_what_is_no_module_gets_its_cure(model, clue):
 
 def test_errors_point_at_the_method():
     with pytest.raises(TraceError, match="Pass the method"):
-        summarize(nn.ModuleDict({"a": nn.ReLU()}), torch.ones(1))
+        summarize(nn.Module(), torch.ones(1))
     with pytest.raises(TraceError, match="an argument of its own"):
         summarize(Agent().directly, input_kwargs={"steps": 1})

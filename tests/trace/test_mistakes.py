@@ -151,3 +151,9 @@ def test_a_failure_while_the_caller_handles_an_interrupt_is_one():
     except KeyboardInterrupt:
         with pytest.raises(TraceError, match="takes 6 features"):
             summarize(team(), input_size=(2, 3, 7))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_script_that_fails_is_a_trace_error():
+    with pytest.raises(TraceError, match="the forward failed"):
+        summarize(torch.jit.script(nn.Linear(6, 2)), torch.ones(4, 5))

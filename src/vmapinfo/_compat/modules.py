@@ -39,6 +39,11 @@ def class_method(module: nn.Module, name: str) -> Any:
     raise AttributeError(name)
 
 
+def has_forward(module: nn.Module) -> bool:
+    owners = (module, *type(module).__mro__)
+    return any("forward" in vars(owner) for owner in owners if owner is not nn.Module)
+
+
 def loose_attributes(module: nn.Module) -> list[tuple[str, Any]]:
     """A module's attributes that could hold a tensor or a layer, without nn.Module's tables."""
     state = module.__dict__

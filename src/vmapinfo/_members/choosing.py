@@ -154,7 +154,9 @@ class _Chooser:
         self._chosen += (teams := self._choose(outer))
         sources: dict[Node | LiveTeam, Stack] = {}
         for part in (part for team in teams for part in team.parts if _lies_in(part, top)):
-            if (stack := _outermost_stack(part, top)) and stack.stack:
+            # A file may have been read as a stack where the team has members along another axis.
+            is_outer = part.kind == "stack" or len(part.stacks) > len(outer.picks) + 1
+            if is_outer and (stack := _outermost_stack(part, top)) and stack.stack:
                 sources[stack] = stack.stack
             else:
                 sources[part] = part.stacks[-1]

@@ -14,7 +14,7 @@ from vmapinfo._base.errors import InvalidInputError
 from vmapinfo._base.pickles import public
 from vmapinfo._compat.containers import uncompiled
 from vmapinfo._compat.methods import stand_in_for
-from vmapinfo._compat.modules import is_registered_store, registered_modules
+from vmapinfo._compat.modules import has_forward, is_registered_store, registered_modules
 from vmapinfo._compat.tensordicts import is_lazy_stack, is_tensordict
 from vmapinfo._compat.tensors import is_dense, is_lazy
 from vmapinfo._resolve.attributes import MAX_NESTING
@@ -51,8 +51,7 @@ def with_a_forward(model: nn.Module) -> nn.Module:
 
 
 def _is_bare_container(module: nn.Module) -> bool:
-    has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
-    return isinstance(module, (nn.ModuleDict, nn.ModuleList)) and not has_forward
+    return isinstance(module, (nn.ModuleDict, nn.ModuleList)) and not has_forward(module)
 
 
 def _run_each(models: nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, Any]:

@@ -133,9 +133,8 @@ def _origin(error: BaseException) -> str:
 def _misfit_input(failed: FailedCall) -> str | None:
     """How a tensor does not fit the size or dtype of one of torch's own layers."""
     layer, node, given = failed.call.module, failed.call.node, failed.first_argument
-    is_stock = str(getattr(getattr(type(layer), "forward", None), "__module__", "")).startswith(
-        "torch.nn."
-    )
+    forward = inspect.getattr_static(type(layer), "forward")  # a script's raises when it is read
+    is_stock = str(forward.__module__).startswith("torch.nn.")
     if not is_stock or not isinstance(given, Tensor) or given.is_nested:
         return None
     if members := stack_in_layer(node):

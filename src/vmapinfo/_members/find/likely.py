@@ -8,6 +8,7 @@ from itertools import product
 from torch import nn
 
 from vmapinfo._base.errors import InvalidInputError
+from vmapinfo._compat.modules import has_forward
 from vmapinfo._isolate.sandbox import sandbox
 from vmapinfo._resolve.tree import Node
 from vmapinfo._trace import Trace, trace
@@ -22,7 +23,7 @@ def run_on_likely_input(model: nn.Module, root: Node, members: Iterable[int] = (
     ``members`` are the sizes of the teams that are known, whose members may have a row each.
     """
     matrices = [slot for slot in root.all_slots() if len(slot.shape or ()) > 1]
-    if not matrices or (type(model).forward is nn.Module.forward and "forward" not in vars(model)):
+    if not matrices or not has_forward(model):
         return None
     shapes = [(*slot.stored, *(slot.shape or ())) for slot in matrices]
     stacked = next((shape for shape in shapes if len(shape) > 2), shapes[0])
