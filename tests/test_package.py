@@ -57,7 +57,12 @@ def names_in_pickle(value):
 def test_results_are_made_of_exported_classes():
     model, batch = TRACED["step_v3"]()
     summary = vmapinfo.summarize(model, batch, stats=True, backward=True, optimizer=torch.optim.SGD)
-    results = summary, vmapinfo.compare_members(model), vmapinfo.diff(summary, torch.nn.ReLU())
+    results = (
+        summary,
+        vmapinfo.Wiring((vmapinfo.Step("return"),)),
+        vmapinfo.compare_members(model),
+        vmapinfo.diff(summary, torch.nn.ReLU()),
+    )
     classes = (getattr(vmapinfo, name) for name in vmapinfo.__all__)
     data = {kind.__name__ for kind in classes if dataclasses.is_dataclass(kind)} | {"Totals"}
     assert names_in_pickle(results) == {("vmapinfo", name) for name in data}

@@ -35,6 +35,7 @@ if _TYPE_CHECKING:
         Vertex,
     )
     from vmapinfo._summary.summary import Summary
+    from vmapinfo._summary.wiring import Step, Wiring
 
 __version__ = "0.2.0"
 
@@ -52,6 +53,7 @@ __all__ = [
     "OptimizerState",
     "Stack",
     "Stats",
+    "Step",
     "Summary",
     "Team",
     "TeamComparison",
@@ -62,6 +64,7 @@ __all__ = [
     "VmapinfoError",
     "Watch",
     "Weight",
+    "Wiring",
     "assign",
     "compare_members",
     "diff",
@@ -96,6 +99,7 @@ _NAMES = {
     "_summary.members": "Members",
     "_summary.report": "Edge Flow Memory Moment OptimizerState Team TeamWeight Vertex",
     "_summary.summary": "Summary",
+    "_summary.wiring": "Step Wiring",
     # The parts of un-stacked models, which their pickles name. Programs have no use for them.
     "_compat.methods": "MethodForward",
     "_integrations.benchmarl": "RecurrentAgentLoop",

@@ -8,6 +8,7 @@ from math import isnan, prod
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from vmapinfo._base.pickles import public
+from vmapinfo._summary.wiring import Wiring
 
 Key = TypeVar("Key")
 Shape = tuple[int, ...]
@@ -259,6 +260,8 @@ class Layer:
     """Whether it holds or uses weights that could not be counted. A note says which."""
     is_unfinished: bool = False
     """Whether the run failed, so that it may not have done all of its work."""
+    wiring: Wiring | None = None
+    """What its own forward did; None without a run, and for the layers of torch and TorchRL."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "totals", self.own_totals(self.weights, self.children))

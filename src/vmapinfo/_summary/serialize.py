@@ -13,8 +13,10 @@ from typing import Any, Literal, NoReturn
 from vmapinfo._base.errors import InvalidInputError
 from vmapinfo._summary import layer as layer_module
 from vmapinfo._summary import report as report_module
+from vmapinfo._summary import wiring as wiring_module
 from vmapinfo._summary.layer import ALL_MEMBERS, Layer, Stack, Stats, Weight, join_path
 from vmapinfo._summary.report import Memory, Report, teams_of_stacks
+from vmapinfo._summary.wiring import Wiring
 
 FORMAT = "vmapinfo-summary"
 VERSION = 4
@@ -28,7 +30,7 @@ _TOTALS_SINCE_VERSION_2 = ("backward_macs", "active_params")
 
 def dumps(report: Report) -> str:
     totals = _totals(report, VERSION)
-    document = {"format": FORMAT, "version": VERSION, "totals": totals, **_encode(report)}
+    document = {"format": FORMAT, "version": VERSION, "totals": totals, **_encode(report, {})}
     return json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
 
 
@@ -37,15 +39,34 @@ def _totals(report: Report, version: int) -> dict[str, int | None]:
     return {name: getattr(report, name) for name in names}
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: Any, wirings: dict[Wiring, str]) -> Any:
+    """``wirings`` has the first layer with each wiring. Alike layers give only that one's path."""
     if isinstance(value, tuple):
-        return [_encode(item) for item in value]
+        return [_encode(item, wirings) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
-    if dataclasses.is_dataclass(value):
-        pairs = ((f, getattr(value, f.name)) for f in dataclasses.fields(value) if f.init)
-        return {f.name: _encode(item) for f, item in pairs if item != f.default}
-    return value
+    if not dataclasses.is_dataclass(value):
+        return value
+    pairs = ((f, getattr(value, f.name)) for f in dataclasses.fields(value) if f.init)
+    parts = {f.name: item for f, item in pairs if item != f.default}
+    if isinstance(value, Layer) and value.wiring:
+        if (first := wirings.setdefault(value.wiring, value.path)) != value.path:
+            parts["wiring"] = first
+    return {name: _encode(item, wirings) for name, item in parts.items()}
+
+
+def _share_wirings(root: Any) -> None:
+    """Gives each layer that names another's wiring that wiring, before any is decoded."""
+    wirings, pending = {}, [root]
+    while pending:
+        if type(layer := pending.pop()) is not dict:
+            continue
+        if type(wiring := layer.get("wiring")) is str:
+            layer["wiring"] = wirings.get(wiring, wiring)
+        elif type(path := layer.get("path")) is str:
+            wirings[path] = wiring
+        if type(children := layer.get("children")) is list:
+            pending += children[::-1]
 
 
 def check_size(size: int) -> None:
@@ -74,6 +95,7 @@ def loads(text: str | bytes) -> Report:
     body = {
         key: item for key, item in document.items() if key not in ("format", "version", "totals")
     }
+    _share_wirings(body.get("root"))
     report: Report = _decode(Report, body, "summary", 0)
     _check(report)
     if document.get("totals") != _totals(report, version):
@@ -120,7 +142,9 @@ def _damaged(where: str, problem: str) -> NoReturn:
 @functools.cache
 def _schema(cls: Any) -> dict[str, tuple[Any, bool]]:
     # A public class is not in the module that it names, where its hints would be looked up.
-    hints = typing.get_type_hints(cls, vars(layer_module) | vars(report_module))
+    hints = typing.get_type_hints(
+        cls, vars(layer_module) | vars(report_module) | vars(wiring_module)
+    )
     fields = (field for field in dataclasses.fields(cls) if field.init)
     return {f.name: (hints[f.name], f.default is dataclasses.MISSING) for f in fields}
 

@@ -38,6 +38,7 @@ class Position:
         self.is_training = is_training
         self.stage = Stage.FORWARD
         self.is_initializing = False  # while a lazy layer makes its weights
+        self.function = ""  # of torch, in the user's word, while a forward that is wired calls it
         self.backward_path = ""  # the layer that the backward pass has reached
         self._main: list[Call] = []
         self._running = {threading.get_ident(): self._main}  # in each thread of the run
