@@ -9,7 +9,7 @@ from vmapinfo._base.pickles import public
 
 RETURN = "return"
 # These only rearrange a tensor or make a constant, which the shapes in a table already show.
-_QUIET = frozenset(
+QUIET = frozenset(
     """reshape flatten unflatten squeeze unsqueeze transpose permute movedim t T mT expand expand_as
     reshape_as index setitem select narrow chunk split unbind tensor as_tensor arange zeros ones full
     empty zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty
@@ -56,4 +56,4 @@ class Wiring:
     def functions(self) -> tuple[str, ...]:
         """The functions that compute something, each once, in order."""
         names = (step.name for step in self.steps[:-1] if not step.is_layer)
-        return tuple(name for name in dict.fromkeys(names) if name not in _QUIET)
+        return tuple(name for name in dict.fromkeys(names) if name not in QUIET)
