@@ -14,7 +14,7 @@ from vmapinfo._summary.layer import Stack
 from vmapinfo._summary.member_names import stacks_text
 from vmapinfo._summary.render.columns import cells_of
 from vmapinfo._summary.render.grid import longest_line
-from vmapinfo._summary.render.labels import essential_config
+from vmapinfo._summary.render.labels import essential_config, functions_text
 from vmapinfo._summary.render.rows import Row
 from vmapinfo._summary.render.stats import STATS_HEADERS
 from vmapinfo._summary.render.table import WIDTH, Overview, Table, full_table
@@ -77,6 +77,7 @@ def _fragment(report: Report, table: Table, is_overview: bool, **options: object
         share=share,
         kind=_kind,
         config=lambda row: essential_config(row.type, row.config) if is_overview else row.config,
+        functions=functions_text,
         badges=_badges,
         open_levels=len(rows) if is_overview else _open_levels(top),
         stats_headers=STATS_HEADERS,

@@ -40,6 +40,8 @@ _SIZE = re.compile(
 _DETAIL = re.compile(r"(?:bias|eps|inplace|momentum|padding)=")
 _LONE_SIZE = re.compile(r"^\((\d+),\)")
 _MOST_ARGUMENTS = 40
+_MOST_FUNCTIONS = 6
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "cat", "stack", "to", "linear"})
 
 
 class _Flow:
@@ -111,7 +113,31 @@ def full_label(row: Row, room: int) -> Label:
         flow.add_config(row, row.config)
     flow.add(" ", f"({', '.join(row.tags)})" if row.tags else "", "tag")
     flow.add(GAP, row.keys, "keys")
+    if row.functions:
+        flow.add(" ", functions_text(row, flow.span), "config")
     return flow.label()
+
+
+def functions_text(row: Row, room: int = _UNLIMITED) -> str:
+    """As many of its functions as fit. Arithmetic goes first: an activation tells more."""
+    names = row.functions
+    kept: list[str] = []
+    text = ""
+    for name in sorted(names, key=_ARITHMETIC.__contains__):
+        listed = [other for other in names if other == name or other in kept]
+        longer = f"with {', '.join(listed)}{', …' if len(listed) < len(names) else ''}"
+        if width_of(longer) <= room and len(listed) <= _MOST_FUNCTIONS:
+            kept, text = listed, longer
+    return text
+
+
+def with_functions(label: Label, row: Row, room: int) -> Label:
+    """In the overview, functions get only the room that the label's last line has left."""
+    line, used = label[-1]
+    left = room - used - (len(GUIDE) if len(label) > 1 else 0)
+    if text := functions_text(row, left - 1):
+        return [*label[:-1], ([*line, (f" {text}", "config")], used + 1 + width_of(text))]
+    return label
 
 
 def _name(name: str, has_more: bool) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
+from vmapinfo._summary.render.labels import functions_text
 from vmapinfo._summary.render.stats import STATS_HEADERS
 from vmapinfo._summary.render.table import full_table
 from vmapinfo._summary.report import Report
@@ -33,7 +34,7 @@ def to_markdown(report: Report, depth: int | None, keys: Sequence[str] | None, e
     for row, prefix, _ in table.top.walk():
         title = ": ".join(filter(None, [row.name, row.what])) + row.bracketed(row.config)
         tags = f"({', '.join(row.tags)})" if row.tags else ""
-        label = " ".join(filter(None, [title, tags, row.keys]))
+        label = " ".join(filter(None, [title, tags, row.keys, functions_text(row)]))
         cells = [(column, column.cell(row, report).replace("\n", ", ")) for column in columns]
         figures = (_text(cell) if column.key == "dtype" else cell for column, cell in cells)
         lines.append(_line([prefix.replace(" ", "\u00a0") + _text(label), *figures]))

@@ -70,6 +70,10 @@ class Row:
     """``run``, times that of the rows above."""
     alike: Sequence[Row] = ()
     """The siblings after it that it stands for."""
+    functions: tuple[str, ...] = ()
+    """Those that its layer runs between its children."""
+    own_functions: tuple[str, ...] = ()
+    """Those that its layer runs, also if it has no children. They only tell layers apart."""
 
     # Only the overview sets the rest.
     distribution: str = ""
@@ -107,6 +111,12 @@ class Row:
     @property
     def input_shapes(self) -> tuple[Shape, ...]:
         return self.layer.input_shapes if self.layer else ()
+
+    @property
+    def changes_shape(self) -> bool:
+        """Whether its first result has a shape that it was not given."""
+        given, results = self.input_shapes, self.layer.output_shapes if self.layer else ()
+        return bool(given and results) and results[0] not in given
 
     @property
     def kernel(self) -> str:
@@ -220,6 +230,9 @@ class _Builder:
             shown.in_keys, shown.out_keys or shown.result_keys, shown.output_shapes, shown.calls,
             math.inf if shown.order is None else shown.order,
         )  # fmt: skip
+        if shown.wiring:
+            row.own_functions = tuple(map(printable, shown.wiring.functions))
+            row.functions = row.own_functions if shown.children else ()
         if shown.stacks or shown.stack:
             row.stacks = shown.all_stacks if layer.stack else ()
             row.copies = shown.copies

@@ -151,7 +151,9 @@ def _overview_layers(report: Report, table: Table, width: int, by_default: bool)
     fitted = []
     for (row, prefix, _), (line, used) in zip(tree, one_liners, strict=True):
         fits = len(prefix) + used <= room and not row.is_closed
-        fitted.append([(line, used)] if fits else labels.overview_label(row, room - len(prefix)))
+        left = room - len(prefix)
+        label = [(line, used)] if fits else labels.overview_label(row, left)
+        fitted.append(labels.with_functions(label, row, left) if row.functions else label)
     return _draw(tree, fitted, grid)
 
 

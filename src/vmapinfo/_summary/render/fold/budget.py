@@ -122,6 +122,8 @@ class _Chooser:
             self.left -= 1  # all children start in one gap
             self.shown[row] = set()
             shares = [self._share(child) for child in children]
+            most = max(shares)  # a child that changes the shape comes before all that do not
+            shares = [s + most * c.changes_shape for s, c in zip(shares, children, strict=True)]
             shares[0] = shares[-1] = max(shares)  # where the data comes in and goes out
             for position, child in enumerate(children):
                 bonus = _STACK_FIRST if self._leads_to_stack(child) else 0

@@ -15,7 +15,7 @@ _NUMBERED = re.compile(r"(.*?)(\d{1,18})")
 _LONGEST_CYCLE, _FEWEST_CYCLES = 8, 3
 _ALWAYS_COMPARED = (
     "type", "config", "stacks", "tags", "calls", "distribution", "in_keys", "out_keys", "each",
-    "totals.params", "totals.trainable", "totals.targets",
+    "totals.params", "totals.trainable", "totals.targets", "own_functions",
 )  # fmt: skip
 # Quick to read, and rows that differ in it never fold.
 outline = attrgetter("type", "config", "each")

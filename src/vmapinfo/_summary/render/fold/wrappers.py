@@ -120,14 +120,19 @@ def _matters(row: Row, buffers: bool) -> bool:
 
 
 def prune(row: Row, hidden: dict[str, int], drop_weightless: bool, buffers: bool) -> None:
-    """Removes weightless layers: those that did nothing, or all that stand beside weights."""
+    """Removes weightless layers: those that did nothing, or all that stand beside weights.
+
+    One that changes the shape stays, since the next row's shape would be a riddle without it.
+    """
     drop_weightless = drop_weightless and _is_network(row)
     a_sibling_ran = any(map(_CALLS, row.children))
     kept = []
     for child in row.children:
         if child.children:
             prune(child, hidden, drop_weightless, buffers)
-        is_spare = not child.each and (drop_weightless or _is_idle(child, a_sibling_ran))
+        is_spare = not child.each and (
+            (drop_weightless and not child.changes_shape) or _is_idle(child, a_sibling_ran)
+        )
         if is_spare and not _matters(child, buffers):
             hidden[WEIGHTLESS] += len(child.flat())
         else:
@@ -177,6 +182,7 @@ def merge_wrappers(
         members = replace(row, name="", in_keys=(), out_keys=(), distribution="")
         members.run, members.alike = 1, ()
         row.children, row.stacks, row.tags, row.config = [members], (), (), ""
+        row.functions = ()
         row.is_wrapper = True
     for child in row.children:
         if TARGET in child.tags:
@@ -208,13 +214,14 @@ def _shorten_target(target: Row, siblings: list[Row]) -> None:
     target.distribution = ""
     if online and (online.type, online.stacks) == (target.type, target.stacks):
         target.type, target.config, target.stacks = f"as {name}", "", ()
+        target.functions = ()
     elif target.layer:
         target.stacks_inside = list(_stacks_below(target.layer))
 
 
 def _is_plain_wrapper(row: Row) -> bool:
     return bool(row.is_wrapper and row.children and row.run == 1) and not (
-        row.stacks or row.out_keys or row.tags
+        row.stacks or row.out_keys or row.tags or row.functions
     )
 
 
@@ -272,6 +279,7 @@ def _take_over(row: Row, child: Row) -> None:
     row.type, row.config, row.layer, row.each = child.type, child.config, child.layer, child.each
     row.stacks, row.stacks_inside = child.stacks or row.stacks, child.stacks_inside
     row.tags = tuple(dict.fromkeys(row.tags + child.tags))
+    row.functions = tuple(dict.fromkeys(row.functions + child.functions))
     row.distribution = row.distribution or child.distribution
     row.calls = child.calls or row.calls
     row.run, row.repeats = row.run * child.run, child.repeats
