@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from vmapinfo._base.errors import InvalidInputError
 from vmapinfo._base.pickles import public
-from vmapinfo._summary.flow import RawEdge, RawVertex, VertexKind, fold_operators
+from vmapinfo._summary.flow import RawEdge, RawVertex, VertexKind, simplify
 from vmapinfo._summary.layer import (
     ALL_MEMBERS,
     TARGET,
@@ -33,11 +33,16 @@ class Vertex:
     """A point that data flows through."""
 
     kind: VertexKind
-    """A layer, an input, an output, or operators between the layers of a module."""
+    """One call of a layer, an input, an output, or functions between the layers of a module."""
     path: str
     """The layer, or the module that ran the operators."""
     label: str = ""
-    """The name of the input, the output or the operators."""
+    """The name of the input, the output or the functions."""
+    turns: int = 1
+    """How many turns of a loop it stands for."""
+
+
+Vertex.__setstate__ = unpickle_grown  # type: ignore[attr-defined]
 
 
 @public
@@ -50,7 +55,7 @@ class Edge:
     target: int
     """Where it goes, likewise."""
     shape: Shape
-    """Its shape on arrival."""
+    """Its shape as it leaves the source."""
     key: str = ""
     """The TensorDict key that it travels under."""
 
@@ -72,16 +77,16 @@ class Flow(_Recording):
     def __getattr__(self, name: str) -> Any:
         """Only pictures and files read a flow, so a recorded one gets its fields at first use."""
         if name in ("vertices", "edges"):
-            vertices, edges = fold_operators(*self._recorded)
+            vertices, edges = simplify(*self._recorded)
             object.__setattr__(self, "vertices", tuple(Vertex(*vertex) for vertex in vertices))
             object.__setattr__(self, "edges", tuple(Edge(*edge) for edge in edges))
         return object.__getattribute__(self, name)
 
 
-def recorded_flow(vertices: list[RawVertex], edges: list[RawEdge]) -> Flow:
-    """A flow that still has a vertex for each operator."""
+def recorded_flow(vertices: list[RawVertex], edges: list[RawEdge], idle: set[int]) -> Flow:
+    """A flow that still has a vertex for each operator and turn. ``idle`` calls did nothing."""
     flow = object.__new__(Flow)
-    object.__setattr__(flow, "_recorded", (vertices, edges))
+    object.__setattr__(flow, "_recorded", (vertices, edges, idle))
     return flow
 
 

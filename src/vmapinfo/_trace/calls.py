@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from vmapinfo._compat.modules import is_about_to_initialize
 from vmapinfo._compat.tensordicts import is_tensor_collection
 from vmapinfo._resolve.describe import tensordict_keys
 from vmapinfo._summary.layer import Shape
-from vmapinfo._trace.flow import Arrivals, FlowRecorder, arrivals
+from vmapinfo._trace.flow import Entry, FlowRecorder
 from vmapinfo._trace.places import PlaceFinder
 from vmapinfo._trace.position import Call, Position
 from vmapinfo._trace.records import Records, Stage
@@ -70,7 +69,7 @@ class Recorder:
         try:
             in_keys, out_keys = tensordict_keys(module)
             shapes, inputs = survey((args, kwargs) if kwargs else args, in_keys)
-            sources = arrivals(inputs)
+            entry = self._flow.enter(inputs)
             call = self._enter(module, running, shapes, direct)
         except Exception as bug:
             self.bug = self.bug or bug
@@ -79,7 +78,7 @@ class Recorder:
         try:
             result = run(*args, **kwargs)
             has_returned = True
-            return self._leave(call, result, out_keys, inputs, sources)
+            return self._leave(call, result, out_keys, inputs, entry)
         except Exception as error:
             if has_returned:
                 self.bug = self.bug or error
@@ -115,14 +114,10 @@ class Recorder:
         return call
 
     def _leave(
-        self, call: Call, result: Any, out_keys: list[Any], inputs: Named, sources: Arrivals
+        self, call: Call, result: Any, out_keys: list[Any], inputs: Named, entry: Entry
     ) -> Any:
         if self._position.stage is not Stage.FORWARD:
             return result
-        passes_through = isinstance(result, Tensor) and id(result) in [id(t) for _, t in inputs]
-        # So that the flow can tell the result from the input, it becomes a view.
-        if passes_through and not (call.inner or call.wrote or result.is_nested):
-            result = result[...] if result.layout is torch.strided else result
         call.output_shapes, outputs = survey(result, out_keys)
         record, carried = call.record, set()
         if not isinstance(result, Tensor):
@@ -133,10 +128,8 @@ class Recorder:
                 record.result_keys = tuple([key for key, t in named if id(t) not in carried])
         if not record.output_shapes:
             record.output_shapes = call.output_shapes
-        if not call.inner:
-            self._flow.layer(
-                call.node.path, sources, [t for _, t in outputs if id(t) not in carried]
-            )
+        leave = self._flow.leave if call.inner else self._flow.layer
+        leave(call.node.path, entry, [t for _, t in outputs if id(t) not in carried])
         if out_keys:
             self._flow.name(outputs)
         return result

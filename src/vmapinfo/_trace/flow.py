@@ -1,9 +1,9 @@
-"""Follows tensors from layer to layer, by marking each with where it last came from."""
+"""Follows tensors from call to call, in a table of where each last came from."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,33 +14,27 @@ from vmapinfo._compat.tensors import physical, view_base
 from vmapinfo._summary.flow import RawEdge, RawVertex, VertexKind
 from vmapinfo._summary.layer import Shape
 from vmapinfo._summary.report import Flow, recorded_flow
-from vmapinfo._trace.macs import formula_for
-from vmapinfo._trace.placeholder import Placeholder
+from vmapinfo._summary.wiring import QUIET
 from vmapinfo._trace.values import Named, shape_of
 
-_MARK = "_vmapinfo_sender"
+# Operators that compute nothing, and are no views.
+_COPIES = frozenset({"clone", "_to_copy", "copy_"})
+_MOST_NUMBERED = 8
 
 
 class Sender(NamedTuple):
-    """The vertex that a tensor last came from, and the key that it travels under."""
+    """The vertex that a tensor last came from, its shape there, and the key it travels under."""
 
     vertex: int
+    shape: Shape
     key: str = ""
 
 
-Arrivals = list[tuple[Sender, Shape]]
+class Entry(NamedTuple):
+    """How a call began."""
 
-
-def sender_of(tensor: Tensor) -> Sender | None:
-    return physical(tensor).__dict__.get(_MARK)
-
-
-def unmark(tensor: Tensor) -> None:
-    tensor.__dict__.pop(_MARK, None)
-
-
-def arrivals(tensors: Named) -> Arrivals:
-    return [(sender, shape_of(t)) for _, t in tensors if (sender := sender_of(t))]
+    first_vertex: int  # that it may make
+    senders: dict[int, Sender]  # of its tensors, by their ids
 
 
 class FlowRecorder:
@@ -48,82 +42,113 @@ class FlowRecorder:
 
     def __init__(self) -> None:
         self._vertices: list[RawVertex] = []
-        self._layers: dict[str, int] = {}
-        self._edges: dict[RawEdge, None] = {}
-        self._marked: list[weakref.ref[Tensor]] = []
+        self._edges: list[RawEdge] = []
+        self._idle: set[int] = set()  # the calls that handed back their input
+        # By id, which a later tensor may get. The reference tells, and keeps nothing alive.
+        self._senders: dict[int, tuple[weakref.ref[Tensor], Sender]] = {}
 
-    def _vertex(self, kind: VertexKind, path: str, label: str) -> int:
+    def _vertex(
+        self, kind: VertexKind, path: str, label: str, sources: Iterable[Sender] = ()
+    ) -> int:
+        vertex = len(self._vertices)
         self._vertices.append((kind, path, label))
-        return len(self._vertices) - 1
+        for source, shape, key in sources:
+            self._edges.append((source, vertex, shape, key))
+        return vertex
 
-    def _connect(self, sources: Arrivals, target: int) -> None:
-        for (source, key), shape in sources:
-            self._edges[source, target, shape, key] = None
+    def _send(self, tensor: Tensor, sender: Sender) -> None:
+        self._senders[id(tensor)] = weakref.ref(tensor), sender
 
-    def mark(self, tensor: Tensor, sender: Sender) -> None:
-        tensor = physical(tensor)
-        tensor.__dict__[_MARK] = sender
-        if type(tensor) is not Placeholder:
-            self._marked.append(weakref.ref(tensor))
+    def _sender(self, tensor: Tensor) -> Sender | None:
+        known = self._senders.get(id(tensor))
+        if known and known[0]() is tensor:
+            return known[1]
+        return None if (base := view_base(tensor)) is None else self._sender(base)
+
+    def _seen(self, tensor: Tensor) -> Sender | None:
+        """The sender of a tensor that a layer takes or returns."""
+        sender = self._sender(whole := physical(tensor))
+        if sender and whole is not tensor and self._vertices[sender.vertex][0] == "op":
+            # Operators see all members at once, and only a layer tells one member's shape.
+            self._send(whole, sender := Sender(sender.vertex, shape_of(tensor), sender.key))
+        return sender
 
     def inputs(self, tensors: Named) -> None:
         for position, (name, tensor) in enumerate(tensors):
             vertex = self._vertex("input", "", name or _numbered("input", position, tensors))
-            self.mark(tensor, Sender(vertex, name))
+            self._send(physical(tensor), Sender(vertex, shape_of(tensor), name))
 
     def outputs(self, tensors: Named) -> None:
         for position, (name, tensor) in enumerate(tensors):
-            sources = arrivals([(name, tensor)])
+            sender = self._seen(tensor)
             # A TensorDict carries its inputs through; those are not results.
-            if sources and self._vertices[sources[0][0].vertex] != ("input", "", name):
-                label = name or _numbered("output", position, tensors)
-                self._connect(sources, self._vertex("output", "", label))
+            if sender and self._vertices[sender.vertex] != ("input", "", name):
+                self._vertex("output", "", name or _numbered("output", position, tensors), [sender])
 
-    def layer(self, path: str, sources: Arrivals, results: list[Tensor]) -> None:
-        if path not in self._layers:
-            self._layers[path] = self._vertex("layer", path, "")
-        self._connect(sources, vertex := self._layers[path])
+    def enter(self, tensors: Named) -> Entry:
+        senders = {id(t): sender for _, t in tensors if (sender := self._seen(t))}
+        return Entry(len(self._vertices), senders)
+
+    def layer(self, path: str, entry: Entry, results: list[Tensor]) -> None:
+        """A call in which no other layer ran."""
+        vertex = self._vertex("layer", path, "", entry.senders.values())
         for tensor in results:
-            self.mark(tensor, Sender(vertex))
+            whole, before = physical(tensor), entry.senders.get(id(tensor))
+            if before and before == self._sender(whole):
+                self._idle.add(vertex)
+            self._send(whole, Sender(vertex, shape_of(tensor)))
+
+    def leave(self, path: str, entry: Entry, results: list[Tensor]) -> None:
+        """A call of other layers. What it has only cut from its input must not pass it by."""
+        for tensor in results:
+            sender, shape = self._seen(tensor), shape_of(tensor)
+            if sender and sender.vertex < entry.first_vertex and sender.shape != shape:
+                if id(tensor) not in entry.senders:
+                    vertex = self._vertex("op", path, "view", [sender])
+                    self._send(physical(tensor), Sender(vertex, shape))
 
     def name(self, tensors: Named) -> None:
         for key, tensor in tensors:
-            if key and (sender := sender_of(tensor)):
-                self.mark(tensor, Sender(sender.vertex, key))
+            if key and (sender := self._sender(whole := physical(tensor))):
+                self._send(whole, Sender(sender.vertex, sender.shape, key))
 
     def operator(
         self,
         path: str,
+        function: str,
         operator: Operator,
         args: Sequence[Any],
         kwargs: dict[str, Any],
         tensors: list[Tensor],
         out: Any,
     ) -> None:
-        """An operator between layers. It gets a vertex if it joins paths or does real work."""
-        results = tensors_in([out])
+        """An operator between layers, which ``function`` has called if the wiring tells.
+
+        It gets a vertex if it computes or joins paths.
+        """
+        results = [out] if isinstance(out, Tensor) else tensors_in([out])
         if operator.writes:  # writing to a view changes the whole tensor
             written = operator.written(args, kwargs)
             bases = [b for t in written if (b := view_base(t)) is not None]
             tensors, results = tensors + bases, results + written + bases
-        senders = [(sender, t) for t in tensors if (sender := t.__dict__.get(_MARK))]
+        senders = [sender for t in tensors if (sender := self._sender(t))]
         if not senders:
             return
-        sender = senders[0][0]
-        if formula_for(operator) or any(other.vertex != sender.vertex for other, _ in senders):
-            sender = Sender(self._vertex("op", path, operator.name.strip("_")))
-            self._connect([(source, shape_of(t)) for source, t in senders], sender.vertex)
-        elif any(other.key != sender.key for other, _ in senders):
-            sender = Sender(sender.vertex)
+        first, word = senders[0], function or operator.name.strip("_")
+        only_moves = operator.is_view or operator.rearranges or operator.name in _COPIES
+        is_quiet = word in QUIET or (only_moves and not function)
+        if is_quiet and all(other.vertex == first.vertex for other in senders):
+            for tensor in results:
+                self._send(tensor, first)
+            return
+        vertex = self._vertex("op", path, word, senders)
         for tensor in results:
-            self.mark(tensor, sender)
+            self._send(tensor, Sender(vertex, shape_of(tensor)))
 
     def finish(self) -> Flow:
-        for reference in self._marked:  # a layer may have returned one of the user's own tensors
-            if (tensor := reference()) is not None:
-                unmark(tensor)
-        return recorded_flow(self._vertices, list(self._edges))
+        self._senders.clear()
+        return recorded_flow(self._vertices, self._edges, self._idle)
 
 
 def _numbered(word: str, position: int, tensors: Named) -> str:
-    return f"{word} {position}" if len(tensors) > 1 else word
+    return f"{word} {position}" if 1 < len(tensors) <= _MOST_NUMBERED else word

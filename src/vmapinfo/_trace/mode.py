@@ -8,7 +8,6 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,11 +59,11 @@ class Tracer(Guard):
         follows_all: bool,
         earlier: Tracer | None,
     ) -> None:
-        """``earlier`` has traced the step before on the same copy, and left its marks on it."""
+        """``earlier`` has traced the step before on the same copy."""
         super().__init__(copy)
         self.storages, self.skipper, self._copy = copy.storages, copy.skipper, copy
         self.position = Position(is_training)
-        self.flow: FlowRecorder = deepcopy(earlier.flow) if earlier else FlowRecorder()
+        self.flow = FlowRecorder()
         places = PlaceFinder(copy.resolved.nodes, copy.copier, copy.storages)
         self.recorder = Recorder(places, self.position, self.flow)
         self.watcher = None if earlier else UsageWatcher(copy, follows_all)
@@ -197,10 +196,9 @@ class Tracer(Guard):
         self.has_backward = self.has_backward or running_node_number() is not None
         if self.watcher:
             self.watcher.operator(call.node.path, operator, args, kwargs, tensors, out)
-        if operator.writes:
-            call.wrote = True
-        if call.node.children or call.inner:
-            self.flow.operator(call.node.path, operator, args, kwargs, tensors, out)
+        if call.node.children or call.inner or operator.writes:
+            function = self.position.function
+            self.flow.operator(call.node.path, function, operator, args, kwargs, tensors, out)
 
     def _run(
         self,

@@ -28,7 +28,6 @@ class Call:
     output_shapes: tuple[Shape, ...] = ()
     turns: dict[int, int] = field(default_factory=dict)  # calls of each module with several places
     inner: list[Call] = field(default_factory=list)
-    wrote: bool = False
 
 
 class Position:

@@ -1,8 +1,10 @@
 import shutil
 import sys
 from collections import OrderedDict
+from pathlib import Path
 from xml.etree import ElementTree
 
+import networkx
 import pytest
 import torch
 from made_up import routed_step
@@ -10,7 +12,7 @@ from nets import Holder, mlp, observations, policy, team
 from torch import nn
 from zoo import ZOO
 
-from vmapinfo import VmapinfoError, summarize
+from vmapinfo import Summary, VmapinfoError, summarize
 
 pygraphviz = pytest.importorskip("pygraphviz")
 
@@ -36,12 +38,12 @@ def test_branches_and_skip_connections_are_true():
 
     parts = {name: nn.Linear(4, 4) for name in ("stem", "left", "right")}
     model = Holder(run, head=nn.Linear(8, 1), same=nn.Identity(), **parts)
-    joint = "add, cat"
+    joint = "add, cat, relu"
     for rows in (2, 10_000):
         assert edges(summarize(model, input_size=(rows, 4))) == {
             ("input", "stem"),
             ("input", "left"),
-            ("stem", "right"),  # the Identity between them has no row
+            ("stem", "right"),  # nothing tells who read the Identity's result
             ("stem", joint),
             ("right", joint),
             ("left", joint),
@@ -134,20 +136,102 @@ def test_a_deep_model_folds_as_its_overview_does_unless_a_depth_is_given():
     blocks = (mlp(n, n, n + 1) for n in range(2, 42))
     summary = summarize(nn.Sequential(*blocks), input_size=(1, 2))
     graph = parsed(summary)
-    assert len(graph.nodes()) <= 30 + 2  # the rows, the input and the output
+    assert len([node for node in graph.nodes() if node.attr["shape"] != "oval"]) <= 30
     assert len(graph.edges()) == len(graph.nodes()) - 1  # still one chain
     assert "others" in summary.to_dot()
     assert summary.to_dot(depth=2).count("Linear") == 80
 
 
-def test_arrows_do_not_pass_through_a_reused_layer_that_has_no_row():
+def is_acyclic(summary):
+    graph = parsed(summary)
+    return networkx.is_directed_acyclic_graph(networkx.DiGraph(graph.edges()))
+
+
+def arrows(summary):
+    """The first line of each arrow's ends, and its own label."""
+    graph = parsed(summary)
+    return [
+        (*(end.attr["label"].split("\\n")[0] for end in edge), edge.attr["label"].strip())
+        for edge in graph.edges()
+    ]
+
+
+@pytest.mark.parametrize("more_layers", [0, 40])
+def test_a_reused_layer_is_drawn_for_each_call_with_or_without_a_row(more_layers):
     def run(m, x):
         return m.rest(m.act(m.b(m.act(m.a(x)))))
 
-    rest = nn.Sequential(*(nn.Linear(n, n + 1) for n in range(2, 42)))
+    rest = nn.Sequential(*(nn.Linear(n, n + 1) for n in range(2, 3 + more_layers)))
     model = Holder(run, a=nn.Linear(2, 3), b=nn.Linear(3, 2), act=nn.ReLU(), rest=rest)
-    found = edges(summarize(model, input_size=(1, 2)))
-    assert {target for source, target in found if source in ("a", "b")} == {"ReLU"}
+    summary = summarize(model, input_size=(1, 2))
+    assert summary.to_dot().count("ReLU") == 2
+    assert is_acyclic(summary)
+
+
+def test_a_function_between_layers_is_drawn_and_arrows_have_the_shape_that_leaves():
+    def run(m, x):
+        return m.b(nn.functional.gelu(m.a(x)).flatten(1))
+
+    model = Holder(run, a=nn.Linear(3, 4), b=nn.Linear(8, 1))
+    assert sorted(arrows(summarize(model, input_size=(5, 2, 3)))) == [
+        ("a: Linear(3, 4)", "gelu", "[5, 2, 4]"),
+        ("b: Linear(8, 1)", "output", "[5, 1]"),
+        ("gelu", "b: Linear(8, 1)", "[5, 2, 4]"),
+        ("input", "a: Linear(3, 4)", "[5, 2, 3]"),
+    ]
+
+
+def test_what_a_layer_cuts_from_its_input_does_not_pass_it_by():
+    found = arrows(summarize(policy(team(6, 4)), observations(5, 3)))
+    leaving = [arrow[1:] for arrow in found if "Linear(8, 4)" in arrow[0]]
+    assert leaving == [("NormalParamExtractor", "[5, 4]")]
+    assert ("NormalParamExtractor", "loc", "[5, 3, 2]") in found
+
+
+def test_a_function_in_a_stack_has_one_members_shape():
+    def block():
+        return Holder(lambda m, x: m.b(m.a(x).relu()), a=nn.Linear(6, 7), b=nn.Linear(7, 6))
+
+    found = arrows(summarize(team(activation_class=block, cells=(6,)), input_size=(5, 3, 6)))
+    assert ("relu", "b: Linear(7, 6)", "[5, 7]") in found
+
+
+@pytest.mark.parametrize("between", [nn.Dropout().eval(), nn.ReLU(inplace=True)], ids=str)
+def test_a_layer_that_returns_its_input_stays_in_a_chain(between):
+    summary = summarize(nn.Sequential(nn.Linear(2, 2), between, nn.Linear(2, 2)), torch.ones(1, 2))
+    assert edges(summary) == {("input", "0"), ("0", "1"), ("1", "2"), ("2", "output")}
+
+
+def test_lists_that_take_turns_make_no_loop():
+    def run(m, x):
+        for conv, up in zip(m.convs, m.ups, strict=True):
+            x = up(conv(x).relu())
+        return x
+
+    convs = nn.ModuleList(mlp(n, 50, 50, 50, 50, 50, 50, n) for n in range(2, 6))
+    ups = nn.ModuleList(nn.Linear(n, n + 1) for n in range(2, 6))
+    summary = summarize(Holder(run, convs=convs, ups=ups), input_size=(1, 2))
+    assert is_acyclic(summary)
+    assert ("ups.3", "output") in edges(summary)
+
+
+def test_functions_between_alike_layers_fold_with_them():
+    def run(m, x):
+        for layer in m.layers:
+            x = layer(x).relu()
+        return x
+
+    model = Holder(run, layers=nn.ModuleList(nn.Linear(2, 2) for _ in range(40)))
+    summary = summarize(model, input_size=(1, 2))
+    assert len(parsed(summary).nodes()) == 4  # the input, the layers, the last relu, the output
+    assert "with relu" in summary.to_dot()
+
+
+def test_a_flow_with_one_vertex_for_each_layer_is_still_drawn():
+    summary = Summary.from_json(
+        (Path(__file__).parents[2] / "data/released/policy.json").read_text()
+    )
+    assert {("0", "1"), ("1", "2")} <= edges(summary)
 
 
 def test_experts_are_drawn_as_a_stack():
@@ -169,3 +253,57 @@ def test_a_loop_is_drawn_once():
         ("50 × cat", "cell"),
         ("cell", "output"),
     }
+
+
+def steady(m, x):
+    state, results = torch.zeros(2, 4), []
+    for step in x:
+        state = m.act(m.a(step) + m.b(state * 0.5))
+        results.append(m.act(m.c(state)))
+    return results
+
+
+def gated(m, x):
+    state = memory = torch.zeros(2, 4)
+    results = []
+    for step in x:
+        gate = m.a(step + state)
+        memory = memory * gate.sigmoid()
+        state = memory.tanh() + gate
+        results.append(m.b(state))
+    return torch.stack(results)
+
+
+def nested(m, x):
+    state = x[0]
+    for step in x:
+        for _ in range(6):
+            state = m.a(state).tanh()
+        state = m.b(state + step)
+    return state
+
+
+def irregular(m, x):
+    state = x[0]
+    for at, step in enumerate(x):
+        state = (m.a if at.bit_count() % 2 else m.b)(state + step)
+    return state
+
+
+def growing(m, x):
+    seen = x[0]
+    for step in x:
+        seen = m.a(torch.cat([seen, step]))
+    return seen
+
+
+@pytest.mark.parametrize("run", [steady, gated, nested, irregular, growing])
+def test_a_flow_does_not_grow_with_the_steps_of_a_loop(run):
+    model = Holder(run, act=nn.ReLU(), **{name: nn.Linear(4, 4) for name in "abc"})
+    short, long = (summarize(model, input_size=(steps, 2, 4)) for steps in (100, 200))
+    assert len(long.flow.vertices) == len(short.flow.vertices) < 20
+    assert len(long.flow.edges) == len(short.flow.edges)
+    for path in ("a", "b", "c", "act"):
+        turns = [v.turns for v in long.flow.vertices if (v.kind, v.path) == ("layer", path)]
+        assert sum(turns) == long[path].calls
+        assert run is irregular or len(turns) <= (2 if path == "act" else 1)

@@ -35,8 +35,8 @@ def test_a_version_1_file_opens_whole():
 
 def test_a_flow_is_folded_only_when_it_is_read(monkeypatch):
     folds = []
-    fold = report.fold_operators
-    monkeypatch.setattr(report, "fold_operators", lambda *raw: folds.append(raw) or fold(*raw))
+    fold = report.simplify
+    monkeypatch.setattr(report, "simplify", lambda *raw: folds.append(raw) or fold(*raw))
     net = nn.Sequential(nn.Linear(3, 4), nn.ReLU())
     first, second, third = (summarize(net, input_size=(2, 3)) for _ in range(3))
     assert "Linear" in str(first) + first.table()

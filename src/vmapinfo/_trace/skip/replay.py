@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from vmapinfo._compat.tensors import become, dataless, is_implicit_zero, live_tensors
-from vmapinfo._trace.flow import unmark
 from vmapinfo._trace.placeholder import CannotSkip, Placeholder, Spec, spec_of, storage_bytes
 from vmapinfo._trace.skip.recipes import Recipe, Source, ancestry, compute, tensor_from
 from vmapinfo._trace.storages import Origin, Storage, Storages
@@ -143,7 +142,6 @@ class Replay:
                     memory.copy_((recipe.products or [])[product])
         for tensor in tensors:
             if (storage := self._storages.of(tensor)) in self._placeholders:
-                unmark(tensor)
                 become(tensor, self.values(tensor) if filled[storage] else _blank(tensor))
         return all(filled.values()) or not tensors
 
