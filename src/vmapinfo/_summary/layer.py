@@ -27,6 +27,11 @@ UNREGISTERED = "unregistered"
 RAW_WEIGHTS = "raw weights"
 NOT_RUN = "not run"
 
+# In a layer's behaviour:
+IN_ORDER = "in_order=True"  # it runs its named layers one after another
+OTHERS_UNKNOWN = "…"  # an older release stored it, which knew only some options
+UNREADABLE = "?"  # the value of an option on the meta device
+
 
 def join_path(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
@@ -249,7 +254,8 @@ class Layer:
     result_keys: tuple[str, ...] = ()
     """The keys that it was seen to return, where ``out_keys`` does not say, as for a loss."""
     behaviour: tuple[str, ...] | None = None
-    """What decides its output beyond its repr, such as a policy's bounds; None if unknown."""
+    """The options beyond its repr that are not at their default, such as a policy's bounds; None
+    if unknown. A last ``"…"`` says that it was stored with only some."""
     own_backward_macs: int | None = None
     """Like ``own_macs``, for the backward pass; None without ``backward``."""
     own_saved_bytes: int | None = None
@@ -411,6 +417,8 @@ def unpickle_grown(self: Any, values: list[Any]) -> None:
         object.__setattr__(self, known.name, value)
     if isinstance(self, Layer):  # its totals may lack new flags
         self.__post_init__()
+        if self.behaviour is not None and "wiring" in [f.name for f in fields(self)[len(values) :]]:
+            object.__setattr__(self, "behaviour", (*self.behaviour, OTHERS_UNKNOWN))
 
 
 for _grown in (Stack, Stats, Weight, Layer):
