@@ -31,9 +31,11 @@ def test_a_policy_says_its_distribution_bounds_and_scale():
         "distribution_class=TanhNormal",
         "distribution_kwargs.low=-1",
         "distribution_kwargs.high=[0.1, 2]",
-        "default_interaction_type=DETERMINISTIC",
     } <= set(summary["module.1"].behaviour)
-    assert "scale_mapping=biased_softplus" in summary["module.0.module.1"].behaviour
+    assert summarize(NormalParamExtractor("exp", 0.1)).root.behaviour == (
+        "scale_lb=0.1",
+        "scale_mapping=exp",
+    )
     assert summary["module.0.module.0"].behaviour == ()
 
 

@@ -14,6 +14,7 @@ from vmapinfo._diff.changes import (
     differing,
     prefix_changes,
 )
+from vmapinfo._diff.options import option_aspects, order_aspects
 from vmapinfo._summary.layer import (
     CENTRALIZED,
     DECENTRALIZED,
@@ -186,14 +187,20 @@ def _layer_aspects(old: Layer, new: Layer) -> Iterator[Aspect]:
 
 
 def _config_aspects(old: Layer, new: Layer) -> Iterator[Aspect]:
-    yield Aspect("config", old.config, new.config, is_arguments=True)
+    if not _only_one_prints_its_bias(old, new):
+        yield Aspect("config", old.config, new.config, is_arguments=True)
     yield Aspect("config", ", ".join(old.settings), ", ".join(new.settings), is_arguments=True)
-    if old.behaviour is None or new.behaviour is None:  # unknown, in an older summary
-        return
-    sides = (old.behaviour, new.behaviour)
-    before, after = ({text.partition("=")[0]: text for text in side} for side in sides)
-    for name in before | after:
-        yield Aspect("config", before.get(name, f"no {name}"), after.get(name, f"no {name}"))
+    yield from option_aspects(old, new)
+    yield from order_aspects(old, new)
+
+
+def _only_one_prints_its_bias(old: Layer, new: Layer) -> bool:
+    """Newer versions of torch say in a norm's repr what its weights show anyway."""
+    shorter, longer = sorted((old.config, new.config), key=len)
+    if shorter == longer or [w.name for w in old.weights] != [w.name for w in new.weights]:
+        return False
+    has_bias = any(weight.name == "bias" for weight in new.weights)
+    return "Norm" in new.type and longer.replace(f", bias={has_bias}", "") == shorter
 
 
 def _weight_aspects(old: Layer, new: Layer) -> Iterator[Aspect]:

@@ -1,33 +1,25 @@
-"""Reads how a module presents itself: its type, configuration, options and TensorDict keys.
+"""Reads how a module presents itself: its type, configuration and TensorDict keys.
 
 The texts are the same in every process, so that stored summaries can be compared.
 """
 
 from __future__ import annotations
 
-import enum
 import inspect
 import re
-import zlib
-from collections.abc import Iterator, Mapping
-from functools import partial
-from numbers import Integral, Real
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from vmapinfo._compat.methods import method_of
 from vmapinfo._compat.modules import shown_name
 from vmapinfo._compat.tensordicts import is_instance, is_loss
-from vmapinfo._compat.tensors import is_dense
 from vmapinfo._resolve.exported import original_class
-from vmapinfo._resolve.torchrl import options_of
 from vmapinfo._summary.layer import Shape
 
 _SETTINGS = "num_heads dropout batch_first norm_first activation distribution_class module".split()
 _ADDRESS = re.compile(r" (?:object )?at 0x[0-9a-fA-F]+")
-_LONGEST_OPTION = 120
 _TENSORDICT_PARAMETER = re.compile(r"tensordict|(?<![a-z])td(?![a-z])", re.IGNORECASE)
 
 
@@ -49,7 +41,7 @@ def config(module: nn.Module) -> str:
 
 
 def settings(module: nn.Module) -> tuple[str, ...]:
-    """Options of attention, transformer and TensorDict modules that their reprs do not show."""
+    """The usual options of attention and TensorDict modules, in anyone's class and in files."""
     state = module.__dict__
     texts = {name: _setting_text(state[name]) for name in _SETTINGS if name in state}
     return tuple(f"{name}={text}" for name, text in texts.items() if text)
@@ -114,41 +106,3 @@ def none_children(module: nn.Module) -> tuple[tuple[int, str], ...]:
     """Children set to None, with their positions: ``print(model)`` lists them."""
     children = module._modules.items()
     return tuple((at, name) for at, (name, child) in enumerate(children) if child is None)
-
-
-def behaviour(module: nn.Module) -> tuple[str, ...]:
-    """The module's options as "name=value", such as a policy's distribution and its bounds."""
-    options = options_of(module)
-    return tuple(sorted(_option_texts(options, ""))) if options else ()
-
-
-def _option_texts(options: Mapping[Any, Any], prefix: str) -> Iterator[str]:
-    for key, value in options.items():
-        name = prefix + (".".join(map(str, key)) if isinstance(key, tuple) else str(key))
-        if isinstance(value, Mapping):
-            yield from _option_texts(value, f"{name}.")
-            continue
-        text = _value_text(value)
-        if len(text) > _LONGEST_OPTION:
-            text = f"{text[:40]}… (checksum {zlib.crc32(text.encode()):08x})"
-        yield f"{name}={text}"
-
-
-def _value_text(value: Any) -> str:
-    if isinstance(value, enum.Enum):
-        return value.name
-    if value is None or isinstance(value, (bool, str, Integral)):
-        return str(value)
-    if isinstance(value, Real):
-        return f"{float(value):.7g}"  # a float32 bound reads like the number it was made from
-    if isinstance(value, Tensor) and (value.requires_grad or value.is_meta or not is_dense(value)):
-        return "learned" if value.requires_grad else "?"
-    if hasattr(value, "tolist") and hasattr(value, "reshape") and not isinstance(value, type):
-        numbers = value.reshape(-1).tolist()
-        return _value_text(numbers[0] if len(set(numbers)) == 1 else numbers)
-    if isinstance(value, (list, tuple)):
-        return f"[{', '.join(map(_value_text, value))}]"
-    if isinstance(value, partial):
-        arguments = [*map(_value_text, value.args), *sorted(_option_texts(value.keywords, ""))]
-        return f"{_value_text(value.func)}({', '.join(arguments)})"
-    return str(getattr(value, "__name__", type(value).__name__))

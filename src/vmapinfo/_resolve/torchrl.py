@@ -1,4 +1,4 @@
-"""What TorchRL's modules say about themselves: their agents and their options.
+"""What TorchRL's modules say about themselves: their agents and their bounds.
 
 These go by attributes and names, not classes, so they also serve look-alikes and saved files.
 """
@@ -14,30 +14,6 @@ from torch import nn
 from vmapinfo._resolve.names import as_agents, says_target
 from vmapinfo._resolve.tree import Binding
 from vmapinfo._summary.layer import AGENT_NETWORKS, CENTRALIZED, DECENTRALIZED
-
-# The options that change what a policy does, by an attribute that only that kind of module has.
-_OPTIONS = {
-    "distribution_class": (
-        "distribution_class",
-        "distribution_kwargs",
-        "default_interaction_type",
-        "return_log_prob",
-        "n_empirical_estimate",
-        "num_samples",
-    ),
-    "scale_lb": ("scale_mapping", "scale_lb"),
-    "non_trivial": ("clamp",),  # TanhModule, whose bounds are its buffers
-    "method_kwargs": ("method", "method_kwargs"),
-    "action_value_func": ("action_space",),
-    "annealing_num_steps": (
-        "eps_init",
-        "eps_end",
-        "sigma_init",
-        "sigma_end",
-        "annealing_num_steps",
-    ),
-    "safe": (),
-}
 
 
 def name_agents(owner: nn.Module, bindings: list[Binding]) -> None:
@@ -59,20 +35,20 @@ def name_agents(owner: nn.Module, bindings: list[Binding]) -> None:
                 binding.owner_tags = (CENTRALIZED if centralized else DECENTRALIZED,)
 
 
-def options_of(module: nn.Module) -> dict[str, Any] | None:
+def only_builds_layers(module: nn.Module) -> bool:
+    """Whether it is a net such as MLP, whose options show in its layers, however they are put."""
+    homes = (str(kind.__module__) for kind in type(module).__mro__)
+    return bool(module._modules) and any(h.startswith("torchrl.modules.models.") for h in homes)
+
+
+def bounds_of(module: nn.Module) -> dict[str, Any]:
+    """The bounds that a module takes from a spec, and so keeps under no parameter's name."""
     state = vars(module)
-    if state.keys().isdisjoint(_OPTIONS):
-        return None
-    known = {**state, **module._buffers, **module._modules}
-    names = [name for mark, names in _OPTIONS.items() if mark in state for name in names]
-    if "non_trivial" in state:
-        names += module._buffers
-    found = {name: known[name] for name in names if known.get(name) is not None}
-    if type(mapping := found.get("scale_mapping")).__name__ == "biased_softplus":
-        found |= {"scale_bias": vars(mapping)["bias"], "scale_min": vars(mapping)["min_val"]}
+    if "non_trivial" in state:  # TanhModule
+        return dict(module._buffers)
     if state.get("safe") is True:  # outputs are projected onto the spec
-        found["safe"] = _bounds(state.get("_spec")) or True
-    return found
+        return {"safe": _bounds(state.get("_spec")) or True}
+    return {}
 
 
 def _bounds(spec: Any) -> dict[str, Any]:

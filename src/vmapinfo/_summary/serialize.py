@@ -14,7 +14,15 @@ from vmapinfo._base.errors import InvalidInputError
 from vmapinfo._summary import layer as layer_module
 from vmapinfo._summary import report as report_module
 from vmapinfo._summary import wiring as wiring_module
-from vmapinfo._summary.layer import ALL_MEMBERS, Layer, Stack, Stats, Weight, join_path
+from vmapinfo._summary.layer import (
+    ALL_MEMBERS,
+    OTHERS_UNKNOWN,
+    Layer,
+    Stack,
+    Stats,
+    Weight,
+    join_path,
+)
 from vmapinfo._summary.report import Memory, Report, teams_of_stacks
 from vmapinfo._summary.wiring import Wiring
 
@@ -29,9 +37,12 @@ _TOTALS_SINCE_VERSION_2 = ("backward_macs", "active_params")
 
 
 def dumps(report: Report) -> str:
+    return json.dumps(to_document(report), allow_nan=False, separators=(",", ":")) + "\n"
+
+
+def to_document(report: Report) -> dict[str, Any]:
     totals = _totals(report, VERSION)
-    document = {"format": FORMAT, "version": VERSION, "totals": totals, **_encode(report, {})}
-    return json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
+    return {"format": FORMAT, "version": VERSION, "totals": totals, **_encode(report, {})}
 
 
 def _totals(report: Report, version: int) -> dict[str, int | None]:
@@ -57,7 +68,8 @@ def _encode(value: Any, wirings: dict[Wiring, str]) -> Any:
 
 def _share_wirings(root: Any) -> None:
     """Gives each layer that names another's wiring that wiring, before any is decoded."""
-    wirings, pending = {}, [root]
+    wirings: dict[str, Any] = {}
+    pending = [root]
     while pending:
         if type(layer := pending.pop()) is not dict:
             continue
@@ -100,9 +112,17 @@ def loads(text: str | bytes) -> Report:
     _check(report)
     if document.get("totals") != _totals(report, version):
         _damaged("totals", "are not the sums of the layers")
+    if version < 4:
+        report = dataclasses.replace(report, root=_with_some_options(report.root))
     if version < 3:
         return dataclasses.replace(report, teams=teams_of_stacks(report.root))
     return report
+
+
+def _with_some_options(layer: Layer) -> Layer:
+    known = None if layer.behaviour is None else (*layer.behaviour, OTHERS_UNKNOWN)
+    children = tuple(map(_with_some_options, layer.children))
+    return dataclasses.replace(layer, behaviour=known, children=children)
 
 
 def _parse(text: str | bytes) -> Any:
