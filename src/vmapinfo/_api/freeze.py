@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from vmapinfo._resolve import describe
+from vmapinfo._resolve.options import behaviour
 from vmapinfo._resolve.tree import Node, Slot
 from vmapinfo._summary.layer import NOT_RUN, Layer, Stack, Stats, Weight
 from vmapinfo._trace import Trace
@@ -34,12 +35,12 @@ def freeze(node: Node, found: Measurements) -> Layer:
     if (module := node.module) is not None and not node.container:
         details = {
             "type": describe.type_name(module),
-            "config": describe.config(module),
-            "behaviour": describe.behaviour(module),
+            "config": (config := describe.config(module)),
+            "behaviour": behaviour(module, config),
             "kernel_size": describe.kernel_size(module),
             "is_list": describe.prints_as_list(module),
         }
-        if not details["config"]:
+        if not config:
             details["settings"] = describe.settings(module)
         in_keys, out_keys = describe.tensordict_keys(module)
         if in_keys or out_keys:
