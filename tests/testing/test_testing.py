@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from nets import Holder, mlp, team, team_sac
 from torch import nn
 
@@ -153,3 +154,51 @@ def test_the_tree_serves_as_a_syrupy_snapshot(snapshot):
 def test_the_assertions_import_without_torch():
     code = "import sys, vmapinfo.testing; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def nested(width):
+    return Holder(stem=mlp(2, 2), trunk=Holder(block=mlp(2, width, 2)))
+
+
+def failure_of(check, *arguments):
+    with pytest.raises(AssertionError) as failure:
+        check(*arguments)
+    return str(failure.value)
+
+
+def test_a_failure_names_the_deepest_layer_that_changed():
+    tree = summarize(nested(8)).tree()
+    skipping = "\n".join([tree.splitlines()[0], "...", *tree.splitlines()[5:]])
+    frozen = nested(8)
+    frozen.trunk.block[2].requires_grad_(False)
+    for text in (tree, skipping):
+        for model, path in ((nested(9), "trunk.block.0"), (frozen, "trunk.block.2")):
+            first = failure_of(assert_structure, model, text).splitlines()[0]
+            assert first == f"structure differs at {path}"
+
+
+@pytest.mark.parametrize("depth", [None, 1])
+def test_the_found_text_can_be_pasted_back(depth):
+    message = failure_of(assert_structure, nested(9), summarize(nested(8)).tree(depth))
+    found = message.partition("expect this text:\n")[2]
+    assert found == summarize(nested(9)).tree(depth)
+    assert_structure(nested(9), "\n".join(f"E       {line}" for line in found.splitlines()))
+
+
+def test_layers_as_the_overview_prints_them():
+    net = nn.Sequential(nn.Conv2d(3, 8, 3, stride=2), nn.ReLU(), nn.Linear(6, 64))
+    printed = ["Conv2d(3, 8, 3×3, stride=2)", "ReLU", "Linear(6, 64)"]
+    assert all(text in str(summarize(net)) for text in printed)
+    assert_layers(net, printed)
+    assert_layers(net, ["Conv2d(3, 8, 3x3, …)", "ReLU()", repr(net[2])])
+    message = failure_of(assert_layers, net, [nn.Conv2d, nn.ReLU, "Linear(6, 6)"])
+    assert message.startswith("layers differ at 2: expected Linear(6, 6), found Linear(6, 64)")
+    for wrong in ("Conv2d(3, 8, 3×3)", "Conv2d(8, 3, …)", "Conv2d()"):
+        assert "differ at 0" in failure_of(assert_layers, net, [wrong, *printed[1:]])
+
+
+def test_a_failure_says_what_was_not_compared(tmp_path):
+    torch.save(mlp(2, 2).state_dict(), tmp_path / "a.pt")
+    message = failure_of(assert_same_structure, tmp_path / "a.pt", mlp(2, 3))
+    assert "Values were not compared" in message
+    assert "one side is a checkpoint" in message

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-import operator
+import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, repeat
 from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from vmapinfo import _pytest_plugin
 from vmapinfo._base.words import at_least, bytes_text, listed, parse_bytes
-from vmapinfo._diff import Change, Diff, diff
+from vmapinfo._diff import Change, diff
 from vmapinfo._summary.layer import TARGET, Layer, innermost
 from vmapinfo._summary.paths import children_of, is_at_or_below
 from vmapinfo._summary.report import Team, choose_team
 from vmapinfo._summary.summary import Summary
-from vmapinfo.testing._matching import count_matching, diff_lines, tree_mismatch
+from vmapinfo.testing._matching import (
+    closest_form,
+    count_matching,
+    describes,
+    diff_lines,
+    matches,
+    overview_text,
+    tree_mismatch,
+)
+from vmapinfo.testing._snapshots import read_snapshot, write_snapshot
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,6 +37,7 @@ __all__ = [
     "assert_layers",
     "assert_params",
     "assert_same_structure",
+    "assert_snapshot",
     "assert_structure",
 ]
 
@@ -50,13 +64,16 @@ def assert_structure(model: nn.Module | Summary, expected_text: str) -> None:
             "expected_text has nothing to check; paste in what summarize(model).tree() prints"
         )
     summary = _summary_of(model)
-    problem = tree_mismatch(expected_text, summary.tree())
-    # Without counts, layers that differ only in them fold into one line.
+    if matches(expected_text, summary.tree()):
+        return
     levels = max(layer.path.count(".") + 1 for layer in summary.layers())
     depths = [None, *range(levels)] if "...)" in expected_text else [None]
-    forms = (summary.tree(depth, counts) for depth in depths for counts in (True, False))
-    if problem and all(tree_mismatch(expected_text, form) for form in forms):
-        raise AssertionError(problem)
+    # Without counts, layers that differ only in them fold into one line.
+    forms = {summary.tree(d, counts): d for d in depths for counts in (True, False)}
+    if not any(matches(expected_text, form) for form in forms):
+        closest = closest_form(expected_text, forms)
+        problem, found = tree_mismatch(expected_text, closest), summary.tree(forms[closest])
+        raise AssertionError(f"{problem}\nIf the change is intended, expect this text:\n{found}")
 
 
 def assert_layers(
@@ -64,7 +81,8 @@ def assert_layers(
 ) -> None:
     """Checks the classes of the layers under ``path``, in order, with each stack's members once.
 
-    Name either a container or the layers in it.
+    Name either a container or the layers in it. A layer as the overview prints it, such as
+    ``"Linear(6, 64)"``, has its sizes and options checked too.
     """
     is_list = isinstance(types, Sequence) and not isinstance(types, str)
     if not (is_list and all(isinstance(kind, (type, str)) for kind in types)):
@@ -77,9 +95,13 @@ def assert_layers(
     top = summary[path or ""]
     expected = [kind if isinstance(kind, str) else kind.__name__ for kind in types]
     found = _layers_under(summary.root, top, expected)
-    names = [layer.type for layer in found]
-    if names != expected:
-        at = count_matching(expected, names, operator.eq)
+    at = count_matching(expected, found, describes)
+    if at < max(len(expected), len(found)):
+        has_sizes = any("(" in text for text in expected)
+        names = [
+            text if describes(text, layer) else overview_text(layer) if has_sizes else layer.type
+            for layer, text in zip(found, chain(expected, repeat("")), strict=False)
+        ]
         where = _where(found[at] if at < len(found) else top)
         wanted, got = (
             side[at] if at < len(side) else "no further layer" for side in (expected, names)
@@ -94,7 +116,8 @@ def _layers_under(root: Layer, top: Layer, expected: list[str]) -> list[Layer]:
     pending = list(reversed(children_of(root, top))) or [top]
     while pending:
         layer = pending.pop()
-        is_named = len(found) < len(expected) and layer.type == expected[len(found)]
+        wanted = expected[len(found)] if len(found) < len(expected) else ""
+        is_named = wanted == layer.type or wanted.startswith(f"{layer.type}(")
         is_cycle = layer.same_as is not None and is_at_or_below(layer.path, layer.same_as)
         has_enough = len(found) > len(expected) + 50  # for the message of a failure
         if not (is_named or is_cycle or has_enough) and (children := children_of(root, layer)):
@@ -211,18 +234,45 @@ def _stack_in(layer: Layer) -> Layer:
 def assert_same_structure(a: nn.Module | Summary, b: nn.Module | Summary) -> None:
     """Checks layers, their configuration, weight shapes, copies and sharing.
 
-    Values, dtypes and what is frozen may differ; ``diff`` reports those too.
+    Values, dtypes and what is frozen may differ; ``diff`` reports those too. Wiring is checked
+    where both sides are summaries of a run.
     """
-    changes = [
+    if problem := _structure_mismatch(a, b):
+        raise AssertionError(problem)
+
+
+def _structure_mismatch(a: nn.Module | Summary, b: nn.Module | Summary) -> str | None:
+    found = diff(a, b)
+    changes = tuple(
         Change(change.path, change.kind, details)
-        for change in diff(a, b).changes
+        for change in found.changes
         if (details := tuple(d for d in change.details if d[0] not in _NOT_STRUCTURE))
-    ]
-    if changes:
-        where = changes[0].path or "the model"
+    )
+    if not changes:
+        return None
+    where = changes[0].path or "the model"
+    return f"structures differ at {where} (expected → found)\n{replace(found, changes=changes)}"
+
+
+def assert_snapshot(model: nn.Module | Summary, file: str | os.PathLike[str]) -> None:
+    """Compares with the summary in a JSON file, as ``assert_same_structure`` does.
+
+    ``pytest --vmapinfo-update`` writes the file where it is missing or differs, and nothing else
+    does. A relative path starts at the working directory.
+    """
+    if not isinstance(file, (str, os.PathLike)):
+        raise TypeError(f"file must be a path, such as 'net.json', not {type(file).__name__}")
+    summary, path = _summary_of(model), Path(file).expanduser()
+    stored = read_snapshot(path)
+    problem = stored if isinstance(stored, str) else _structure_mismatch(stored, summary)
+    if problem is None:
+        return
+    if not _pytest_plugin.is_updating():
         raise AssertionError(
-            f"structures differ at {where} (expected → found)\n{Diff(tuple(changes))}"
+            f"{problem}\nIf the model is as it should be, run pytest {_pytest_plugin.FLAG} to "
+            f"write {path.absolute()}"
         )
+    write_snapshot(summary, path)
 
 
 class _Figure(NamedTuple):
