@@ -13,8 +13,11 @@ from vmapinfo._summary.layer import Layer, Note
 from vmapinfo._summary.serialize import FORMAT, check_size, to_document
 from vmapinfo._summary.summary import Summary
 
-# These begin a line, in this order, after an object's other keys. So does each item of their lists.
-_ON_OWN_LINES = ("totals", "notes", "teams", "root", "weights", "wiring", "steps", "children")
+# These begin a line, in this order, after an object's other keys. So does each object in them.
+_ON_OWN_LINES = (
+    *("version", "batch_size", "inactive_params", "totals", "notes", "teams", "root"),
+    *("weights", "wiring", "steps", "children"),
+)
 
 
 def read_snapshot(path: Path) -> Summary | str:
@@ -68,7 +71,7 @@ def _lasting(layer: Layer) -> Layer:
 
 def _laid_out(value: Any, indent: str) -> str:
     inner = indent + "  "
-    if isinstance(value, list) and value:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
         items = ",\n".join(inner + _laid_out(item, inner) for item in value)
         return f"[\n{items}\n{indent}]"
     if not isinstance(value, dict):
