@@ -16,7 +16,7 @@ from vmapinfo._resolve.tree import Node, Slot
 from vmapinfo._summary.layer import Note
 
 _COPY = re.compile(
-    r"(?<![a-z])(targets|targs|tgts|ema|swa|avg|averaged?|shadow|slow|old|lagged|momentum|best)"
+    r"(?<![a-z])(targs|tgts|ema|swa|avg|averaged?|shadow|slow|old|lagged|momentum|best)"
     r"(?![a-z])|EMA"
 )
 # A policy learns its log_std or std, so a std is a statistic only beside a mean.

@@ -95,7 +95,8 @@ def watched_teams(
     found = find_teams(resolved.root, None, members)
     several: Any = wanted if isinstance(wanted, (list, tuple)) else [wanted]
     root, run = resolved.root, None
-    if any(team.doubts for team in found.teams) and not any(isinstance(t, Team) for t in several):
+    is_open = any(team.doubts or team.presumed_shared for team in found.teams)
+    if is_open and not any(isinstance(team, Team) for team in several):
         if run := run_on_likely_input(model, root, (team.size for team in found.teams)):
             resolved = run.final_tree()
             found = find_teams(root := resolved.root, run, members)

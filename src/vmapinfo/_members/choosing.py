@@ -109,6 +109,8 @@ class _Chooser:
         teams = _teams_in(self._node, self._found.teams + self._found.copies)
         if not (teams or self._node.stacks) or self._doubts(teams):
             return True
+        if any(self._near(team.presumed_shared) for team in teams):
+            return True
         # Shapes do not show all that has a part for each member, and a name may be wrong.
         is_by_shape = self._wanted.members and any(team.kind != "list" for team in teams)
         return bool(is_by_shape) or any(team.is_presumed for team in teams)
@@ -209,8 +211,12 @@ class _Chooser:
         )
 
     def _doubts(self, teams: list[LiveTeam]) -> list[str]:
-        near = {slot.path for slot in self._node.all_slots()}
-        return [path for team in dict.fromkeys(teams) for path in team.doubts if path in near]
+        return self._near([path for team in dict.fromkeys(teams) for path in team.doubts])
+
+    def _near(self, paths: list[str]) -> list[str]:
+        """Those of these weights that lie where the member is sought."""
+        near = {slot.path for slot in self._node.all_slots()} if paths else set()
+        return [path for path in paths if path in near]
 
 
 def _teams_in(top: Node, teams: list[LiveTeam]) -> list[LiveTeam]:

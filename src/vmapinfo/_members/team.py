@@ -37,6 +37,7 @@ class LiveTeam:
     is_presumed: bool = False
     join: Join | None = None  # at which a run has shown it, and maybe other parts
     doubts: list[str] = field(default_factory=list)  # weights that may or may not be the members'
+    presumed_shared: list[str] = field(default_factory=list)  # beside it, where there was no run
     name: str = ""
     key: str = ""
     parts: list[LiveTeam] = field(default_factory=list)

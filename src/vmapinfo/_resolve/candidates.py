@@ -109,11 +109,21 @@ def is_unshared(column: Sequence[Slot]) -> bool:
     return len({slot.tied_to or slot for slot in column}) == len(column)
 
 
-def slots_by_name(node: Node, prefix: str = "") -> dict[str, Slot]:
-    """The weights at and below a node, also in modules whose first place is elsewhere."""
-    if node.first is not None and node.first not in node.ancestors():
-        node = node.first
-    found = {prefix + slot.name: slot for slot in node.slots}
-    for child in node.children:
-        found |= slots_by_name(child, f"{prefix}{child.name}.")
+def slots_by_name(top: Node) -> dict[str, Slot]:
+    """The weights at and below a node, also in modules whose first place is elsewhere.
+
+    A module that is used again below the node has only its first name.
+    """
+    found: dict[str, Slot] = {}
+    seen, pending = set(), [("", top)]
+    while pending:
+        prefix, node = pending.pop()
+        if node.first is not None and node.first not in node.ancestors():
+            node = node.first
+        if node not in seen:
+            seen.add(node)
+            for slot in node.slots:
+                found[prefix + slot.name] = slot
+            for child in reversed(node.children):
+                pending.append((f"{prefix}{child.name}.", child))
     return found

@@ -44,7 +44,7 @@ class Axis(NamedTuple):
     dim: int | None  # in the weight's own shape
     length: int  # of that whole dimension
     size: int
-    run: int = 1  # how many consecutive entries each index has
+    run: int = 1  # how many consecutive entries each index has; 0 where any were picked for it
 
     @classmethod
     def whole(cls, owner: str, dim: int | None, length: int) -> Axis:
@@ -259,6 +259,15 @@ class AxisFollower:
                             operand = operand._replace(selected=selected)
         return operand
 
+    def pair(self, result: Tensor, weight: Tensor) -> Layout:
+        """Lays a returned weight over a result, as a distribution does its scale over its mean."""
+        operands = [_operand(tensor, self.layout_of(tensor)) for tensor in (result, weight)]
+        for own, other in zip(operands[1].dims[::-1], operands[0].dims[::-1], strict=False):
+            self._mark(() if other else own, Use.LOST)
+        dims = self._broadcast(operands, result)
+        strides = tuple(pair for dim in dims for pair in dim)
+        return Layout(strides, self._merge_selected("copy", operands))
+
     def returned(self, tensors: list[Tensor]) -> None:
         indices: dict[Axis, set[Hashable]] = defaultdict(set)
         for tensor in tensors:
@@ -306,6 +315,10 @@ class AxisFollower:
             at = -1 if argument("dim") is None else argument("dim")
             self._mark(source.dims[at] if "softmax" in name else (), Use.COUPLED)
             return [[] if d == at % out.dim() else dim for d, dim in enumerate(source.dims)]
+        if name in ("flip", "roll") and source.dims:  # index i is no longer in place i
+            moved = reduced_dims(argument("dims"), len(source.dims))
+            self._mark([pair for at in moved for pair in source.dims[at]], Use.LOST)
+            return [[] if at in moved else dim for at, dim in enumerate(source.dims)]
         if operator.is_pointwise or name in _BROADCASTING:
             return self._broadcast(operands, out, is_scaling=name == "mul")
         if name.endswith(("batch_norm", "group_norm")):
@@ -340,6 +353,8 @@ class AxisFollower:
         self._contract(left, left.dims[-1], right, inner)
         rows, columns = left.dims[-2:-1], right.dims[-1:] if len(right.dims) > 1 else []
         self._pass_through(left, rows, right)
+        if right.weight and not (left.is_data or left.weight) and len(set(left.tensor.shape)) == 1:
+            rows = [_picked(right.weight, len(left.tensor)) for _ in rows]  # as by one-hot rows
         self._pass_through(right, columns, left)
         product = _Operand(out, [*batch, *rows, *columns], {}, None, False)
         return self._broadcast([product, *(bias._replace(is_data=False) for bias in biases)], out)
@@ -470,7 +485,13 @@ class AxisFollower:
         elif source.dims and source.weight:
             by: Hashable = self._storages.of(index.tensor)
             if not index.is_data and _has_values(index.tensor):  # a list is a new tensor each time
-                by = str(index.tensor.flatten().tolist())  # text is hashed only once
+                values = index.tensor.flatten().tolist()
+                if len(set(values)) == 1:
+                    by = values[0] % source.tensor.shape[at]
+                else:
+                    by = str(values)  # text is hashed only once
+                    if len(source.dims) <= 2:  # a table
+                        picked = [_picked(source.weight, size) for size in index.tensor.shape]
             selected.update({axis: by for axis, _ in source.dims[at]})
         return [*source.dims[:at], *picked, *source.dims[at + 1 :]]
 
@@ -635,6 +656,11 @@ def _operand(tensor: Tensor, layout: Layout | None) -> _Operand:
             index = (int(tensor.storage_offset()) - layout.start) // stride % axis.size
             selected = {**selected, axis: index}
     return _Operand(tensor, dims, selected, layout.weight, layout.weight is None)
+
+
+def _picked(weight: Slot, size: int) -> _Dim:
+    """A dimension whose entries are picked from a weight, in an order that is not followed."""
+    return [(Axis(weight.path, 0, size, size, run=0), 1)] if size > 1 else []
 
 
 def _is_chunk(operand: _Operand, axis: Axis, dim: _Dim) -> bool:

@@ -1,8 +1,8 @@
 """Which weights each result of a forward depends on.
 
-Every operator that takes a weight, an input or a result of either is one *step*, with the steps
-that it took as its parents. A weight is a step without parents, from its first use on. So a
-parent's number is always below its child's, and each question is one pass over the steps.
+Every operator that combines weights, inputs or their results is one *step*, with the steps that
+it took as its parents. A weight is a step without parents, from its first use on. So a parent's
+number is always below its child's, and each question is one pass over the steps.
 """
 
 from __future__ import annotations
@@ -30,26 +30,39 @@ class Lineage:
         self._searched = 0
 
     def add_weight(self, path: str) -> int:
-        self.weights[step := self.add(())] = path
+        self.weights[step := len(self._parents)] = path
+        self._parents.append(())
+        self._has_data.append(False)
         return step
 
     def add(self, parents: Sequence[int], layout: Layout | None = None) -> int:
         step = len(self._parents)
         self._parents.append(parents)
-        self._has_data.append(any(map(self._has_data.__getitem__, parents)))
+        self._has_data.append(False)
+        for parent in parents:
+            if self._has_data[parent]:
+                self._has_data[step] = True
+                break
         if layout is not None:
             self._layouts[step] = layout
         return step
+
+    def has_data(self, step: int) -> bool:
+        return self._has_data[step]
 
     def mark_join(self, step: int, axis: Axis, parts: Sequence[int | None]) -> None:
         """The step has put part ``i`` at index ``i`` of an axis."""
         self._joins[step] = axis, parts
 
     def exclusive(self, parts: Sequence[int]) -> list[list[str]]:
-        """For each of these steps, the weights that none of the others depends on."""
+        """For each of these steps, the weights that none of the others depends on.
+
+        All are empty if one step depends on another, as the states of a recurrent net do.
+        """
         owners: dict[int, int] = {}
         found: list[list[str]] = [[] for _ in parts]
         pending: list[int] = []
+        starts = set(parts)
         unshared = 0  # of the pending steps; the search ends where all paths have met
 
         def reach(step: int, owner: int) -> None:
@@ -66,9 +79,11 @@ class Lineage:
             reach(step, owner)
         while unshared:
             self._searched += 1
-            if self._searched > _SEARCHES * len(self._parents):
+            owner = owners[step := -heapq.heappop(pending)]
+            is_chain = owner == _SHARED and step in starts
+            if is_chain or self._searched > _SEARCHES * len(self._parents):
                 return [[] for _ in parts]
-            if (owner := owners[step := -heapq.heappop(pending)]) != _SHARED:
+            if owner != _SHARED:
                 unshared -= 1
                 if step in self.weights:
                     found[owner].append(self.weights[step])

@@ -155,9 +155,13 @@ class UsageWatcher:
             layout = self._follower.operator(operator, args, kwargs, tensors, out)
             joined = self._follower.joined
             self._stop_following_chains()
-        if not (parents := [step for step in given if step is not None]):
+        parents: list[Any] = (
+            [step for step in given if step is not None] if None in given else given
+        )
+        if not parents:
             return
-        step = self._lineage.add(parents, layout)
+        is_new = len(parents) > 1 or layout is not None  # else it depends on just the same
+        step = self._lineage.add(parents, layout) if is_new else parents[0]
         if joined:
             self._lineage.mark_join(step, joined, given)
         if name in _JOINS and (joined or layout is None or name.endswith("mum")):
@@ -173,10 +177,10 @@ class UsageWatcher:
 
     def _step_of(self, tensor: Tensor) -> int | None:
         storage = self._storages.of(tensor)
-        if slots := self._unread.pop(storage, None):
-            self._first_use(storage, slots)
-        if spans := self._sharing.get(storage):
-            offset = tensor.storage_offset()
+        if storage in self._unread:
+            self._first_use(storage, self._unread.pop(storage))
+        if storage in self._sharing:
+            offset, spans = tensor.storage_offset(), self._sharing[storage]
             return self._lineage.add([step for start, end, step in spans if start <= offset < end])
         return self._steps.get(storage)
 
@@ -229,17 +233,33 @@ class UsageWatcher:
         if self._usage.error:
             return
         by_shape = defaultdict(list)
+        results: list[Tensor] = []
+        last: tuple[Tensor, int] | None = None  # the latest result that an input has gone into
         for tensor in tensors:
-            self._step_of(tensor)
-            by_shape[None if tensor.is_nested else tensor.shape].append(tensor)
-        self._follower.returned([tensor for tensor in tensors if not tensor.is_nested])
-        for alike in (alike for shape, alike in by_shape.items() if shape is not None):
+            step = self._step_of(tensor)
+            if tensor.is_nested:
+                continue
+            if step is not None and self._lineage.has_data(step):
+                last = tensor, step
+            elif step is not None and last and self._is_following and _fits(tensor, last[0]):
+                self._lineage.add((last[1], step), self._follower.pair(last[0], tensor))
+                continue
+            results.append(tensor)
+            by_shape[tensor.shape].append(tensor)
+        self._follower.returned(results)
+        for alike in by_shape.values():
             self._join("return", None, alike, list(map(self._step_of, alike)))
 
     def finish(self) -> Usage:
         if not self._usage.error:
             self._usage.axes = self._follower.finish()
         return self._usage
+
+
+def _fits(tensor: Tensor, result: Tensor) -> bool:
+    """Whether a tensor can be broadcast to a result's shape."""
+    sides = zip(tensor.shape[::-1], result.shape[::-1], strict=False)
+    return tensor.dim() <= result.dim() and all(own in (1, other) for own, other in sides)
 
 
 def _is_any_beside(slots: list[Slot], stacks: list[Node]) -> bool:

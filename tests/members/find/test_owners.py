@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from nets import BatchedLinear, Holder, mlp, team
 from oracles import codes, mlp_params, snapshot
 from torch import nn
+from torch.distributions import Normal
 from torch.testing import assert_close
 
 from vmapinfo import (
@@ -60,6 +61,10 @@ def batch_ensemble(m, x):
     return (m.shared(rows) * m.s.repeat_interleave(len(x), 0)).view(3, len(x), 2)
 
 
+def behind(encoder):
+    return nn.ModuleList(nn.Sequential(encoder, nn.Linear(8, 2)) for _ in range(3))
+
+
 def colours(*widths):
     return {name: mlp(*widths) for name in COLOURS}
 
@@ -108,11 +113,48 @@ WHOLE = {
         ),
         14 + 14,
     ),
+    "one wide layer before a stack": (
+        lambda: Holder(
+            lambda m, x: m.net(m.wide(x).view(-1, 3, 6)).transpose(0, 1),
+            net=team(),
+            wide=nn.Linear(6, 18),
+        ),
+        74 + 42,
+    ),
+    "a row that is looked up for each": (
+        lambda: Holder(
+            each(lambda m, x, i: m.nets[i](x + m.ids(torch.tensor(i)))),
+            nets=three(6, 2),
+            ids=nn.Embedding(3, 6),
+        ),
+        14 + 6,
+    ),
+    "a list whose weights the forward stacks": (
+        lambda: Holder(
+            lambda m, x: x @ torch.stack([net.weight.T for net in m.nets]),
+            nets=nn.ModuleList(nn.Linear(6, 2, bias=False) for _ in range(3)),
+        ),
+        12,
+    ),
+    "one encoder that was given to each": (
+        lambda: Holder(each(lambda m, x, i: m.nets[i](x)), nets=behind(nn.Linear(6, 8))),
+        18,
+    ),
+    "attention in each": (
+        lambda: Holder(
+            each(lambda m, x, i: m.nets[i](x, x + 1, x + 2)[0]),
+            nets=nn.ModuleList(nn.MultiheadAttention(6, 2) for _ in range(3)),
+        ),
+        4 * 42,
+    ),
     "BatchEnsemble in the batch's dimension": (
         lambda: Holder(batch_ensemble, r=weight(3, 6), s=weight(3, 2), shared=nn.Linear(6, 2)),
         8,
     ),
 }
+
+
+PRESUMED_SHARED = {"one wide layer beside a list", "one encoder that was given to each"}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -135,7 +177,7 @@ def test_a_whole_member_is_written_or_nothing(build, params, name):
         assert_close(twin(x), before if doubts else before[[0, 0, 2]])
 
 
-@pytest.mark.parametrize("name", sorted(WHOLE.keys() - {"one wide layer beside a list"}))
+@pytest.mark.parametrize("name", sorted(WHOLE.keys() - PRESUMED_SHARED))
 def test_without_a_run_the_rest_of_a_member_is_in_doubt(name):
     model = WHOLE[name][0]()
     model.n_agents = 3
@@ -157,6 +199,70 @@ def test_what_some_members_share_is_in_doubt_after_a_run():
         Holder(each(run), nets=three(6, 2), pair=nn.Linear(6, 6)), input_size=(5, 6)
     )
     assert figures(summary) == [(3, 14, False, "pair.weight", "pair.bias")]
+
+
+def test_a_layer_that_is_presumed_shared_is_tried_before_a_write():
+    model, x = WHOLE["one wide layer beside a list"][0](), torch.randn(5, 6)
+    model.n_agents, before = 3, model(x)
+    assign(model, 1, extract(model, 0))
+    assert_close(model(x), before[[0, 0, 2]])
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda m, x: [Normal(torch.stack([net(x) for net in m.nets], 1), m.s.exp())],
+        lambda m, x: [Normal(net(x), s.exp()) for net, s in zip(m.nets, m.s, strict=True)],
+    ],
+)
+def test_a_scale_that_is_returned_with_its_mean_is_the_members_own(run):
+    model = Holder(run, nets=three(6, 2), s=weight(3, 2))
+    assert figures(summarize(model, input_size=(5, 6))) == [(3, 16, False)]
+    before = model.s.detach().clone()
+    assign(model, 1, extract(model, 0))
+    assert_close(model.s.detach(), before[[0, 0, 2]])
+
+
+@pytest.mark.parametrize(
+    ("rows", "pick"),
+    [
+        (3, lambda table: table.flip(0)),
+        (3, lambda table: table.roll(1, 0)),
+        (4, lambda table: F.embedding(torch.arange(3) + 1, table)),
+        (3, lambda table: torch.eye(3) @ table),
+    ],
+)
+def test_rows_that_are_picked_in_another_way_stay_in_doubt(rows, pick):
+    model = Holder(lambda m, x: m.net(for_all(x) + pick(m.t)), net=team(), t=weight(rows, 6))
+    assert figures(summarize(model, input_size=(5, 6))) == [(3, 74, False, "t")]
+    with pytest.raises(ValueError, match="Nothing was written"):
+        assign(model, 1, extract(model, 0, path="net"))
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [lambda: {"ids": nn.Embedding(3, 6)}, lambda: colours(6, 6), lambda: {"wide": mlp(6, 18)}],
+)
+def test_a_file_warns_of_layers_that_may_have_a_part_for_each(beside, tmp_path):
+    torch.save(Holder(net=team(), **beside()).state_dict(), file := tmp_path / "model.pt")
+    with pytest.warns(UserWarning, match="only presumed"):
+        extract(file, 1)
+
+
+def test_lists_that_reuse_one_module_at_every_level():
+    model = nn.Linear(2, 2)
+    for _ in range(30):
+        model = nn.ModuleList([model, model])
+    summary = summarize(Holder(lambda m, x: x + 1, lists=model), input_size=(5, 2))
+    assert (summary.params, summary.teams) == (6, ())
+
+
+def test_each_part_of_a_long_team_is_compared_with_one_other(monkeypatch):
+    asked = []
+    monkeypatch.setattr("vmapinfo._members.find.joining._have_two_jobs", asked.append)
+    model = nn.Sequential(*(BatchedLinear(6, 6, 3) for _ in range(40)))
+    assert figures(summarize(model, input_size=(3, 5, 6))) == [(3, 40 * 42, False)]
+    assert len(asked) == 39
 
 
 def test_twin_critics_in_numbered_layers():

@@ -7,14 +7,20 @@ torch's own is presumed to be shared.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from functools import cache
 
 from torch import nn
 
 from vmapinfo._compat.modules import CONVOLUTIONS
 from vmapinfo._members.team import LiveTeam, is_within
-from vmapinfo._resolve.candidates import has_a_row_for_each, is_list, is_series, network_of
+from vmapinfo._resolve.candidates import (
+    has_a_row_for_each,
+    is_list,
+    is_series,
+    network_of,
+    slots_by_name,
+)
 from vmapinfo._resolve.tree import Node, Slot
 from vmapinfo._trace.axes import Use
 from vmapinfo._trace.usage import Usage
@@ -22,12 +28,9 @@ from vmapinfo._trace.usage import Usage
 _IN_TORCHS_LAYERS = ("weight", "bias", "in_proj_", "running_", "num_batches_")
 
 
-def doubts_about(
-    team: LiveTeam, teams: list[LiveTeam], usage: Usage, placed: Container[str]
-) -> Iterator[Slot]:
-    """``placed`` are the weights that belong to some team, or to a target."""
+def doubts_about(team: LiveTeam, beside: list[Slot], usage: Usage) -> Iterator[Slot]:
+    """Of the params ``beside`` a team, which belong to no team and to no target."""
     size = team.stacks[-1].size
-    beside = [s for s in _slots_beside(team, teams) if s.role == "param" and s.path not in placed]
     if not beside:
         return
     links = [part.link for part in team.parts if part.link]
@@ -39,7 +42,9 @@ def doubts_about(
     lost.update(axis.owner for axis, uses in parted if Use.PARTED in uses and axis.length == size)
     met = usage.lineage.fed_by()
     widths = {size * side for _, (slot, *_) in team.params for side in slot.shape or ()}
+    common, wide = _held_by_all(team), set(_too_wide(team, beside))
     kinds = cache(lambda parent: Counter(map(_kind, parent.children)))
+    shapes = cache(lambda layer: [slot.tensor.shape for slot in layer.all_slots()])
 
     def is_lone(node: Node) -> bool:
         """Whether neither it nor a layer around it is one of as many alike as there are members."""
@@ -57,29 +62,34 @@ def doubts_about(
         return True
 
     def is_saved_series(layer: Node) -> bool:
-        """A file has no classes, so there it takes exactly as many, with names that count up."""
+        """A file has no classes, so there it takes exactly as many: numbered, or of one shape."""
         assert layer.parent is not None
-        alike = [n for n in layer.parent.children if is_series([[n.name], [layer.name]])]
+        siblings = layer.parent.children
+        alike = [n for n in siblings if is_series([[n.name], [layer.name]])]
+        if len(alike) == 1 and is_within(team.top, layer.parent):
+            alike = [n for n in siblings if shapes(n) == shapes(layer)]
         return len(alike) == size and _has_no_gap(alike)
 
     for slot in beside:
         shape = slot.shape or ()
         has_rows = has_a_row_for_each(slot, {size})
-        if slot.path in met and slot.path not in lost:
+        path = (slot.tied_to or slot).path
+        if path in met and path not in lost:
             # Without an axis, as after a minimum of two, only whole weights were followed.
             if was_followed or not (links or has_rows or _is_raw(slot, size)):
                 continue
         is_spread = len(shape) == 1 and team.kind == "batched" and shape[0] in {size, *widths}
         if (
             _is_raw(slot, size)
-            or not is_lone(slot.node)
+            or not ((slot.tied_to or slot) in common or is_lone(slot.node))
             or (is_spread and _is_norm(slot))
-            or (has_rows and slot.node.module is not None)
+            or (has_rows and (slot.node.module is not None or len(slot.node.slots) == 1))
+            or slot.node in wide
         ):
             yield slot
 
 
-def _slots_beside(team: LiveTeam, teams: list[LiveTeam]) -> Iterator[Slot]:
+def slots_beside(team: LiveTeam, teams: list[LiveTeam]) -> Iterator[Slot]:
     """The weights in a team's network, but for those in a layer that is all another team's."""
     around, size = {team.top, *team.top.ancestors()}, team.stacks[-1].size
     rivals = [other for other in teams if other is not team]
@@ -94,6 +104,28 @@ def _slots_beside(team: LiveTeam, teams: list[LiveTeam]) -> Iterator[Slot]:
         if (node := pending.pop()) not in taken and not node.stack:
             yield from node.slots
             pending += node.children[::-1]
+
+
+def _held_by_all(team: LiveTeam) -> set[Slot]:
+    """The weights that every module of a list has, as where one encoder was given to each."""
+    held = (
+        [{slot.tied_to or slot for slot in slots_by_name(entry).values()} for entry in part.entries]
+        for part in team.parts
+    )
+    return {slot for each in held if each for slot in set.intersection(*each)}
+
+
+def _too_wide(team: LiveTeam, beside: list[Slot]) -> Iterator[Node]:
+    """The layers that give more than a member or another layer takes, but a piece for each."""
+    first = next((slot for _, (slot, *_) in team.params if len(slot.shape or ()) > 1), None)
+    takes = (first.shape or ())[1 if first.node.is_stock else 0 : 2] if first else ()
+    matrices = {slot: shape for slot in beside if len(shape := slot.shape or ()) > 1}
+    taken = {*takes, *(shape[1] for shape in matrices.values())}
+    for slot, (gives, *_) in matrices.items():
+        piece, rest = divmod(gives, team.stacks[-1].size)
+        if slot.name == "weight" and not (rest or isinstance(slot.node.module, nn.Embedding)):
+            if gives not in taken and any(piece <= width < gives for width in takes):
+                yield slot.node
 
 
 def _is_raw(slot: Slot, size: int) -> bool:

@@ -15,6 +15,7 @@ from vmapinfo._trace.axes import APART, SPARSE, Use
 from vmapinfo._trace.usage import Choice, Usage
 
 _EXPERT_WORDS = re.compile(r"(?i:expert|router)|Mo[Ee]|MOE|(^|_)moe")
+_GATE_WORDS = re.compile("gate|gating|router")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "n_experts")
 # A model's config also has a top_k, which is for sampling text.
 _ACTIVE_IN_CONFIG = (
@@ -41,6 +42,8 @@ class Routing:
                     self._all_sliced.update([axis.owner] if followed.is_all_sliced else [])
         slots = (slot for node in nodes for slot in node.slots)
         self._matrices = [slot for slot in slots if is_raw(slot, 3) and _size(slot) > 1]
+        gates = (node for node in nodes if self._matrices and _GATE_WORDS.search(node.name))
+        self._gated = {node.parent for node in gates}  # layers with a router, to go by its name
         self._is_unknown = False  # whether something may be routed in a way that was not seen
         self._used_share: dict[Slot, Fraction] = {}  # of the weights in lists of experts
         self.experts = self._find_matrices()  # the weights whose first dimension lists experts
@@ -114,7 +117,8 @@ class Routing:
             return None
         is_named = is_declared or is_among_experts(node)
         choices = self._choices_before(slot, layers)
-        if not choices and (is_named or _has_gate(node)):  # it may mask their outputs afterwards
+        has_gate = not self._gated.isdisjoint(_nearby(node)[:2])
+        if not choices and (is_named or has_gate):  # it may mask their outputs afterwards
             choices = _choices_for(node, size, self._usage, layers)
             choices = [choice for choice in choices if choice.operator == "topk"][:1]
         if not is_named and not any(choice.operator == "topk" for choice in choices):
@@ -178,12 +182,6 @@ def _says_experts(node: Node) -> bool:
 
 def is_among_experts(node: Node) -> bool:
     return any(map(_says_experts, _nearby(node)))
-
-
-def _has_gate(node: Node) -> bool:
-    """Whether a layer has a router in it or beside it, to go by the names."""
-    layers = (child for near in _nearby(node)[:2] for child in near.children)
-    return any(re.search("gate|gating|router", layer.name) for layer in layers)
 
 
 def whole_numbers(holder: object, names: Collection[str]) -> Iterator[int]:

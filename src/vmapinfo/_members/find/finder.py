@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from vmapinfo._base.errors import InvalidInputError, require_count
 from vmapinfo._compat.tensordicts import is_loss
-from vmapinfo._members.find.doubts import doubts_about
+from vmapinfo._members.find.doubts import doubts_about, slots_beside
 from vmapinfo._members.find.experts import Routing
 from vmapinfo._members.find.joining import Joiner, group_of, is_in_loss
 from vmapinfo._members.find.lists import listed_team, may_be_chain
@@ -288,7 +288,10 @@ class _Finder:
                 s for s, n in self._doubts.items() if n == size and is_within(s.node, network)
             }
             doubts = {slot for slot in doubts if slot.path not in placed or slot in self._sliced}
-            doubts.update(doubts_about(team, teams, self._usage, placed))
+            params = (slot for slot in slots_beside(team, teams) if slot.role == "param")
+            beside = [slot for slot in params if slot.path not in placed]
+            team.presumed_shared = [] if self._run else [slot.path for slot in beside]
+            doubts.update(doubts_about(team, beside, self._usage))
             for node, is_sure in self._targets.items():  # it may as well be a layer of the members
                 if not is_sure and node.parent and is_within(team.top, node.parent):
                     doubts.update(node.all_slots())

@@ -36,6 +36,11 @@ class _Fork(NamedTuple):
         return cls(ways[0][shared - 1], ways[0][shared:], ways[1][shared:])
 
 
+class _Joined(NamedTuple):
+    parts: list[LiveTeam]
+    jobs: dict[Node | None, Node]  # one holder stands for all that have the same job
+
+
 class Joiner:
     """Parts that feed each other are one team, unless one is an actor and the other its critic."""
 
@@ -44,20 +49,24 @@ class Joiner:
         self._fed: dict[LiveTeam, set[str]] = {}
 
     def join(self, parts: list[LiveTeam]) -> list[list[LiveTeam]]:
-        teams: list[list[LiveTeam]] = []
+        if len(parts) < 2:
+            return [parts] if parts else []
+        teams: list[_Joined] = []
         for part in parts:
-            joined = [part]
-            for team in teams[::-1]:
-                if _sizes(team[0]) == _sizes(part) and self._belong_together(team, joined):
-                    joined = team + joined
-                    teams.remove(team)
+            joined = _Joined([part], {_job_of(part.holders[0]): part.holders[0]})
+            for at, team in reversed(list(enumerate(teams))):
+                if _sizes(team.parts[0]) == _sizes(part) and self._belong_together(team, joined):
+                    team.parts.extend(joined.parts)
+                    team.jobs.update(joined.jobs)
+                    joined = teams.pop(at)
             teams.append(joined)
-        return sorted(teams, key=lambda team: parts.index(team[0]))
+        order = {part: at for at, part in enumerate(parts)}
+        return sorted((team.parts for team in teams), key=lambda team: order[team[0]])
 
-    def _belong_together(self, earlier: list[LiveTeam], later: list[LiveTeam]) -> bool:
-        if not any(self._feeds(part, later[-1]) for part in reversed(earlier)):
+    def _belong_together(self, earlier: _Joined, later: _Joined) -> bool:
+        if not any(self._feeds(part, later.parts[-1]) for part in reversed(earlier.parts)):
             return False
-        forks = (_Fork.of(a.holders[0], b.holders[0]) for a in earlier for b in later)
+        forks = (_Fork.of(a, b) for a in earlier.jobs.values() for b in later.jobs.values())
         return not any(map(_have_two_jobs, forks))
 
     def _feeds(self, earlier: LiveTeam, later: LiveTeam) -> bool:
@@ -95,6 +104,15 @@ class Joiner:
 
 def _sizes(part: LiveTeam) -> list[tuple[int, int | None]]:
     return [(stack.size, stack.shared_by) for stack in part.stacks]
+
+
+def _job_of(holder: Node) -> Node | None:
+    """The nearest layer that says what a part is for, by its name, its keys or its loss."""
+    for node in (holder, *holder.ancestors()):
+        is_named = _ACTOR.search(node.name) or says_critic(node.name)
+        if is_named or any(_keys([node])) or (node.parent and is_loss(node.parent.module)):
+            return node
+    return None
 
 
 def _have_two_jobs(fork: _Fork) -> bool:

@@ -16,6 +16,7 @@ from vmapinfo._resolve.names import AGENT_LISTS
 from vmapinfo._resolve.tree import Node
 from vmapinfo._summary.layer import Stack
 from vmapinfo._trace import Trace
+from vmapinfo._trace.axes import Use
 
 _CHAIN_NAMES = ("layers", "blocks")
 _NOUNS = {
@@ -43,6 +44,8 @@ def listed_team(
         records = [run.records.get(entry.path) for entry in entries]
         has_one_job = len({record and record.input_shapes for record in records}) == 1
         has_run = has_one_job and not routing.is_routed(node)
+    elif link and link.all_uses & {Use.BATCH, Use.KEPT}:  # the forward has stacked their weights
+        has_run = is_kept_apart(link) and work_side_by_side(link, is_batched=True)
     if not (is_asked_for or noun or has_run) or len(entries) < (1 if served else 2):
         return None
     if any(slot.node.stacks for entry in entries for slot in entry.all_slots()):

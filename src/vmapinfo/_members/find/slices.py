@@ -86,7 +86,9 @@ def member_axes(
             continue
         is_batched = bool(all_uses & {Use.BATCH, Use.GATHERED})
         if is_batched or followed.is_all_sliced:
-            if size == members:
+            # Attention slices its one weight too, into those of queries, keys and values.
+            owners = (slots[axis.owner] for axis in followed.uses if axis.dim is not None)
+            if size == members and (is_batched or not all(s.node.is_stock for s in owners)):
                 surest.append(followed)
             elif matrices and work_side_by_side(followed, is_batched):
                 (mixed if Use.MERGED in all_uses else surest).append(followed)
@@ -101,8 +103,8 @@ def member_axes(
     yield from surest
     taken = {axis.owner for followed in surest for axis in followed.uses}
     for followed in (*mixed, *others):
-        if taken.isdisjoint(owners := {axis.owner for axis in followed.uses}):
-            taken |= owners
+        if taken.isdisjoint(paths := {axis.owner for axis in followed.uses}):
+            taken |= paths
             yield followed
 
 
@@ -126,7 +128,7 @@ def slices_along(followed: Followed, slots: dict[str, Slot]) -> tuple[dict[Slot,
     dims: dict[Slot, int] = {}
     interleaved = []
     for axis, uses in followed.uses.items():
-        is_mixer = Use.SUMMED in uses and Use.BATCH not in uses  # of all members' results
+        is_mixer = Use.SUMMED in uses and Use.BATCH not in uses and axis.run  # of all members' results
         if axis.dim is not None and not is_mixer:
             slot = slots[axis.owner]
             if axis.size * axis.run != axis.length or dims.setdefault(slot, axis.dim) != axis.dim:
