@@ -10,30 +10,31 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from operator import attrgetter
 from typing import NamedTuple
 
 from vmapinfo._base.errors import InvalidInputError, require_count
 from vmapinfo._compat.tensordicts import is_loss
 from vmapinfo._members.find.doubts import doubts_about, slots_beside
 from vmapinfo._members.find.experts import Routing
-from vmapinfo._members.find.joining import Joiner, group_of, is_in_loss
+from vmapinfo._members.find.joining import Joiner, group_of, is_in_loss, joined
 from vmapinfo._members.find.lists import listed_team, may_be_chain
 from vmapinfo._members.find.owners import joined_members, owned_along, parts_of
 from vmapinfo._members.find.slices import (
     Sliced,
+    in_stacks,
     is_kept_apart,
     member_axes,
     slices_along,
     slices_by_shape,
 )
+from vmapinfo._members.find.taking import live_team, slices_of
 from vmapinfo._members.find.targets import find_targets
 from vmapinfo._members.team import LiveTeam, is_within
-from vmapinfo._resolve.candidates import is_list, is_raw, network_of, stack_in_layer
+from vmapinfo._resolve.candidates import is_raw, network_of, stack_in_layer
 from vmapinfo._resolve.tree import Node, Slot
-from vmapinfo._summary.layer import ALL_MEMBERS, TARGET, Note, Stack, join_path
+from vmapinfo._summary.layer import TARGET, Note, Stack
 from vmapinfo._summary.member_names import key_for
-from vmapinfo._summary.report import Team, TeamWeight, choose_team
+from vmapinfo._summary.report import Team, choose_team
 from vmapinfo._trace import Trace
 from vmapinfo._trace.axes import Followed
 from vmapinfo._trace.usage import Usage
@@ -250,7 +251,7 @@ class _Finder:
         for node in self._nodes:
             if node.stack and self._has_own_weights(node.children[0]):
                 stacks, link = node.children[0].stacks, self._usage.links.get(node.path)
-                weights = [(s.node.path, (_in_stacks(s, stacks),)) for s in node.all_slots()]
+                weights = [(s.node.path, (in_stacks(s, stacks),)) for s in node.all_slots()]
                 yield LiveTeam("stack", stacks, [node], list(weights), link)
             yield from listed.get(node, ())
             by_stack: dict[tuple[Stack, int], LiveTeam] = {}
@@ -275,7 +276,7 @@ class _Finder:
         return any(TARGET in n.tags or n in self._targets or _is_view(n) for n in around)
 
     def _teams(self, parts: list[LiveTeam]) -> list[LiveTeam]:
-        return list(map(_joined, Joiner(self._usage).join(parts)))
+        return list(map(joined, Joiner(self._usage).join(parts)))
 
     def _add_doubts(self, teams: list[LiveTeam], parts: list[LiveTeam]) -> None:
         placed = {path for part in parts for path in part.weight_paths}
@@ -301,67 +302,11 @@ class _Finder:
                         doubts.update(slot for _, slots in part.params for slot in slots)
             team.doubts = [slot.path for slot in self._slots if slot in doubts] if doubts else []
 
-    # A team that the user has taken from a summary
-
     def take(self, team: Team) -> Found:
-        """A team that a summary of this model has found, also where this is the model's file."""
-        slots = {slot.key: slot for slot in self._slots if slot.node.module is None}
-        slots |= {slot.path: slot for slot in self._slots}
-        nodes, stack = {node.path: node for node in self._nodes}, team.stacks[-1]
-        parts, stacked = [], set()
-        for weight in team.weights:
-            slot = slots.get(weight.path)
-            if weight.dim is not None and slot and _divides(slot, weight.dim, team.stacks):
-                sliced = self._sliced[slot] = Sliced(stack, weight.dim)
-                weights = [(slot.node.path, (sliced.apply(_in_stacks(slot, team.stacks[:-1])),))]
-                parts.append(LiveTeam("batched", team.stacks, [slot.node], list(weights)))
-        for holder, weight in _holders(team).items():
-            paths = replace(weight, path=join_path(holder[0], ALL_MEMBERS)).paths(stack.size)
-            if all(path in nodes for path in paths):
-                part = LiveTeam.of_modules([nodes[path] for path in paths], stack, None)
-                parts.append(part)
-            elif all(path in slots for path in paths):
-                parts.append(LiveTeam.of_weights(tuple(map(slots.__getitem__, paths)), stack, None))
-            else:
-                stacked.add(holder[0])
-        # A file names a stack after its store, and a model after its template.
-        owners = {path.rpartition(".")[0] for path in stacked}
-        sizes = [stack.size for stack in team.stacks]
-        found = [
-            part
-            for part in self._parts()
-            if part.kind == "stack" and [stack.size for stack in part.stacks] == sizes
-        ]
-        parts += [part for part in found if part.path in stacked] or [
-            part
-            for part in found
-            if part.path.rpartition(".")[0] in owners and not self._is_copy(part)
-        ]
-        taken = replace(_joined(parts), stacks=team.stacks) if parts else None
-        buffers = {weight.path for weight in team.weights if weight.role == "buffer"}
-        for path, own in taken.weights if taken and self._root.module is None else ():
-            if join_path(path, own[0].name) in buffers:  # which a file cannot tell
-                for slot in own:
-                    slot.role = "buffer"
-        sizes_of = attrgetter("params_each", "member_params")
-        if taken is None or sizes_of(taken.frozen()) != sizes_of(team):
-            raise InvalidInputError(
-                f"the team {team.name!r} is not in this model, or its members have another size. "
-                "Take it from a summary of the same model. If you did, and this is the model's "
-                "file, load the file into the model first"
-            )
-        taken.name, taken.doubts, taken.is_presumed = team.name, list(team.doubts), team.is_presumed
-        taken.key = team.log_key
+        self._sliced = slices_of(team, self._root)
+        stacks = [part for part in self._parts() if part.kind == "stack"]
+        taken = live_team(team, self._root, self._sliced, stacks, self._is_copy)
         return Found([taken], [], self._sliced, self._routing)
-
-
-def _holders(team: Team) -> dict[tuple[str, tuple[str, ...]], TeamWeight]:
-    """One weight of each innermost stack or list, by that one's path and its entries."""
-    return {
-        (f".{weight.path}.".rpartition(f".{ALL_MEMBERS}.")[0][1:], weight.entries): weight
-        for weight in team.weights
-        if weight.dim is None
-    }
 
 
 def _is_view(node: Node) -> bool:
@@ -373,54 +318,6 @@ def _is_view(node: Node) -> bool:
 def _is_saved_stack(slot: Slot, size: int) -> bool:
     """Whether a file's weight has been read as that of so many members already."""
     return slot.node.module is None and any(stack.size == size for stack in slot.node.stacks)
-
-
-def _in_stacks(slot: Slot, stacks: tuple[Stack, ...]) -> Slot:
-    """A weight as the members of its outer stacks hold it: with any inner stack's dimension."""
-    if (levels := len(stacks)) == len(slot.axes):
-        return slot
-    node = replace(slot.node, stacks=stacks)
-    return replace(slot, node=node, axes=slot.axes[:levels], stored=slot.stored[:levels])
-
-
-def _divides(slot: Slot, dim: int, stacks: tuple[Stack, ...]) -> bool:
-    shape = _in_stacks(slot, stacks[:-1]).shape or ()
-    return dim < len(shape) and shape[dim] % stacks[-1].size == 0
-
-
-def _in_order_of(names: tuple[str, ...], part: LiveTeam) -> LiveTeam:
-    """Where no run has paired the entries of two dicts, their keys do."""
-    own = part.stacks[-1].names
-    if part.link or part.kind != "list" or own == names or sorted(own) != sorted(names):
-        return part
-    entries = [part.entries[own.index(name)] for name in names]
-    ordered = LiveTeam.of_modules(entries, replace(part.stacks[-1], names=names), None)
-    return replace(ordered, is_presumed=part.is_presumed)
-
-
-def _joined(parts: list[LiveTeam]) -> LiveTeam:
-    # The attributes that hold some of a stack's or a list's parts do not name its members.
-    naming = (p for p in parts if p.stacks[-1].names and (len(parts) == 1 or is_list(p.holders[0])))
-    names = next((part.stacks[-1].names for part in naming), ())
-    parts = [_in_order_of(names, part) for part in parts]
-    weights = [weight for part in parts for weight in part.weights]
-    own = {slots[0].path for _, slots in weights}
-    # A weight that is tied within a member counts once.
-    weights = [
-        (p, slots) for p, slots in weights if not (tie := slots[0].tied_to) or tie.path not in own
-    ]
-    is_one_kind = len(parts) == 1 or all(part.kind == "batched" for part in parts)
-    stacks = max((part.stacks for part in parts), key=lambda stacks: stacks[-1].noun != "members")
-    return LiveTeam(
-        parts[0].kind if is_one_kind else "stack",
-        (*stacks[:-1], replace(stacks[-1], names=names)),
-        list(dict.fromkeys(node for part in parts for node in part.holders)),
-        weights,
-        next((part.link for part in parts if part.link), None),
-        parts[0].entries if len(parts) == 1 else (),
-        all(part.is_presumed for part in parts),
-        parts=parts,
-    )
 
 
 def _name(teams: list[LiveTeam]) -> None:

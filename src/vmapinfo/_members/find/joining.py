@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ class _Fork(NamedTuple):
         return cls(ways[0][shared - 1], ways[0][shared:], ways[1][shared:])
 
 
-class _Joined(NamedTuple):
+class _Growing(NamedTuple):
     parts: list[LiveTeam]
     jobs: dict[Node | None, Node]  # one holder stands for all that have the same job
 
@@ -51,19 +52,19 @@ class Joiner:
     def join(self, parts: list[LiveTeam]) -> list[list[LiveTeam]]:
         if len(parts) < 2:
             return [parts] if parts else []
-        teams: list[_Joined] = []
+        teams: list[_Growing] = []
         for part in parts:
-            joined = _Joined([part], {_job_of(part.holders[0]): part.holders[0]})
+            grown = _Growing([part], {_job_of(part.holders[0]): part.holders[0]})
             for at, team in reversed(list(enumerate(teams))):
-                if _sizes(team.parts[0]) == _sizes(part) and self._belong_together(team, joined):
-                    team.parts.extend(joined.parts)
-                    team.jobs.update(joined.jobs)
-                    joined = teams.pop(at)
-            teams.append(joined)
+                if _sizes(team.parts[0]) == _sizes(part) and self._belong_together(team, grown):
+                    team.parts.extend(grown.parts)
+                    team.jobs.update(grown.jobs)
+                    grown = teams.pop(at)
+            teams.append(grown)
         order = {part: at for at, part in enumerate(parts)}
         return sorted((team.parts for team in teams), key=lambda team: order[team[0]])
 
-    def _belong_together(self, earlier: _Joined, later: _Joined) -> bool:
+    def _belong_together(self, earlier: _Growing, later: _Growing) -> bool:
         if not any(self._feeds(part, later.parts[-1]) for part in reversed(earlier.parts)):
             return False
         forks = (_Fork.of(a, b) for a in earlier.jobs.values() for b in later.jobs.values())
@@ -100,6 +101,42 @@ class Joiner:
         if part not in self._fed:
             self._fed[part] = self._usage.lineage.fed_by(part.weight_paths)
         return self._fed[part]
+
+
+def _in_order_of(names: tuple[str, ...], part: LiveTeam) -> LiveTeam:
+    """Where no run has paired the entries of two dicts, their keys do."""
+    own = part.stacks[-1].names
+    if part.link or part.kind != "list" or own == names or sorted(own) != sorted(names):
+        return part
+    entries = [part.entries[own.index(name)] for name in names]
+    ordered = LiveTeam.of_modules(entries, replace(part.stacks[-1], names=names), None)
+    return replace(ordered, is_presumed=part.is_presumed)
+
+
+def joined(parts: list[LiveTeam]) -> LiveTeam:
+    """The one team that these parts make."""
+    # The attributes that hold some of a stack's or a list's parts do not name its members.
+    naming = (p for p in parts if p.stacks[-1].names and (len(parts) == 1 or is_list(p.holders[0])))
+    names = next((part.stacks[-1].names for part in naming), ())
+    parts = [_in_order_of(names, part) for part in parts]
+    weights = [weight for part in parts for weight in part.weights]
+    own = {slots[0].path for _, slots in weights}
+    # A weight that is tied within a member counts once.
+    weights = [
+        (p, slots) for p, slots in weights if not (tie := slots[0].tied_to) or tie.path not in own
+    ]
+    is_one_kind = len(parts) == 1 or all(part.kind == "batched" for part in parts)
+    stacks = max((part.stacks for part in parts), key=lambda stacks: stacks[-1].noun != "members")
+    return LiveTeam(
+        parts[0].kind if is_one_kind else "stack",
+        (*stacks[:-1], replace(stacks[-1], names=names)),
+        list(dict.fromkeys(node for part in parts for node in part.holders)),
+        weights,
+        next((part.link for part in parts if part.link), None),
+        parts[0].entries if len(parts) == 1 else (),
+        all(part.is_presumed for part in parts),
+        parts=parts,
+    )
 
 
 def _sizes(part: LiveTeam) -> list[tuple[int, int | None]]:

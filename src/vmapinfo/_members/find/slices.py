@@ -34,6 +34,14 @@ class Sliced(NamedTuple):
         )
 
 
+def in_stacks(slot: Slot, stacks: tuple[Stack, ...]) -> Slot:
+    """A weight as the members of its outer stacks hold it: with any inner stack's dimension."""
+    if (levels := len(stacks)) == len(slot.axes):
+        return slot
+    node = replace(slot.node, stacks=stacks)
+    return replace(slot, node=node, axes=slot.axes[:levels], stored=slot.stored[:levels])
+
+
 def work_side_by_side(followed: Followed, is_batched: bool) -> bool:
     """Whether the indices of an axis are members, given that each has weights in some product.
 
@@ -128,7 +136,9 @@ def slices_along(followed: Followed, slots: dict[str, Slot]) -> tuple[dict[Slot,
     dims: dict[Slot, int] = {}
     interleaved = []
     for axis, uses in followed.uses.items():
-        is_mixer = Use.SUMMED in uses and Use.BATCH not in uses and axis.run  # of all members' results
+        is_mixer = (
+            Use.SUMMED in uses and Use.BATCH not in uses and axis.run
+        )  # of all members' results
         if axis.dim is not None and not is_mixer:
             slot = slots[axis.owner]
             if axis.size * axis.run != axis.length or dims.setdefault(slot, axis.dim) != axis.dim:
