@@ -76,6 +76,7 @@ class Use(IntEnum):  # which is quicker to hash than an Enum
     COUPLED = auto()  # a softmax across it made each index's result depend on the others'
     RETURNED = auto()  # the output keeps its indices apart
     UNFOLDED = auto()  # and has a dimension for it alone
+    MOVED = auto()  # its indices were put in another order
     LOST = auto()  # an operator without a rule took it, or it was returned before it met data
 
 
@@ -121,6 +122,7 @@ class Followed(NamedTuple):
 
     uses: dict[Axis, set[Use]]
     is_all_sliced: bool  # every index of it took part in a product by itself
+    pieces: int = 0  # how many single indices, or runs other than its equal blocks, were taken
 
     @property
     def size(self) -> int:
@@ -145,6 +147,7 @@ class AxisFollower:
         self.joined: Axis | None = None  # the axis that the last operator has made of its parts
         self._joins = 0
         self._chunks: dict[Axis, tuple[Axis, set[int]]] = {}  # each one's axis, and what it covered
+        self._uneven: dict[Axis, set[int]] = defaultdict(set)  # where each uneven chunk starts
         self._apart: set[tuple[Axis, Axis]] = set()  # which have met at different indices
         self._together: dict[tuple[Axis, Axis], set[Hashable]] = defaultdict(set)
 
@@ -257,16 +260,29 @@ class AxisFollower:
                             blocks = axis._replace(size=axis.size // size, run=axis.run * size)
                             selected = {**operand.selected, blocks: first // size}
                             operand = operand._replace(selected=selected)
+                        else:
+                            self._uneven[axis].add(first)
         return operand
 
     def pair(self, result: Tensor, weight: Tensor) -> Layout:
         """Lays a returned weight over a result, as a distribution does its scale over its mean."""
         operands = [_operand(tensor, self.layout_of(tensor)) for tensor in (result, weight)]
-        for own, other in zip(operands[1].dims[::-1], operands[0].dims[::-1], strict=False):
-            self._mark(() if other else own, Use.LOST)
+        for at in range(-weight.dim(), 0):  # it may as well go with another dimension of that size
+            if not operands[0].dims[at] or result.shape.count(weight.shape[at]) > 1:
+                self._mark(operands[1].dims[at], Use.LOST)
         dims = self._broadcast(operands, result)
         strides = tuple(pair for dim in dims for pair in dim)
         return Layout(strides, self._merge_selected("copy", operands))
+
+    def join_results(self, results: list[Tensor]) -> Axis | None:
+        """An axis for results that are returned side by side, unless they are those of a list."""
+        operands = [_operand(tensor, self.layout_of(tensor)) for tensor in results]
+        if any(axis.dim is None for axis in _selected_in_order(operands)):
+            return None
+        self.uses[joined := self._new_join(len(results))].add(Use.RETURNED)
+        for axis in _selected_in_order(operands):
+            self._unite(joined, axis)
+        return joined
 
     def returned(self, tensors: list[Tensor]) -> None:
         indices: dict[Axis, set[Hashable]] = defaultdict(set)
@@ -317,7 +333,8 @@ class AxisFollower:
             return [[] if d == at % out.dim() else dim for d, dim in enumerate(source.dims)]
         if name in ("flip", "roll") and source.dims:  # index i is no longer in place i
             moved = reduced_dims(argument("dims"), len(source.dims))
-            self._mark([pair for at in moved for pair in source.dims[at]], Use.LOST)
+            for use in (Use.MOVED, Use.LOST):
+                self._mark([pair for at in moved for pair in source.dims[at]], use)
             return [[] if at in moved else dim for at, dim in enumerate(source.dims)]
         if operator.is_pointwise or name in _BROADCASTING:
             return self._broadcast(operands, out, is_scaling=name == "mul")
@@ -435,8 +452,8 @@ class AxisFollower:
     def _join(
         self, name: str, args: Sequence[Any], operands: list[_Operand], out: Tensor
     ) -> list[_Dim]:
-        """Parts that have an axis's indices in order give the result that axis back. Other parts
-        of one size give it a new one."""
+        """Parts that have an axis's indices in order give the result that axis back. Parts of
+        one size also give it a new one, unless they are a list's."""
         at = (args[1] if len(args) > 1 else 0) % out.dim()
         parts = [list(operand.dims) for operand in operands if operand.tensor.numel()]
         if name == "cat" and len(parts) == 1:
@@ -449,18 +466,18 @@ class AxisFollower:
         dims = [self._meet(*column) for column in zip(*parts, strict=False)] or [[]] * out.dim()
         if name == "cat" and at == out.dim() - 1 and len(parts) > 1:
             self._mark([pair for o in operands for pair in _folded(o)], Use.MERGED)
-        for axis in operands[0].selected:
-            if [operand.selected.get(axis) for operand in operands] == list(range(axis.size)):
-                dims[at] = self._meet(dims[at], [(axis, out.shape[at] // axis.size)])
-                operands[:] = [o._replace(selected=_without(o.selected, axis)) for o in operands]
+        for axis in _selected_in_order(operands):
+            dims[at] = self._meet(dims[at], [(axis, out.shape[at] // axis.size)])
+            operands[:] = [o._replace(selected=_without(o.selected, axis)) for o in operands]
         for chunk in chunks:
             if (whole := self._chunks[chunk][0]).size == out.shape[at]:
                 dims[at] = [(whole, 1)]
                 last = {a: i for a, i in operands[-1].selected.items() if a.size != whole.size}
                 operands[-1] = operands[-1]._replace(selected=last)  # a last chunk of one index
-        if not dims[at] and len(operands) > 1 and len({o.tensor.shape for o in operands}) == 1:
+        is_new = all(axis.dim is not None and axis.size == len(operands) for axis, _ in dims[at])
+        if is_new and len(operands) > 1 and len({o.tensor.shape for o in operands}) == 1:
             self.joined = self._new_join(len(operands))
-            dims[at] = [(self.joined, out.shape[at] // len(operands))]
+            dims[at] = self._meet(dims[at], [(self.joined, out.shape[at] // len(operands))])
         return dims
 
     def _gather(
@@ -493,6 +510,10 @@ class AxisFollower:
                     if len(source.dims) <= 2:  # a table
                         picked = [_picked(source.weight, size) for size in index.tensor.shape]
             selected.update({axis: by for axis, _ in source.dims[at]})
+        elif source.dims and not index.is_data:
+            self._mark(
+                [p for p in source.dims[at] if index.tensor.shape == (p[0].size,)], Use.MOVED
+            )
         return [*source.dims[:at], *picked, *source.dims[at + 1 :]]
 
     def _unknown(self, operands: list[_Operand], out: Tensor) -> list[_Dim]:
@@ -623,7 +644,17 @@ class AxisFollower:
         all_sliced = {
             a for a, seen in self._sliced.items() if all(i in seen for i in range(a.size))
         }
-        return [Followed(uses, not all_sliced.isdisjoint(uses)) for uses in classes.values()]
+        return [
+            Followed(uses, not all_sliced.isdisjoint(uses), max(map(self._pieces, uses)))
+            for uses in classes.values()
+        ]
+
+    def _pieces(self, axis: Axis) -> int:
+        if starts := self._uneven.get(axis):  # some runs may have passed for equal blocks
+            chunks = (own for own, (whole, _) in self._chunks.items() if whole == axis)
+            blocks = (axis._replace(size=axis.size // own.size, run=own.size) for own in chunks)
+            return len(starts) + sum(len(self._indices.get(one, ())) for one in (axis, *blocks))
+        return len(self._indices.get(axis, ())) if axis.run == 1 else 0
 
 
 def _factor(axis: Axis, step: int, low: int, count: int) -> tuple[Axis, int] | None:
@@ -656,6 +687,15 @@ def _operand(tensor: Tensor, layout: Layout | None) -> _Operand:
             index = (int(tensor.storage_offset()) - layout.start) // stride % axis.size
             selected = {**selected, axis: index}
     return _Operand(tensor, dims, selected, layout.weight, layout.weight is None)
+
+
+def _selected_in_order(parts: list[_Operand]) -> list[Axis]:
+    """The axes of which part ``i`` has index ``i``."""
+    return [
+        axis
+        for axis in parts[0].selected
+        if [part.selected.get(axis) for part in parts] == list(range(axis.size))
+    ]
 
 
 def _picked(weight: Slot, size: int) -> _Dim:

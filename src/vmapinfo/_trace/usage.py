@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import cycle
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -211,12 +212,16 @@ class UsageWatcher:
         if 1 < len(parts) == len(given) and len({tensor.shape for tensor in tensors}) == 1:
             if all(weights := self._lineage.exclusive(parts)):
                 self._usage.joins.append(Join(how, axis, weights))
-                is_alike = len(set(map(len, weights))) == 1
-                self._usage.lacks_axes |= (
-                    axis is None
-                    and not self._follows_all
-                    and (how == "stack" or (how == "cat" and is_alike and is_series(weights)))
-                )
+                if axis is None and not self._follows_all:
+                    self._usage.lacks_axes |= self._needs_axes(how, weights)
+
+    def _needs_axes(self, how: str, weights: list[list[str]]) -> bool:
+        """Whether such a join is worth another run, in which axes are followed."""
+        if how == "return":  # twins are known without, but not their parts of other weights
+            has_others = sum(map(len, weights)) < len(self._lineage.weights)
+            is_open = has_others and not self._open_lists
+            return is_open and len(weights[0]) > 2 and is_series(weights)
+        return how == "stack" or (how == "cat" and is_series(weights))
 
     def _choice(self, path: str, name: str, args: Sequence[Any], out: Any) -> None:
         scores, chosen = args[0], tensors_in([out])[-1]
@@ -232,23 +237,37 @@ class UsageWatcher:
     def returned(self, tensors: list[Tensor]) -> None:
         if self._usage.error:
             return
-        by_shape = defaultdict(list)
         results: list[Tensor] = []
-        last: tuple[Tensor, int] | None = None  # the latest result that an input has gone into
+        weights: dict[object, list[Tensor]] = defaultdict(list)  # by their shapes
+        by_shape = defaultdict(list)
         for tensor in tensors:
             step = self._step_of(tensor)
-            if tensor.is_nested:
-                continue
-            if step is not None and self._lineage.has_data(step):
-                last = tensor, step
-            elif step is not None and last and self._is_following and _fits(tensor, last[0]):
-                self._lineage.add((last[1], step), self._follower.pair(last[0], tensor))
-                continue
-            results.append(tensor)
+            if not tensor.is_nested:
+                is_weight = step is not None and not self._lineage.has_data(step)
+                (weights[tensor.shape] if is_weight else results).append(tensor)
+        unpaired = [
+            t for alike in weights.values() if not self._pair(alike, results) for t in alike
+        ]
+        self._follower.returned([*results, *unpaired])
+        for tensor in results:
             by_shape[tensor.shape].append(tensor)
-        self._follower.returned(results)
-        for alike in by_shape.values():
-            self._join("return", None, alike, list(map(self._step_of, alike)))
+        for alike in (alike for alike in by_shape.values() if len(alike) > 1):
+            given = list(map(self._step_of, alike))
+            axis = self._follower.join_results(alike) if self._follows_all else None
+            if axis:
+                parents = [step for step in given if step is not None]
+                self._lineage.mark_join(self._lineage.add(parents), axis, given)
+            self._join("return", axis, alike, given)
+
+    def _pair(self, weights: list[Tensor], results: list[Tensor]) -> bool:
+        """Returned weights go with the results that they fit: one with each, or one with all."""
+        fitting = [result for result in results if self._is_following and _fits(weights[0], result)]
+        if not fitting or len(weights) not in (1, len(fitting)):
+            return False
+        for result, weight in zip(fitting, cycle(weights)):
+            steps = [step for step in map(self._step_of, (result, weight)) if step is not None]
+            self._lineage.add(steps, self._follower.pair(result, weight))
+        return True
 
     def finish(self) -> Usage:
         if not self._usage.error:

@@ -121,6 +121,14 @@ WHOLE = {
         ),
         74 + 42,
     ),
+    "a row beside each numbered module": (
+        lambda: Holder(
+            each(lambda m, x, i: getattr(m, f"q{i}")(x) * m.s[i]),
+            s=weight(3, 2),
+            **{f"q{i}": mlp(6, 2) for i in range(3)},
+        ),
+        16,
+    ),
     "a row that is looked up for each": (
         lambda: Holder(
             each(lambda m, x, i: m.nets[i](x + m.ids(torch.tensor(i)))),
@@ -213,6 +221,7 @@ def test_a_layer_that_is_presumed_shared_is_tried_before_a_write():
     [
         lambda m, x: [Normal(torch.stack([net(x) for net in m.nets], 1), m.s.exp())],
         lambda m, x: [Normal(net(x), s.exp()) for net, s in zip(m.nets, m.s, strict=True)],
+        lambda m, x: (list(m.s.exp()), [net(x) for net in m.nets]),
     ],
 )
 def test_a_scale_that_is_returned_with_its_mean_is_the_members_own(run):
@@ -237,6 +246,80 @@ def test_rows_that_are_picked_in_another_way_stay_in_doubt(rows, pick):
     assert figures(summarize(model, input_size=(5, 6))) == [(3, 74, False, "t")]
     with pytest.raises(ValueError, match="Nothing was written"):
         assign(model, 1, extract(model, 0, path="net"))
+
+
+def test_twins_that_are_returned_own_their_pieces_of_other_weights():
+    def twins(m, x):
+        first, second = m.wide(x).chunk(2, -1)
+        return m.q1(first) * m.rows[0] * m.gain, m.q2(second) * m.rows[1] * m.gain
+
+    model = Holder(twins, q1=mlp(6, 8, 3), q2=mlp(6, 8, 3), wide=nn.Linear(6, 12))
+    model.rows, model.gain, x = weight(2, 3), weight(3), torch.randn(5, 6)
+    assert figures(summarize(model, x)) == [(2, mlp_params(6, 8, 3) + 42 + 3, False)]
+    assign(model, 1, extract(model, 0))
+    assert_close(*model(x))
+
+
+def test_a_layer_that_mixes_all_results_is_nobodys():
+    model = Holder(lambda m, x: m.mix(torch.cat([net(x) for net in m.agents], -1)))
+    model.agents, model.mix, model.n_agents = three(6, 4, 2), nn.Linear(6, 1), 3
+    assert figures(summarize(model, input_size=(5, 6))) == [(3, 38, False)]
+
+
+def batched(reorder):
+    def run(m, x):
+        return m.b(reorder(m.a(x.expand(3, -1, -1))))
+
+    return Holder(run, a=BatchedLinear(6, 8, 3), b=BatchedLinear(8, 2, 3))
+
+
+UNPLACED = {
+    "rows from the second on": (
+        lambda: Holder(
+            each(lambda m, x, i: m.nets[i](x) * m.s[i + 1]), nets=three(6, 2), s=weight(4, 2)
+        ),
+        "s",
+    ),
+    "uneven pieces of a layer": (
+        lambda: Holder(
+            each(lambda m, x, i: m.nets[i](m.wide(x)[:, 2 + 6 * i : 8 + 6 * i])),
+            nets=three(6, 2),
+            wide=nn.Linear(6, 20),
+        ),
+        "wide.weight",
+    ),
+    "a returned vector that fits two dimensions": (
+        lambda: Holder(
+            lambda m, x: (torch.stack([net(x) for net in m.nets]), m.s.exp()),
+            nets=three(6, 3),
+            s=weight(3),
+        ),
+        "s",
+    ),
+    "results that are flipped": (lambda: batched(lambda h: h.flip(0)), "a.weight"),
+    "results that are permuted": (lambda: batched(lambda h: h[[2, 0, 1]]), "a.weight"),
+}
+
+
+@pytest.mark.parametrize(("build", "path"), UNPLACED.values(), ids=UNPLACED)
+def test_what_a_run_cannot_place_is_not_written(build, path):
+    (found,) = summarize(model := build(), input_size=(5, 6)).teams
+    assert path in found.doubts
+    with pytest.warns(UserWarning, match="only presumed"):
+        member = extract(model, 0, team=found)
+    with pytest.raises(ValueError, match="Nothing was written"):
+        assign(model, 1, member, team=found)
+
+
+def test_a_message_from_a_neighbour_leaves_the_members_as_they_are():
+    model = batched(lambda h: h + h.roll(1, 0))
+    assert figures(summarize(model, input_size=(5, 6))) == [(3, 56 + 18, False)]
+
+
+def test_the_gates_of_a_shared_cell_are_no_pieces_for_three_members():
+    model = Holder(each(lambda m, x, i: m.nets[i](m.cell(x))), nets=three(4, 2))
+    model.cell = nn.GRUCell(6, 4)
+    assert figures(summarize(model, input_size=(5, 6))) == [(3, 10, False)]
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,8 @@ def doubts_about(team: LiveTeam, beside: list[Slot], usage: Usage) -> Iterator[S
     }
     parted = (pair for f in usage.axes if f.size == size for pair in f.uses.items())
     lost.update(axis.owner for axis, uses in parted if Use.PARTED in uses and axis.length == size)
+    in_pieces = (f for f in usage.axes if f.pieces == size and f not in links)
+    cut = {axis.owner for f in in_pieces for axis, own in f.uses.items() if Use.SUMMED not in own}
     met = usage.lineage.fed_by()
     widths = {size * side for _, (slot, *_) in team.params for side in slot.shape or ()}
     common, wide = _held_by_all(team), set(_too_wide(team, beside))
@@ -74,9 +76,10 @@ def doubts_about(team: LiveTeam, beside: list[Slot], usage: Usage) -> Iterator[S
         shape = slot.shape or ()
         has_rows = has_a_row_for_each(slot, {size})
         path = (slot.tied_to or slot).path
-        if path in met and path not in lost:
+        is_suspect = has_rows or _is_raw(slot, size) or slot.node in wide
+        if path in met and path not in lost and path not in cut:
             # Without an axis, as after a minimum of two, only whole weights were followed.
-            if was_followed or not (links or has_rows or _is_raw(slot, size)):
+            if was_followed or not (links or is_suspect or team.kind == "batched"):
                 continue
         is_spread = len(shape) == 1 and team.kind == "batched" and shape[0] in {size, *widths}
         if (
@@ -85,6 +88,7 @@ def doubts_about(team: LiveTeam, beside: list[Slot], usage: Usage) -> Iterator[S
             or (is_spread and _is_norm(slot))
             or (has_rows and (slot.node.module is not None or len(slot.node.slots) == 1))
             or slot.node in wide
+            or path in cut
         ):
             yield slot
 

@@ -36,7 +36,7 @@ from vmapinfo._summary.layer import TARGET, Note, Stack
 from vmapinfo._summary.member_names import key_for
 from vmapinfo._summary.report import Team, choose_team
 from vmapinfo._trace import Trace
-from vmapinfo._trace.axes import Followed
+from vmapinfo._trace.axes import Followed, Use
 from vmapinfo._trace.usage import Usage
 
 
@@ -300,7 +300,11 @@ class _Finder:
                 if part.kind == "list" and part.is_presumed and not part.link:
                     if may_be_chain(part):  # whose layers all members would share
                         doubts.update(slot for _, slots in part.params for slot in slots)
-            team.doubts = [slot.path for slot in self._slots if slot in doubts] if doubts else []
+                elif part.link and Use.MOVED in part.link.all_uses:  # and so are paired otherwise
+                    if any(other.link and other.link is not part.link for other in team.parts):
+                        doubts.update(slot for _, slots in part.params for slot in slots)
+            paths = {slot.path for slot in doubts}
+            team.doubts = [slot.path for slot in self._slots if slot.path in paths] if paths else []
 
     def take(self, team: Team) -> Found:
         self._sliced = slices_of(team, self._root)

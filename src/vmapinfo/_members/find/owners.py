@@ -102,7 +102,7 @@ def joined_members(
         return []
     is_alike = all(part.is_alike for part in parts)
     is_listed = all(map(_is_listed, parts))
-    if link:
+    if link and join.how != "return":
         is_weights = bool(link.all_uses & {*APART, Use.KEPT})  # which were joined before their use
         link.uses[next(iter(link.uses))] |= {Use.DEEP} if depth > 1 and not is_weights else set()
         has_met_data = usage.lineage.fed_by().issuperset(join.weights[0])
