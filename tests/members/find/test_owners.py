@@ -332,6 +332,12 @@ def test_a_file_warns_of_layers_that_may_have_a_part_for_each(beside, tmp_path):
         extract(file, 1)
 
 
+def test_the_parts_of_one_agent_in_a_file_are_no_agents(tmp_path):
+    model = Holder(agent=Holder(mean=mlp(6, 2), std=mlp(6, 2)))
+    torch.save(model.state_dict(), file := tmp_path / "model.pt")
+    assert summarize_checkpoint(file).teams == ()
+
+
 def test_lists_that_reuse_one_module_at_every_level():
     model = nn.Linear(2, 2)
     for _ in range(30):

@@ -39,6 +39,8 @@ def listed_team(
     noun = None if node.picked else "agents" if served else _noun_in(node.name)
     if noun == "members" and any(is_raw(slot, 3) for slot in node.entries[0].all_slots()):
         noun = None  # such as "ensemble_layers", each of which holds all members
+    elif not served and node.name.endswith("agent") and not node.entries[0].name.isdecimal():
+        noun = None  # the parts of one
     has_run = False
     if run and link and link.is_all_sliced and work_side_by_side(link, is_batched=False):
         records = [run.records.get(entry.path) for entry in entries]
