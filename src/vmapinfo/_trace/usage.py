@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import cycle
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -155,9 +156,13 @@ class UsageWatcher:
             layout = self._follower.operator(operator, args, kwargs, tensors, out)
             joined = self._follower.joined
             self._stop_following_chains()
-        if not (parents := [step for step in given if step is not None]):
+        parents: list[Any] = (
+            [step for step in given if step is not None] if None in given else given
+        )
+        if not parents:
             return
-        step = self._lineage.add(parents, layout)
+        is_new = len(parents) > 1 or layout is not None  # else it depends on just the same
+        step = self._lineage.add(parents, layout) if is_new else parents[0]
         if joined:
             self._lineage.mark_join(step, joined, given)
         if name in _JOINS and (joined or layout is None or name.endswith("mum")):
@@ -173,10 +178,10 @@ class UsageWatcher:
 
     def _step_of(self, tensor: Tensor) -> int | None:
         storage = self._storages.of(tensor)
-        if slots := self._unread.pop(storage, None):
-            self._first_use(storage, slots)
-        if spans := self._sharing.get(storage):
-            offset = tensor.storage_offset()
+        if storage in self._unread:
+            self._first_use(storage, self._unread.pop(storage))
+        if storage in self._sharing:
+            offset, spans = tensor.storage_offset(), self._sharing[storage]
             return self._lineage.add([step for start, end, step in spans if start <= offset < end])
         return self._steps.get(storage)
 
@@ -207,12 +212,16 @@ class UsageWatcher:
         if 1 < len(parts) == len(given) and len({tensor.shape for tensor in tensors}) == 1:
             if all(weights := self._lineage.exclusive(parts)):
                 self._usage.joins.append(Join(how, axis, weights))
-                is_alike = len(set(map(len, weights))) == 1
-                self._usage.lacks_axes |= (
-                    axis is None
-                    and not self._follows_all
-                    and (how == "stack" or (how == "cat" and is_alike and is_series(weights)))
-                )
+                if axis is None and not self._follows_all:
+                    self._usage.lacks_axes |= self._needs_axes(how, weights)
+
+    def _needs_axes(self, how: str, weights: list[list[str]]) -> bool:
+        """Whether such a join is worth another run, in which axes are followed."""
+        if how == "return":  # twins are known without, but not their parts of other weights
+            has_others = sum(map(len, weights)) < len(self._lineage.weights)
+            is_open = has_others and not self._open_lists
+            return is_open and len(weights[0]) > 2 and is_series(weights)
+        return how == "stack" or (how == "cat" and is_series(weights))
 
     def _choice(self, path: str, name: str, args: Sequence[Any], out: Any) -> None:
         scores, chosen = args[0], tensors_in([out])[-1]
@@ -228,18 +237,48 @@ class UsageWatcher:
     def returned(self, tensors: list[Tensor]) -> None:
         if self._usage.error:
             return
+        results: list[Tensor] = []
+        weights: dict[object, list[Tensor]] = defaultdict(list)  # by their shapes
         by_shape = defaultdict(list)
         for tensor in tensors:
-            self._step_of(tensor)
-            by_shape[None if tensor.is_nested else tensor.shape].append(tensor)
-        self._follower.returned([tensor for tensor in tensors if not tensor.is_nested])
-        for alike in (alike for shape, alike in by_shape.items() if shape is not None):
-            self._join("return", None, alike, list(map(self._step_of, alike)))
+            step = self._step_of(tensor)
+            if not tensor.is_nested:
+                is_weight = step is not None and not self._lineage.has_data(step)
+                (weights[tensor.shape] if is_weight else results).append(tensor)
+        unpaired = [
+            t for alike in weights.values() if not self._pair(alike, results) for t in alike
+        ]
+        self._follower.returned([*results, *unpaired])
+        for tensor in results:
+            by_shape[tensor.shape].append(tensor)
+        for alike in (alike for alike in by_shape.values() if len(alike) > 1):
+            given = list(map(self._step_of, alike))
+            axis = self._follower.join_results(alike) if self._follows_all else None
+            if axis:
+                parents = [step for step in given if step is not None]
+                self._lineage.mark_join(self._lineage.add(parents), axis, given)
+            self._join("return", axis, alike, given)
+
+    def _pair(self, weights: list[Tensor], results: list[Tensor]) -> bool:
+        """Returned weights go with the results that they fit: one with each, or one with all."""
+        fitting = [result for result in results if self._is_following and _fits(weights[0], result)]
+        if not fitting or len(weights) not in (1, len(fitting)):
+            return False
+        for result, weight in zip(fitting, cycle(weights)):
+            steps = [step for step in map(self._step_of, (result, weight)) if step is not None]
+            self._lineage.add(steps, self._follower.pair(result, weight))
+        return True
 
     def finish(self) -> Usage:
         if not self._usage.error:
             self._usage.axes = self._follower.finish()
         return self._usage
+
+
+def _fits(tensor: Tensor, result: Tensor) -> bool:
+    """Whether a tensor can be broadcast to a result's shape."""
+    sides = zip(tensor.shape[::-1], result.shape[::-1], strict=False)
+    return tensor.dim() <= result.dim() and all(own in (1, other) for own, other in sides)
 
 
 def _is_any_beside(slots: list[Slot], stacks: list[Node]) -> bool:

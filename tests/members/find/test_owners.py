@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from nets import BatchedLinear, Holder, mlp, team
 from oracles import codes, mlp_params, snapshot
 from torch import nn
+from torch.distributions import Normal
 from torch.testing import assert_close
 
 from vmapinfo import (
@@ -60,6 +61,10 @@ def batch_ensemble(m, x):
     return (m.shared(rows) * m.s.repeat_interleave(len(x), 0)).view(3, len(x), 2)
 
 
+def behind(encoder):
+    return nn.ModuleList(nn.Sequential(encoder, nn.Linear(8, 2)) for _ in range(3))
+
+
 def colours(*widths):
     return {name: mlp(*widths) for name in COLOURS}
 
@@ -108,11 +113,56 @@ WHOLE = {
         ),
         14 + 14,
     ),
+    "one wide layer before a stack": (
+        lambda: Holder(
+            lambda m, x: m.net(m.wide(x).view(-1, 3, 6)).transpose(0, 1),
+            net=team(),
+            wide=nn.Linear(6, 18),
+        ),
+        74 + 42,
+    ),
+    "a row beside each numbered module": (
+        lambda: Holder(
+            each(lambda m, x, i: getattr(m, f"q{i}")(x) * m.s[i]),
+            s=weight(3, 2),
+            **{f"q{i}": mlp(6, 2) for i in range(3)},
+        ),
+        16,
+    ),
+    "a row that is looked up for each": (
+        lambda: Holder(
+            each(lambda m, x, i: m.nets[i](x + m.ids(torch.tensor(i)))),
+            nets=three(6, 2),
+            ids=nn.Embedding(3, 6),
+        ),
+        14 + 6,
+    ),
+    "a list whose weights the forward stacks": (
+        lambda: Holder(
+            lambda m, x: x @ torch.stack([net.weight.T for net in m.nets]),
+            nets=nn.ModuleList(nn.Linear(6, 2, bias=False) for _ in range(3)),
+        ),
+        12,
+    ),
+    "one encoder that was given to each": (
+        lambda: Holder(each(lambda m, x, i: m.nets[i](x)), nets=behind(nn.Linear(6, 8))),
+        18,
+    ),
+    "attention in each": (
+        lambda: Holder(
+            each(lambda m, x, i: m.nets[i](x, x + 1, x + 2)[0]),
+            nets=nn.ModuleList(nn.MultiheadAttention(6, 2) for _ in range(3)),
+        ),
+        4 * 42,
+    ),
     "BatchEnsemble in the batch's dimension": (
         lambda: Holder(batch_ensemble, r=weight(3, 6), s=weight(3, 2), shared=nn.Linear(6, 2)),
         8,
     ),
 }
+
+
+PRESUMED_SHARED = {"one wide layer beside a list", "one encoder that was given to each"}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -135,7 +185,7 @@ def test_a_whole_member_is_written_or_nothing(build, params, name):
         assert_close(twin(x), before if doubts else before[[0, 0, 2]])
 
 
-@pytest.mark.parametrize("name", sorted(WHOLE.keys() - {"one wide layer beside a list"}))
+@pytest.mark.parametrize("name", sorted(WHOLE.keys() - PRESUMED_SHARED))
 def test_without_a_run_the_rest_of_a_member_is_in_doubt(name):
     model = WHOLE[name][0]()
     model.n_agents = 3
@@ -157,6 +207,151 @@ def test_what_some_members_share_is_in_doubt_after_a_run():
         Holder(each(run), nets=three(6, 2), pair=nn.Linear(6, 6)), input_size=(5, 6)
     )
     assert figures(summary) == [(3, 14, False, "pair.weight", "pair.bias")]
+
+
+def test_a_layer_that_is_presumed_shared_is_tried_before_a_write():
+    model, x = WHOLE["one wide layer beside a list"][0](), torch.randn(5, 6)
+    model.n_agents, before = 3, model(x)
+    assign(model, 1, extract(model, 0))
+    assert_close(model(x), before[[0, 0, 2]])
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda m, x: [Normal(torch.stack([net(x) for net in m.nets], 1), m.s.exp())],
+        lambda m, x: [Normal(net(x), s.exp()) for net, s in zip(m.nets, m.s, strict=True)],
+        lambda m, x: (list(m.s.exp()), [net(x) for net in m.nets]),
+    ],
+)
+def test_a_scale_that_is_returned_with_its_mean_is_the_members_own(run):
+    model = Holder(run, nets=three(6, 2), s=weight(3, 2))
+    assert figures(summarize(model, input_size=(5, 6))) == [(3, 16, False)]
+    before = model.s.detach().clone()
+    assign(model, 1, extract(model, 0))
+    assert_close(model.s.detach(), before[[0, 0, 2]])
+
+
+@pytest.mark.parametrize(
+    ("rows", "pick"),
+    [
+        (3, lambda table: table.flip(0)),
+        (3, lambda table: table.roll(1, 0)),
+        (4, lambda table: F.embedding(torch.arange(3) + 1, table)),
+        (3, lambda table: torch.eye(3) @ table),
+    ],
+)
+def test_rows_that_are_picked_in_another_way_stay_in_doubt(rows, pick):
+    model = Holder(lambda m, x: m.net(for_all(x) + pick(m.t)), net=team(), t=weight(rows, 6))
+    assert figures(summarize(model, input_size=(5, 6))) == [(3, 74, False, "t")]
+    with pytest.raises(ValueError, match="Nothing was written"):
+        assign(model, 1, extract(model, 0, path="net"))
+
+
+def test_twins_that_are_returned_own_their_pieces_of_other_weights():
+    def twins(m, x):
+        first, second = m.wide(x).chunk(2, -1)
+        return m.q1(first) * m.rows[0] * m.gain, m.q2(second) * m.rows[1] * m.gain
+
+    model = Holder(twins, q1=mlp(6, 8, 3), q2=mlp(6, 8, 3), wide=nn.Linear(6, 12))
+    model.rows, model.gain, x = weight(2, 3), weight(3), torch.randn(5, 6)
+    assert figures(summarize(model, x)) == [(2, mlp_params(6, 8, 3) + 42 + 3, False)]
+    assign(model, 1, extract(model, 0))
+    assert_close(*model(x))
+
+
+def test_a_layer_that_mixes_all_results_is_nobodys():
+    model = Holder(lambda m, x: m.mix(torch.cat([net(x) for net in m.agents], -1)))
+    model.agents, model.mix, model.n_agents = three(6, 4, 2), nn.Linear(6, 1), 3
+    assert figures(summarize(model, input_size=(5, 6))) == [(3, 38, False)]
+
+
+def batched(reorder):
+    def run(m, x):
+        return m.b(reorder(m.a(x.expand(3, -1, -1))))
+
+    return Holder(run, a=BatchedLinear(6, 8, 3), b=BatchedLinear(8, 2, 3))
+
+
+UNPLACED = {
+    "rows from the second on": (
+        lambda: Holder(
+            each(lambda m, x, i: m.nets[i](x) * m.s[i + 1]), nets=three(6, 2), s=weight(4, 2)
+        ),
+        "s",
+    ),
+    "uneven pieces of a layer": (
+        lambda: Holder(
+            each(lambda m, x, i: m.nets[i](m.wide(x)[:, 2 + 6 * i : 8 + 6 * i])),
+            nets=three(6, 2),
+            wide=nn.Linear(6, 20),
+        ),
+        "wide.weight",
+    ),
+    "a returned vector that fits two dimensions": (
+        lambda: Holder(
+            lambda m, x: (torch.stack([net(x) for net in m.nets]), m.s.exp()),
+            nets=three(6, 3),
+            s=weight(3),
+        ),
+        "s",
+    ),
+    "results that are flipped": (lambda: batched(lambda h: h.flip(0)), "a.weight"),
+    "results that are permuted": (lambda: batched(lambda h: h[[2, 0, 1]]), "a.weight"),
+}
+
+
+@pytest.mark.parametrize(("build", "path"), UNPLACED.values(), ids=UNPLACED)
+def test_what_a_run_cannot_place_is_not_written(build, path):
+    (found,) = summarize(model := build(), input_size=(5, 6)).teams
+    assert path in found.doubts
+    with pytest.warns(UserWarning, match="only presumed"):
+        member = extract(model, 0, team=found)
+    with pytest.raises(ValueError, match="Nothing was written"):
+        assign(model, 1, member, team=found)
+
+
+def test_a_message_from_a_neighbour_leaves_the_members_as_they_are():
+    model = batched(lambda h: h + h.roll(1, 0))
+    assert figures(summarize(model, input_size=(5, 6))) == [(3, 56 + 18, False)]
+
+
+def test_the_gates_of_a_shared_cell_are_no_pieces_for_three_members():
+    model = Holder(each(lambda m, x, i: m.nets[i](m.cell(x))), nets=three(4, 2))
+    model.cell = nn.GRUCell(6, 4)
+    assert figures(summarize(model, input_size=(5, 6))) == [(3, 10, False)]
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [lambda: {"ids": nn.Embedding(3, 6)}, lambda: colours(6, 6), lambda: {"wide": mlp(6, 18)}],
+)
+def test_a_file_warns_of_layers_that_may_have_a_part_for_each(beside, tmp_path):
+    torch.save(Holder(net=team(), **beside()).state_dict(), file := tmp_path / "model.pt")
+    with pytest.warns(UserWarning, match="only presumed"):
+        extract(file, 1)
+
+
+def test_the_parts_of_one_agent_in_a_file_are_no_agents(tmp_path):
+    model = Holder(agent=Holder(mean=mlp(6, 2), std=mlp(6, 2)))
+    torch.save(model.state_dict(), file := tmp_path / "model.pt")
+    assert summarize_checkpoint(file).teams == ()
+
+
+def test_lists_that_reuse_one_module_at_every_level():
+    model = nn.Linear(2, 2)
+    for _ in range(30):
+        model = nn.ModuleList([model, model])
+    summary = summarize(Holder(lambda m, x: x + 1, lists=model), input_size=(5, 2))
+    assert (summary.params, summary.teams) == (6, ())
+
+
+def test_each_part_of_a_long_team_is_compared_with_one_other(monkeypatch):
+    asked = []
+    monkeypatch.setattr("vmapinfo._members.find.joining._have_two_jobs", asked.append)
+    model = nn.Sequential(*(BatchedLinear(6, 6, 3) for _ in range(40)))
+    assert figures(summarize(model, input_size=(3, 5, 6))) == [(3, 40 * 42, False)]
+    assert len(asked) == 39
 
 
 def test_twin_critics_in_numbered_layers():

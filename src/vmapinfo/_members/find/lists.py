@@ -16,6 +16,7 @@ from vmapinfo._resolve.names import AGENT_LISTS
 from vmapinfo._resolve.tree import Node
 from vmapinfo._summary.layer import Stack
 from vmapinfo._trace import Trace
+from vmapinfo._trace.axes import Use
 
 _CHAIN_NAMES = ("layers", "blocks")
 _NOUNS = {
@@ -38,11 +39,15 @@ def listed_team(
     noun = None if node.picked else "agents" if served else _noun_in(node.name)
     if noun == "members" and any(is_raw(slot, 3) for slot in node.entries[0].all_slots()):
         noun = None  # such as "ensemble_layers", each of which holds all members
+    elif not served and node.name.endswith("agent") and not node.entries[0].name.isdecimal():
+        noun = None  # the parts of one
     has_run = False
     if run and link and link.is_all_sliced and work_side_by_side(link, is_batched=False):
         records = [run.records.get(entry.path) for entry in entries]
         has_one_job = len({record and record.input_shapes for record in records}) == 1
         has_run = has_one_job and not routing.is_routed(node)
+    elif link and link.all_uses & {Use.BATCH, Use.KEPT}:  # the forward has stacked their weights
+        has_run = is_kept_apart(link) and work_side_by_side(link, is_batched=True)
     if not (is_asked_for or noun or has_run) or len(entries) < (1 if served else 2):
         return None
     if any(slot.node.stacks for entry in entries for slot in entry.all_slots()):
