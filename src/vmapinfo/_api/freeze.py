@@ -54,6 +54,7 @@ def freeze(node: Node, found: Measurements) -> Layer:
         details["input_shapes"], details["output_shapes"] = shown.input_shapes, shown.output_shapes
         details["calls"], details["result_keys"] = shown.calls, record.result_keys
         details["own_macs"], details["uncounted_ops"] = record.macs, record.uncounted
+        details["wiring"] = record.wiring
         details["order"] = record.order if record.calls else _first_order(children)
         if run.is_training:
             details["own_backward_macs"] = record.backward_macs

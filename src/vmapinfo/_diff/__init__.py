@@ -15,6 +15,7 @@ from vmapinfo._diff.changes import Change, Diff, WeightPair
 from vmapinfo._diff.structure import compare_layers
 from vmapinfo._diff.values import Batched, may_be_rounding, value_changes
 from vmapinfo._diff.weights import compare_weights
+from vmapinfo._diff.wiring import WiringComparison
 from vmapinfo._summary.summary import Summary
 
 if TYPE_CHECKING:
@@ -54,13 +55,15 @@ def diff(a: Subject, b: Subject, *, stats: bool = False, agents: int | None = No
     if by_name := old.from_checkpoint or new.from_checkpoint:
         changes, pairs = compare_weights(old, new, old_paths or new_paths)
     else:
-        changes, pairs = compare_layers(old.root, new.root)
+        changes, pairs = compare_layers(old.root, new.root, wiring := WiringComparison(old, new))
     # A file cannot say what is frozen, so its totals differ from a model's without any change.
     footer = list(_totals(old, new)) if changes or not by_name else []
     # A sharded or meta model has no statistics even on request, which gets its own heading.
     asked = [s.has_stats or any(note.code == "no-stats" for note in s.notes) for s in (old, new)]
     if by_name:
         footer.append(_ONLY_WEIGHTS if all(asked) else _ONLY_SHAPES)
+    else:
+        footer += wiring.remarks()
     if not all(asked):
         reason = _ONE_HAS_VALUES if any(asked) else _NO_VALUES
         return Diff(tuple(changes), tuple(footer), (reason,))

@@ -15,6 +15,7 @@ from vmapinfo._diff.changes import (
     prefix_changes,
 )
 from vmapinfo._diff.options import option_aspects, order_aspects
+from vmapinfo._diff.wiring import WiringComparison
 from vmapinfo._summary.layer import (
     CENTRALIZED,
     DECENTRALIZED,
@@ -41,11 +42,14 @@ _MAX_CELLS = 250_000  # of the edit-distance table; beyond that, children pair b
 _GAP, _SAME_TYPE, _OTHER_TYPE = 4, 3, 6  # the costs of adding or removing, and of changing, a layer
 
 
-def compare_layers(old: Layer, new: Layer) -> tuple[list[Change], list[WeightPair]]:
+def compare_layers(
+    old: Layer, new: Layer, wiring: WiringComparison
+) -> tuple[list[Change], list[WeightPair]]:
     """The differences, and the weights that both sides have."""
     trees = _Alignment()
     trees.align(old, new)
     changes = [*prefix_changes(trees.prefixes), *_changes(trees.pairs, _layer_aspects)]
+    changes += _wiring_changes(trees.pairs, changes, wiring)
     # One structural change shifts later paths and shapes, so they count only if there is none.
     changes = changes or list(_changes(trees.pairs, _dependent_aspects))
     return changes, list(_common_weights(trees.pairs))
@@ -89,6 +93,20 @@ def _changes(
                 yield Change(new.path, "changed", details)
         elif layer := old or new:
             yield Change(layer.path, "removed" if old else "added", (("layer", _describe(layer)),))
+
+
+def _wiring_changes(
+    pairs: list[LayerPair], changes: list[Change], wiring: WiringComparison
+) -> list[Change]:
+    """A layer that was added, removed or resized explains how the forwards around it differ."""
+    explained: set[str] = set()
+    for change in changes:
+        if any(aspect in ("layer", "type", "shape", "copies") for aspect, _ in change.details):
+            names = change.path.split(".")
+            explained.update(".".join(names[:count]) for count in range(len(names) + 1))
+    both = ((old, new) for old, new in pairs if old and new and new.path not in explained)
+    found = ((new.path, wiring.change(old, new)) for old, new in both)
+    return [Change(path, "changed", (("wiring", how),)) for path, how in found if how]
 
 
 def _common_weights(pairs: list[LayerPair]) -> Iterator[WeightPair]:

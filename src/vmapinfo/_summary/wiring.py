@@ -11,8 +11,8 @@ RETURN = "return"
 # These only rearrange a tensor or make a constant, which the shapes in a table already show.
 QUIET = frozenset(
     """reshape flatten unflatten squeeze unsqueeze transpose permute movedim t T mT expand expand_as
-    reshape_as index setitem select narrow chunk split unbind tensor as_tensor arange zeros ones full
-    empty zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty
+    reshape_as index setitem select narrow chunk split unbind tensor as_tensor arange zeros ones
+    full empty zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty
     new_tensor""".split()
 )
 

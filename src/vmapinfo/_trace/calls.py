@@ -16,6 +16,8 @@ from vmapinfo._trace.places import PlaceFinder
 from vmapinfo._trace.position import Call, Position
 from vmapinfo._trace.records import Records, Stage
 from vmapinfo._trace.values import Named, survey
+from vmapinfo._trace.wiring.callers import has_wiring
+from vmapinfo._trace.wiring.recorder import WiringRecorder
 
 
 class FailedCall(NamedTuple):
@@ -34,8 +36,11 @@ class FailedCall(NamedTuple):
 class Recorder:
     """Keeps the calls of one run, and the records of the layers that they belong to."""
 
-    def __init__(self, places: PlaceFinder, position: Position, flow: FlowRecorder) -> None:
+    def __init__(
+        self, places: PlaceFinder, position: Position, flow: FlowRecorder, records_wiring: bool
+    ) -> None:
         self.places, self._position, self._flow = places, position, flow
+        self._records_wiring = records_wiring
         self.records = Records()
         self.outermost: list[Call] = []
         self.failed: list[FailedCall] = []  # that the last error came out of, innermost first
@@ -66,6 +71,9 @@ class Recorder:
                 return run(*args, **kwargs)
             finally:
                 call.module, call.in_forward = outer, was_in_forward
+        caller = running[-1].wiring if running else None
+        if caller and not caller.pause():
+            caller = None
         try:
             in_keys, out_keys = tensordict_keys(module)
             shapes, inputs = survey((args, kwargs) if kwargs else args, in_keys)
@@ -76,9 +84,16 @@ class Recorder:
             raise
         has_returned = False
         try:
-            result = run(*args, **kwargs)
+            if direct and call.wiring:
+                result = call.wiring.run(run, *args, **kwargs)
+            else:
+                result = run(*args, **kwargs)
             has_returned = True
-            return self._leave(call, result, out_keys, inputs, entry)
+            if self._position.stage is Stage.FORWARD:
+                results = self._leave(call, result, out_keys, inputs, entry)
+                if caller:
+                    caller.layer(call, args, kwargs, results)
+            return result
         except Exception as error:
             if has_returned:
                 self.bug = self.bug or error
@@ -92,6 +107,10 @@ class Recorder:
         finally:
             running.pop()
             self._position.mark_nodes(running)
+            if call.wiring:
+                self.bug, call.wiring = self.bug or call.wiring.bug, None
+            if caller:
+                caller.resume()
 
     def _enter(
         self, module: nn.Module, running: list[Call], shapes: tuple[Shape, ...], direct: bool
@@ -105,6 +124,8 @@ class Recorder:
             record = call.record
             if not record.calls:
                 record.order, record.input_shapes = len(self.records) - 1, shapes
+                if self._records_wiring and node.first is None and has_wiring(module):
+                    call.wiring = WiringRecorder(call, self._position)
             record.calls += 1
             (running[-1].inner if running else self.outermost).append(call)
         running.append(call)
@@ -115,9 +136,8 @@ class Recorder:
 
     def _leave(
         self, call: Call, result: Any, out_keys: list[Any], inputs: Named, entry: Entry
-    ) -> Any:
-        if self._position.stage is not Stage.FORWARD:
-            return result
+    ) -> Named:
+        """Returns the tensors that the call has made."""
         call.output_shapes, outputs = survey(result, out_keys)
         record, carried = call.record, set()
         if not isinstance(result, Tensor):
@@ -129,10 +149,11 @@ class Recorder:
         if not record.output_shapes:
             record.output_shapes = call.output_shapes
         leave = self._flow.leave if call.inner else self._flow.layer
-        leave(call.node.path, entry, [t for _, t in outputs if id(t) not in carried])
+        made = [pair for pair in outputs if id(pair[1]) not in carried] if carried else outputs
+        leave(call.node.path, entry, [tensor for _, tensor in made])
         if out_keys:
             self._flow.name(outputs)
-        return result
+        return made
 
 
 def _follows_from(error: BaseException | None, earlier: BaseException) -> bool:

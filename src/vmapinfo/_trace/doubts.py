@@ -54,30 +54,42 @@ class Steering:
         self._position = position
         self._causes: dict[Storage, Cause] = storages.table()  # why values could as well be others
         self._reads: dict[str, tuple[str, Cause]] = {}  # the first reader in each layer
+        self.fixed: dict[Storage, None] = storages.table()  # made without inputs, weights or luck
         self._is_checking = False
 
     def mark(self, storages: Sequence[Storage], cause: Cause) -> None:
         self._causes.update(dict.fromkeys(storages, cause))
 
     def follow(
-        self, operator: Operator, args: Sequence[Any], given: list[Storage], results: list[Storage]
+        self,
+        operator: Operator,
+        args: Sequence[Any],
+        given: list[Storage],
+        created: list[Storage],
+        written: list[Storage],
     ) -> None:
-        effect = _effect_of(operator)
-        cause = Cause.RANDOM if effect == "draws" else self._cause_in(given)
-        if cause is None or effect == "ignores":
+        effect, fixed = _effect_of(operator), self.fixed
+        if effect == "ignores" or (effect != "draws" and all(map(fixed.__contains__, given))):
+            fixed.update(dict.fromkeys(created))
             return
+        for storage in written:
+            fixed.pop(storage, None)
         if effect == "reads out":
             if operator.name != "index":
                 self.read(given)
             elif selects_by_mask("index", args):
                 self.read(given[1:])
-        self.mark(results, cause)
+        if cause := Cause.RANDOM if effect == "draws" else self._cause_in(given):
+            self.mark(created + written, cause)
 
     def read(self, storages: list[Storage]) -> None:
-        path, cause = self._position.path(), self._cause_in(storages)
-        if cause and not self._is_checking and path not in self._reads:
-            if not only_checks(reader := current_reader()):
-                self._reads[path] = reader, cause
+        if self._is_checking or all(map(self.fixed.__contains__, storages)):
+            return
+        if not only_checks(reader := current_reader()):
+            if running := self._position.running():
+                running[-1].record.reads_values = True
+            if cause := self._cause_in(storages):
+                self._reads.setdefault(self._position.path(), (reader, cause))
 
     def _cause_in(self, storages: list[Storage]) -> Cause | None:
         return next(filter(None, map(self._causes.get, storages)), None) if self._causes else None

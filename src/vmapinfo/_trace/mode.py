@@ -65,7 +65,7 @@ class Tracer(Guard):
         self.position = Position(is_training)
         self.flow = FlowRecorder()
         places = PlaceFinder(copy.resolved.nodes, copy.copier, copy.storages)
-        self.recorder = Recorder(places, self.position, self.flow)
+        self.recorder = Recorder(places, self.position, self.flow, records_wiring=not earlier)
         self.watcher = None if earlier else UsageWatcher(copy, follows_all)
         self.unseen = UnseenWork(self.position)
         self.steering = Steering(self.position, copy.storages)
@@ -136,6 +136,7 @@ class Tracer(Guard):
         if storage.origin is None:
             if operator.name == "lift_fresh" and is_dense(source):  # torch.tensor, or from_numpy
                 self.unseen.arrived(source, is_literal=True)
+                self.steering.fixed[storage] = None
                 self.storages.allocate(storage, self.position.path())
             elif source.requires_grad:
                 self._meet(source, storage)
@@ -172,7 +173,7 @@ class Tracer(Guard):
             self._plan(operator, args)
         if recorder.places.has_rivals:
             recorder.places.follow(operator, given, created)
-        self.steering.follow(operator, args, given, created + written)
+        self.steering.follow(operator, args, given, created, written)
         macs = signature.macs if signature else None
         if macs is None:
             macs = count_macs(operator, args, kwargs, tensors, out)

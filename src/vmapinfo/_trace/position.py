@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
@@ -28,6 +29,7 @@ class Call:
     output_shapes: tuple[Shape, ...] = ()
     turns: dict[int, int] = field(default_factory=dict)  # calls of each module with several places
     inner: list[Call] = field(default_factory=list)
+    wiring: Any = None  # its recorder, during the first call of a layer that has wiring
 
 
 class Position:
@@ -74,13 +76,13 @@ class Position:
         self.backward_path = self.owner_of(running_node_number())
         return self.backward_path
 
-    def enter_forward(self, module: nn.Module) -> bool:
-        """Whether this forward belongs to a call that is being recorded, and is not one itself."""
+    def enter_forward(self, module: nn.Module) -> Call | None:
+        """The recorded call that this forward belongs to, unless it is a call itself."""
         running = self._running.get(threading.get_ident())
         if running and running[-1].module is module and not running[-1].in_forward:
             running[-1].in_forward, self.is_initializing = True, False
-            return True
-        return False
+            return running[-1]
+        return None
 
     def mark_nodes(self, running: list[Call]) -> None:
         """The autograd nodes that are made from now on belong to the last of these calls."""

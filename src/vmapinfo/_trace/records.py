@@ -7,6 +7,7 @@ from enum import Enum
 
 from vmapinfo._summary.layer import Shape
 from vmapinfo._summary.report import Phase
+from vmapinfo._summary.wiring import Wiring
 
 
 class Stage(Enum):
@@ -37,6 +38,8 @@ class Record:
     backward_macs: int = 0
     uncounted_backward: tuple[str, ...] = ()
     saved_bytes: int = 0
+    wiring: Wiring | None = None
+    reads_values: bool = False  # that vary, into Python or into a shape
 
     def add(self, stage: Stage, work: str, macs: int | None) -> None:
         """Without ``macs``, the work is listed as uncounted."""

@@ -207,6 +207,8 @@ def _step(
             raise error
         if generators.restore_python() or copy.copier.has_drawn():
             tracer.steering.python_has_drawn()
+            for record in recorder.records.values():  # nothing tells which layer has drawn
+                record.wiring = record.wiring and replace(record.wiring, reads=("values",))
         if copy.skipper and copy.skipper.verifier.gave_up:  # also where the forward has caught it
             error = VmapinfoError(copy.skipper.verifier.gave_up)
         if copy.refusals:

@@ -28,8 +28,8 @@ def attach(modules: list[nn.Module], position: Position, observe: Callable[..., 
 def detach(modules: list[nn.Module]) -> None:
     for module in modules:
         module.__dict__.pop(CALL, None)
-        if type(forward := module.__dict__.pop("forward", None)) is _Forward and forward._own:
-            module.__dict__["forward"] = forward._own
+        if type(forward := module.__dict__.pop("forward", None)) is _Forward and forward.own:
+            module.__dict__["forward"] = forward.own
 
 
 class _State(dict[str, Any]):
@@ -59,7 +59,7 @@ class _State(dict[str, Any]):
 
 def _is_hidden(value: Any) -> bool:
     """A forward that was set on the module goes into its copies, as it would without the tap."""
-    return type(value) is _CallImpl or (type(value) is _Forward and not value._own)
+    return type(value) is _CallImpl or (type(value) is _Forward and not value.own)
 
 
 class _CallImpl(partial[Any]):
@@ -71,22 +71,24 @@ class _Forward:
 
     def __init__(self, position: Position, observe: Callable[..., Any], module: nn.Module) -> None:
         self._position, self._observe = position, observe
-        self._module, self._own = module, vars(module).get("forward")
+        self._module, self.own = module, vars(module).get("forward")
 
     @property
     def __wrapped__(self) -> Any:
         # Looked up each time, because a lazy layer changes its class.
-        return self._own or class_method(self._module, "forward")
+        return self.own or class_method(self._module, "forward")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if self._own:
-            return deepcopy(self._own, memo)
+        if self.own:
+            return deepcopy(self.own, memo)
         return class_method(memo.get(id(self._module), self._module), "forward")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._position.enter_forward(self._module):
-            return self.__wrapped__(*args, **kwargs)
-        return self._observe(self._module, self.__wrapped__, True, *args, **kwargs)
+        if (call := self._position.enter_forward(self._module)) is None:
+            return self._observe(self._module, self.__wrapped__, True, *args, **kwargs)
+        if call.wiring:
+            return call.wiring.run(self.__wrapped__, *args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)

@@ -1,8 +1,13 @@
+from functools import partialmethod
+
 import pytest
 
 
-def test_a_summary_displays_itself_in_a_notebook():
+def test_a_summary_displays_itself_in_a_notebook(monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    # The client's heartbeat thread can miss its stop on a busy machine, and then never ends.
+    client = pytest.importorskip("jupyter_client").AsyncKernelClient
+    monkeypatch.setattr(client, "start_channels", partialmethod(client.start_channels, hb=False))
     code = (
         "import torch, vmapinfo\nvmapinfo.summarize(torch.nn.Linear(300, 5), input_size=(2, 300))"
     )
