@@ -30,6 +30,7 @@ def process():
     return {
         "modes": _python_dispatch._get_current_dispatch_mode_stack(),
         "function modes": _get_current_function_mode_stack(),
+        "overrides": torch._C._is_torch_function_enabled(),
         "in a mode": _python_dispatch.is_in_torch_dispatch_mode(),
         "grad": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         "threaded backward": torch.autograd.is_multithreading_enabled(),

@@ -11,15 +11,16 @@ _C: Any = torch._C
 
 REQUIRED: Any = object()
 push_function_mode = _C._push_on_torch_function_stack
+_depth, _pop = _C._len_torch_function_stack, _C._pop_torch_function_stack
 
 
 def pop_function_mode(mode: TorchFunctionMode) -> bool:
     """Whether it was the innermost mode, which alone can leave."""
-    depth = _C._len_torch_function_stack()
-    if depth and _C._get_function_stack_at(depth - 1) is mode:
-        _C._pop_torch_function_stack()
-        return True
-    return False
+    if not _depth():
+        return False
+    if (innermost := _pop()) is not mode:
+        push_function_mode(innermost)
+    return innermost is mode
 
 
 class Parameter(NamedTuple):

@@ -72,6 +72,7 @@ _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     ],
     (_default_device, _set_default_device),  # before the function modes, of which it is one
     (_get_current_function_mode_stack, _set_function_modes),
+    (_C._get_torch_function_state, _C._set_torch_function_state),
     (
         _C._functorch.get_dynamic_layer_stack_depth,
         _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth,

@@ -52,22 +52,22 @@ def diff(a: Subject, b: Subject, *, stats: bool = False, agents: int | None = No
     (old, old_slots, old_paths), (new, new_slots, new_paths) = (
         _side(subject, stats, agents) for subject in (a, b)
     )
+    wiring = WiringComparison(old, new)
     if by_name := old.from_checkpoint or new.from_checkpoint:
         changes, pairs = compare_weights(old, new, old_paths or new_paths)
     else:
-        changes, pairs = compare_layers(old.root, new.root, wiring := WiringComparison(old, new))
+        changes, pairs = compare_layers(old.root, new.root, wiring)
     # A file cannot say what is frozen, so its totals differ from a model's without any change.
     footer = list(_totals(old, new)) if changes or not by_name else []
     # A sharded or meta model has no statistics even on request, which gets its own heading.
     asked = [s.has_stats or any(note.code == "no-stats" for note in s.notes) for s in (old, new)]
     if by_name:
         footer.append(_ONLY_WEIGHTS if all(asked) else _ONLY_SHAPES)
-    else:
-        footer += wiring.remarks()
+    heading = [] if by_name else wiring.remarks()
     if not all(asked):
         reason = _ONE_HAS_VALUES if any(asked) else _NO_VALUES
-        return Diff(tuple(changes), tuple(footer), (reason,))
-    heading = list(_not_compared(pairs))
+        return Diff(tuple(changes), tuple(footer), (*heading, reason))
+    heading += _not_compared(pairs)
     if old.from_checkpoint != new.from_checkpoint:
         rounded = dict.fromkeys(pair.new.path for pair in pairs if may_be_rounding(pair))
         pairs = [pair for pair in pairs if pair.new.path not in rounded]

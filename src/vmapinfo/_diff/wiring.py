@@ -18,6 +18,7 @@ from vmapinfo._summary.wiring import Step, Wiring
 Sizes = set[tuple[int, int]]  # those of the inputs that differ, each as it was and as it is
 
 _NUMBER = re.compile(r"(?<![\w.#])(-?\d+(?:\.\d+)?(?:e[-+]\d+)?)(?![\w.]|-d)")
+_NUMBERS = re.compile(r"\[[-+\d.e, …]+\]")
 _PIECE = re.compile(r"\w+(?:#\d+)?\[\d+\]")
 _MOST_SAID = 3
 _SHORT_DECIMAL = 4  # digits. A longer number was computed, and not typed.
@@ -130,8 +131,8 @@ def _are_alike(was: str, now: str, sizes: Sizes) -> bool:
     if _PIECE.search(was) and _without_pieces(was) == _without_pieces(now):
         return True  # those of a batch that was taken apart are as many as it is long
     before, after = _NUMBER.split(was), _NUMBER.split(now)
-    if before[::2] != after[::2]:
-        return False
+    if before[::2] != after[::2]:  # a list may have a number for each row
+        return len({_NUMBER.sub("0", _NUMBERS.sub("0", text)) for text in (was, now)}) == 1
     triples = zip(before[::2], before[1::2], after[1::2], strict=False)
     return all(
         a == b or (not lead.endswith("dim=") and _follows(a, b, sizes)) for lead, a, b in triples

@@ -148,9 +148,11 @@ class Recorder:
                 record.result_keys = tuple([key for key, t in named if id(t) not in carried])
         if not record.output_shapes:
             record.output_shapes = call.output_shapes
-        leave = self._flow.leave if call.inner else self._flow.layer
         made = [pair for pair in outputs if id(pair[1]) not in carried] if carried else outputs
-        leave(call.node.path, entry, [tensor for _, tensor in made])
+        if call.inner:
+            self._flow.leave(call.node.path, entry, [tensor for _, tensor in made])
+        else:
+            self._flow.layer(call.node.path, entry, [tensor for _, tensor in made], call.wrote)
         if out_keys:
             self._flow.name(outputs)
         return made

@@ -69,10 +69,11 @@ class Steering:
         written: list[Storage],
     ) -> None:
         effect, fixed = _effect_of(operator), self.fixed
-        if effect == "ignores" or (effect != "draws" and all(map(fixed.__contains__, given))):
+        takes_fixed = not given or (given[0] in fixed and all(map(fixed.__contains__, given)))
+        if effect == "ignores" or (takes_fixed and effect != "draws"):
             fixed.update(dict.fromkeys(created))
             return
-        for storage in written:
+        for storage in written if fixed else ():
             fixed.pop(storage, None)
         if effect == "reads out":
             if operator.name != "index":

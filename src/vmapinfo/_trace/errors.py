@@ -95,6 +95,7 @@ def is_from_autograd(error: Exception) -> bool:
     codes = [function.__code__ for function in _AUTOGRAD]
     for link in chain_of(error):
         ran = [frame.f_code for frame, _ in walk_tb(link.__traceback__)]
+        ran = [code for code in ran if code.co_name != "__torch_function__"]
         if any(code in codes for code in ran) or (ran and _OF_GRAPHS & set(ran[-1].co_names)):
             return True
     return False

@@ -89,12 +89,12 @@ class FlowRecorder:
         senders = {id(t): sender for _, t in tensors if (sender := self._seen(t))}
         return Entry(len(self._vertices), senders)
 
-    def layer(self, path: str, entry: Entry, results: list[Tensor]) -> None:
+    def layer(self, path: str, entry: Entry, results: list[Tensor], wrote: bool) -> None:
         """A call in which no other layer ran."""
         vertex = self._vertex("layer", path, "", entry.senders.values())
         for tensor in results:
             whole, before = physical(tensor), entry.senders.get(id(tensor))
-            if before and before == self._sender(whole):
+            if before and not wrote and before == self._sender(whole):
                 self._idle.add(vertex)
             self._send(whole, Sender(vertex, shape_of(tensor)))
 

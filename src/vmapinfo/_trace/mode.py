@@ -197,7 +197,9 @@ class Tracer(Guard):
         self.has_backward = self.has_backward or running_node_number() is not None
         if self.watcher:
             self.watcher.operator(call.node.path, operator, args, kwargs, tensors, out)
-        if call.node.children or call.inner or operator.writes:
+        if operator.writes:
+            call.wrote = True
+        if call.node.children or call.inner:
             function = self.position.function
             self.flow.operator(call.node.path, function, operator, args, kwargs, tensors, out)
 

@@ -29,6 +29,7 @@ class Call:
     output_shapes: tuple[Shape, ...] = ()
     turns: dict[int, int] = field(default_factory=dict)  # calls of each module with several places
     inner: list[Call] = field(default_factory=list)
+    wrote: bool = False
     wiring: Any = None  # its recorder, during the first call of a layer that has wiring
 
 

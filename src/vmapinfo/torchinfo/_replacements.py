@@ -153,7 +153,8 @@ def _layers(
 
 def _is_our_bug(error: Exception) -> bool:
     """Whether a line of ours raised this, neither on purpose nor in a torch function."""
-    *_, (frame, _) = walk_tb(error.__traceback__)
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    *_, frame = (frame for frame in frames if frame.f_code.co_name != "__torch_function__")
     is_ours = str(frame.f_globals.get("__name__")).startswith("vmapinfo.")
     reads_a_store = frame.f_code is UnstackedParams.__getattr__.__code__
     return is_ours and not (reads_a_store or isinstance(error, (VmapinfoError, RuntimeError)))

@@ -59,7 +59,7 @@ def test_writing_into_a_slice_carries_the_flow():
         return out
 
     found = edges(summarize(Holder(run, a=nn.Linear(3, 2), b=nn.Linear(3, 2)), torch.randn(2, 3)))
-    assert {("a", "copy"), ("b", "copy"), ("copy", "output")} <= found
+    assert {("a", "setitem"), ("b", "setitem"), ("setitem", "output")} <= found
 
 
 def test_depth_closes_layers():

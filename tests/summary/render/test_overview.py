@@ -335,7 +335,11 @@ def test_a_layers_own_weight_and_bias_are_in_its_row():
             return self.gain * self.ln(super().forward(x))
 
     summary = summarize(nn.Sequential(Normed(), nn.ReLU()), input_size=(2, 6))
-    assert labels(summary)[1:-1] == ["0: Normed(6, 8)", "gain: Parameter [8]", "ln: LayerNorm(8)"]
+    assert labels(summary)[1:-1] == [
+        "0: Normed(6, 8) with linear, mul",
+        "gain: Parameter [8]",
+        "ln: LayerNorm(8)",
+    ]
     assert cells(summary, "Normed")[2:4] == [f"{56 + 16 + 8}", f"{2 * 48}"]
     assert "weight: Parameter [8, 6]" in summary.table()
 

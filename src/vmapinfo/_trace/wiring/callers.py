@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from enum import Enum, auto
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from inspect import unwrap
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,58 +16,61 @@ _ONLY_BUILDING = frozenset({"__init__", "reset_parameters", "extra_repr", "__rep
 _FUSING = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
-class Code(Enum):
-    """What the calls that some code makes are to a wiring."""
-
-    USER = auto()  # steps
-    RELAY = auto()  # those of the code that called it
-    PLUMBING = auto()  # nothing: their results stand for their inputs
-    LIBRARY = auto()  # all together one step, such as ``rsample``
-    OURS = auto()  # nothing at all
-
-
+# What the calls that some code makes are to a wiring. An Enum's members are slow to read.
+USER = "user"  # steps
+RELAY = "relay"  # those of the code that called it
+PLUMBING = "plumbing"  # nothing: their results stand for their inputs
+LIBRARY = "library"  # all together one step, such as ``rsample``
+CONSTRUCTOR = "constructor"  # plumbing, but for one step that names the class, such as ``Normal``
+OURS = "ours"  # nothing at all
 # The first that a module's name starts with counts.
 _KINDS = {
-    Code.RELAY: """torch.overrides. torch.nn.functional. torch.functional. torch._tensor.
-        torch._ops. torch._jit_internal. torch.utils._device. torch.nn.modules.module.
-        vmapinfo._compat.methods. vmapinfo._isolate.sandbox. vmapinfo._trace.taps.
-        vmapinfo._trace.calls.""",
-    Code.USER: "torch.nn.modules.",  # as ``super().forward(x)`` reaches them
-    Code.OURS: "vmapinfo.",
-    Code.PLUMBING: "tensordict. torch._ torch.func. torch.utils. torch.autograd. torch.amp.",
-    Code.LIBRARY: "torch. torchrl.",
+    RELAY: """torch.overrides. torch.nn.functional. torch.functional. torch._tensor. torch._ops.
+        torch._jit_internal. torch.utils._device. torch.nn.modules.module. vmapinfo._compat.methods.
+        vmapinfo._isolate.sandbox.""",
+    USER: "torch.nn.modules.",  # as ``super().forward(x)`` reaches them
+    OURS: "vmapinfo.",
+    PLUMBING: "tensordict. torch._ torch.func. torch.utils. torch.autograd. torch.amp.",
+    LIBRARY: "torch. torchrl.",
 }
+Site = tuple[int, ...]  # a place in the user's code, which is the same in each turn of a loop
 
 
-@cache
-def _kind_of(module: str | None) -> Code:
-    found = (kind for kind, its in _KINDS.items() if f"{module}.".startswith(tuple(its.split())))
-    return next(found, Code.USER)
+class _Kinds(dict[str | None, str]):
+    def __missing__(self, module: str | None) -> str:
+        found = (k for k, names in _KINDS.items() if f"{module}.".startswith(tuple(names.split())))
+        return self.setdefault(module, next(found, USER))
 
 
-class Caller(NamedTuple):
-    """Where a call comes from."""
-
-    kind: Code
-    site: tuple[int, ...]  # the same in each turn of a loop
-    function: str = ""  # of the library, which the user has called
+_kinds = _Kinds()
 
 
-def caller_at(frame: FrameType | None, outermost: CodeType) -> Caller:
-    """``outermost`` has called the forward."""
-    kind, function = Code.USER, ""
-    site: list[int] = []
+def caller_at(frame: FrameType | None, outermost: CodeType) -> tuple[str, Site, str]:
+    """The kind of code that makes a call, the user's part in it, and the function that this calls.
+
+    ``outermost`` has called the forward.
+    """
+    kind, function = USER, ""
+    site: Site = ()
     while frame is not None and (code := frame.f_code) is not outermost:
-        its = _kind_of(frame.f_globals.get("__name__"))
-        if its is Code.USER:
+        its = _kinds[frame.f_globals.get("__name__")]
+        if its is USER:
             site += (id(code), frame.f_lasti)
-        elif its is not Code.RELAY and not site and kind is not Code.OURS:
+        elif its is not RELAY and not site and kind is not OURS:
             # The tracer's own one_hot makes other calls for a skipped tensor than for a real one.
-            kind, function = (Code.LIBRARY if code.co_name == "one_hot" else its), code.co_name
+            kind, function = (LIBRARY if code.co_name == "one_hot" else its), code.co_name
+            if kind is LIBRARY and function == "__init__":
+                kind, function = CONSTRUCTOR, _class_of(frame)
         frame = frame.f_back
-    if kind is not Code.OURS and (not site or (kind is Code.LIBRARY and function[0] in "_<")):
-        kind = Code.PLUMBING  # such as a constructor, or a lazy property
-    return Caller(kind, tuple(site), function)
+    if kind is not OURS and (not site or function.startswith(("_", "<"))):
+        kind = PLUMBING  # such as a lazy property
+    return kind, site, function
+
+
+def _class_of(constructor: FrameType) -> str:
+    classes = (value for value in constructor.f_globals.values() if isinstance(value, type))
+    codes = ((cls, getattr(vars(cls).get("__init__"), "__code__", None)) for cls in classes)
+    return next((cls.__name__ for cls, code in codes if code is constructor.f_code), "_")
 
 
 def has_wiring(module: nn.Module) -> bool:
@@ -104,7 +106,8 @@ def _is_by_user(kind: type) -> bool:
 def _is_users_function(value: Any) -> bool:
     if not callable(value) or isinstance(value, (nn.Module, type)):
         return False
-    return not _is_library(unwrap(value.func if isinstance(value, partial) else value))
+    value = unwrap(value)
+    return not _is_library(value.func if isinstance(value, partial) else value)
 
 
 def _is_library(value: Any) -> bool:

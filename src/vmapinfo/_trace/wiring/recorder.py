@@ -6,10 +6,9 @@ import re
 import sys
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache
+from inspect import unwrap
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,9 +21,18 @@ from vmapinfo._compat.tensors import physical, view_base
 from vmapinfo._summary.wiring import RETURN, Step, Wiring
 from vmapinfo._trace.position import Call, Position
 from vmapinfo._trace.values import Named, survey
-from vmapinfo._trace.wiring.callers import Code, caller_at
+from vmapinfo._trace.wiring.callers import (
+    CONSTRUCTOR,
+    LIBRARY,
+    OURS,
+    PLUMBING,
+    USER,
+    Site,
+    caller_at,
+)
 from vmapinfo._trace.wiring.spelling import (
     Arguments,
+    Function,
     Speller,
     arguments,
     bound,
@@ -41,37 +49,39 @@ _SPELLED_TURNS = 4  # of a loop. Later ones are only counted, which is much fast
 _shared_step = lru_cache(maxsize=1024)(Step)
 
 
-@dataclass(slots=True)
 class _Entry:
     """A step, while more turns may come."""
 
-    name: str
-    label: str  # by which later steps name its result
-    is_layer: bool
-    turns: int = 0
-    spelled: list[Arguments] = field(default_factory=list)
-    layers: dict[str, None] = field(default_factory=dict)  # of a list, in the order of their calls
+    __slots__ = ("is_layer", "label", "layers", "name", "spelled", "turns")
+
+    def __init__(self, name: str, label: str, is_layer: bool) -> None:
+        self.name, self.is_layer, self.turns = name, is_layer, 1
+        self.label = label  # by which later steps name its result
+        self.spelled: list[Arguments] = []
+        self.layers: dict[str, None] | None = None  # of a list, in the order of their calls
 
     def step(self) -> Step:
+        if self.turns == 1:
+            return _shared_step(self.name, *self.spelled[0], self.is_layer)
         (inputs, constants), *later = dict.fromkeys(self.spelled)
-        if self.layers:
-            indices = [".".join(_INDEX.findall(name)) for name in self.layers]
-            if indices != list(map(str, range(len(indices)))):
-                constants = (*constants, f"layers=[{', '.join(indices)}]")
+        indices = [".".join(_INDEX.findall(name)) for name in self.layers or ()]
+        if indices != list(map(str, range(len(indices)))):
+            constants = (*constants, f"layers=[{', '.join(indices)}]")
         others = tuple([", ".join((*tensors, *rest)) for tensors, rest in later])
-        return _shared_step(self.name, inputs, constants, self.is_layer, self.turns, others)
+        return Step(self.name, inputs, constants, self.is_layer, self.turns, others)
 
 
 class WiringRecorder(TorchFunctionMode):
     """It is off inside the layers that the forward calls, so that they run as they always do."""
 
     def __init__(self, call: Call, position: Position) -> None:
-        self._module, self._path, self._record = call.module, call.node.path, call.record
+        self._module, self._record = call.module, call.record
+        self._prefix = call.node.path and f"{call.node.path}."
         self._position = position
         self._thread: int | None = None  # while the forward's own code runs
         self._has_left_the_stack = False
         self._entries: dict[tuple[Any, ...], _Entry] = {}
-        self._names: Counter[str] = Counter()
+        self._names: dict[str, int] = {}
         # By id, which a later tensor may get. The reference tells, and keeps nothing alive.
         self._sources: dict[int, tuple[weakref.ref[Tensor], str]] = {}
         self._weights: dict[int, str] | None = None
@@ -98,7 +108,7 @@ class WiringRecorder(TorchFunctionMode):
         if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
             self._set(args[0], "input")
             return (_rank(args[0]),)
-        signatures = forward_signature(getattr(forward, "__func__", None))
+        signatures = forward_signature(getattr(unwrap(forward), "__func__", None))
         words, given = [], list(bound(signatures, args, kwargs))
         for place, (name, default, *_), value in reversed(given):  # the first name stays
             label = "input" if place == 0 else f"input[{name if place < 0 else place}]"
@@ -138,25 +148,26 @@ class WiringRecorder(TorchFunctionMode):
         self, call: Call, args: Sequence[Any], kwargs: dict[str, Any], results: Named
     ) -> None:
         """A layer has returned. A TensorDict that it was given holds its results by now."""
-        path, own = call.node.path, self._path
-        name = path.removeprefix(f"{own}.") if path.startswith(f"{own}.") or not own else ""
-        name = name or ("self" if path == own else call.node.name)
-        site = caller_at(sys._getframe(2), _RUN).site
-        pattern = _INDEX.sub("*", name)
-        entry = self._entry(site, pattern, name, is_layer=True)
-        if pattern != name and (entry.layers or entry.name != name):
-            entry.layers.update(
-                {entry.name: None, name: None} if not entry.layers else {name: None}
-            )
-            entry.name = pattern
+        path = call.node.path
+        if path.startswith(self._prefix):
+            name = path[len(self._prefix) :] or "self"
+        else:
+            name = "self" if f"{path}." == self._prefix else call.node.name
+        # Above are the two observers, and then torch's call or the tap of a direct one.
+        site, pattern = caller_at(sys._getframe(4), _RUN)[1], _pattern(name)
+        entry = self._entry(site, pattern, name, True)
+        if entry.name != name:
+            entry.layers = entry.layers or {entry.name: None}
+            entry.layers[name], entry.name = None, pattern
         if entry.turns <= _SPELLED_TURNS:
-            is_plain = len(args) == 1 and not kwargs
-            signatures = [] if is_plain else forward_signature(type(call.module).forward)
-            entry.spelled.append(arguments(signatures, args, kwargs, self._source))
+            if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):  # nearly every call
+                entry.spelled.append(((self._source(args[0]),), ()))
+            else:
+                signatures = forward_signature(type(call.module).forward)
+                entry.spelled.append(arguments(signatures, args, kwargs, self._source))
         for at, (key, tensor) in enumerate(results):
-            self._set(
-                tensor, f"{entry.label}[{key or at}]" if key or len(results) > 1 else entry.label
-            )
+            is_one = not key and len(results) == 1
+            self._set(tensor, entry.label if is_one else f"{entry.label}[{key or at}]")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         thread, kwargs = self._thread, kwargs or {}
@@ -170,55 +181,58 @@ class WiringRecorder(TorchFunctionMode):
             self._thread, self._position.function = thread, ""
         try:
             if type(result) not in ATOMS or function.is_in_place:
-                self._function(func, args, kwargs, result)
+                self._function(function, args, kwargs, result)
             elif func in _ABOUT_THE_DEVICE and not self._asks_for_the_device:
-                self._asks_for_the_device = caller_at(sys._getframe(1), _RUN).kind is Code.USER
+                self._asks_for_the_device = caller_at(sys._getframe(1), _RUN)[0] is USER
         except Exception as bug:
             self.bug = self.bug or bug
         return result
 
     def _function(
-        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
+        self, function: Function, args: Sequence[Any], kwargs: dict[str, Any], result: Any
     ) -> None:
-        function = function_for(func)
         results = [result] if isinstance(result, Tensor) else [t for _, t in survey(result)[1]]
         if function.is_in_place:  # writing to a view changes the whole tensor
             results = tensors_in(args[:1])
             results += [base for view in results if (base := view_base(view)) is not None]
         kind, site, called = caller_at(sys._getframe(2), _RUN)
-        if not results or kind is Code.OURS:
+        if not results or kind is OURS:
             return
         rounds = function.is_cast and _is_rounded(args[0], results[0])
-        if kind is Code.PLUMBING or (function.is_cast and not rounds):
+        if kind is CONSTRUCTOR or kind is LIBRARY:
+            entry = self._entry(site, called, called)
+            sources = [*(entry.spelled[0][0] if entry.spelled else ())]
+            sources += map(self._source, tensors_in(args))
+            sources = [s for s in dict.fromkeys(sources) if s not in (entry.label, _UNKNOWN)]
+            # The order in which a method uses its tensors is not the user's.
+            entry.spelled = [(tuple(sorted(sources) if kind is LIBRARY else sources), ())]
+            entry.turns = 1
+        if kind is PLUMBING or kind is CONSTRUCTOR or (function.is_cast and not rounds):
             given = tensors_in((*args, *kwargs.values()))
             sources = list(map(self._source, given[: len(results)]))
             for at, tensor in enumerate(results if sources else ()):
                 self._set(tensor, sources[at if len(sources) == len(results) else 0])
             return
-        if kind is Code.LIBRARY:
-            entry = self._entry(site, called, called)
-            sources = [
-                *map(self._source, tensors_in(args)),
-                *(entry.spelled[0][0] if entry.spelled else ()),
-            ]
-            entry.turns = 1
-            entry.spelled = [(tuple(sorted({*sources} - {entry.label, _UNKNOWN})), ())]
-        elif rounds:
+        if kind is LIBRARY:
+            for tensor in results:
+                self._set(tensor, entry.label)
+            return
+        if rounds:
             entry = self._entry(site, "to", "to")
             entry.spelled = [((self._source(args[0]),), (Speller(_rank).text(result.dtype),))]
         elif (entry := self._entry(site, function.name, function.name)).turns <= _SPELLED_TURNS:
             entry.spelled.append(function_arguments(function, args, kwargs, self._source))
-        # The pieces of a batch or a sequence are as many as it is long, so a loop's are alike.
-        is_one = kind is Code.LIBRARY or function.is_in_place or isinstance(result, Tensor)
+        is_one = function.is_in_place or isinstance(result, Tensor)
         for at, tensor in enumerate(results):
             self._set(tensor, entry.label if is_one else f"{entry.label}[{at}]")
 
-    def _entry(self, site: Any, key: str, name: str, is_layer: bool = False) -> _Entry:
-        if (entry := self._entries.get((site, key))) is None:
-            count = self._names[name] = self._names[name] + 1
-            label = name if count == 1 else f"{name}#{count}"
-            entry = self._entries[site, key] = _Entry(name, label, is_layer)
-        entry.turns += 1
+    def _entry(self, site: Site, key: str, name: str, is_layer: bool = False) -> _Entry:
+        if entry := self._entries.get((site, key)):
+            entry.turns += 1
+            return entry
+        count = self._names[name] = self._names.get(name, 0) + 1
+        label = name if count == 1 else f"{name}#{count}"
+        entry = self._entries[site, key] = _Entry(name, label, is_layer)
         return entry
 
     def _set(self, tensor: Tensor, source: str) -> None:
@@ -233,6 +247,8 @@ class WiringRecorder(TorchFunctionMode):
         return found[1] if found and found[0]() is tensor else None
 
     def _source(self, tensor: Tensor) -> str:
+        if (found := self._sources.get(id(tensor))) and found[0]() is tensor:
+            return found[1]
         if source := self._known(whole := physical(tensor)) or self._weight(tensor):
             return source
         base = view_base(whole)
@@ -253,6 +269,12 @@ class WiringRecorder(TorchFunctionMode):
 
 
 _RUN = WiringRecorder.run.__code__
+
+
+@lru_cache(maxsize=4096)
+def _pattern(name: str) -> str:
+    """The layers of a list share it."""
+    return _INDEX.sub("*", name)
 
 
 def _tensors_of(module: nn.Module) -> tuple[tuple[str, Any], ...]:

@@ -61,10 +61,7 @@ class Function(NamedTuple):
     signatures: list[list[Parameter]]
     is_reflected: bool = False  # as in ``1 - x``
     is_in_place: bool = False
-
-    @property
-    def is_cast(self) -> bool:
-        return self.name in _CASTS
+    is_cast: bool = False
 
 
 @lru_cache(maxsize=2048)
@@ -82,7 +79,11 @@ def function_for(func: Any) -> Function:
     if name in ("getitem", "setitem"):
         signatures = []
     return Function(
-        synonym, [list(map(_renamed, s)) for s in signatures], prefix == "r", is_in_place
+        synonym,
+        [list(map(_renamed, s)) for s in signatures],
+        prefix == "r",
+        is_in_place,
+        name in _CASTS,
     )
 
 
@@ -112,13 +113,13 @@ def function_arguments(
 ) -> Arguments:
     if function.is_reflected:
         args = args[::-1]
-    is_commutative = function.name in ("add", "mul") and len(args) == 2 and not kwargs
-    if is_commutative and not isinstance(args[0], Tensor):
+    is_commutative = function.name in ("add", "mul") and len(args) == 2
+    if is_commutative and not kwargs and not isinstance(args[0], Tensor):
         args = args[::-1]
     if kwargs:
         kwargs = {_PARAMETER_NAMES.get(k, k): v for k, v in kwargs.items() if k not in _STORAGE}
     inputs, constants = arguments(function.signatures, args, kwargs, source, _STORAGE)
-    return (tuple(sorted(inputs)) if is_commutative else inputs), constants
+    return (tuple(sorted(inputs)) if is_commutative and not constants else inputs), constants
 
 
 def arguments(
