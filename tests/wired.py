@@ -115,7 +115,7 @@ def _replacements(node):
     if isinstance(node, ast.BinOp):
         yield from (node.left, node.right, changed(left=node.right, right=node.left))
     if isinstance(node, ast.Call):
-        yield from node.args[:1]
+        yield from (first for first in node.args[:1] if not isinstance(first, ast.Starred))
         yield from [node.func.value] if isinstance(node.func, ast.Attribute) else []
         if len(node.args) > 1:
             yield changed(args=[node.args[1], node.args[0], *node.args[2:]])

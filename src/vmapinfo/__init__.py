@@ -22,7 +22,7 @@ if _TYPE_CHECKING:
     from vmapinfo._resolve.matching import register_resolver
     from vmapinfo._summary.comparison import Figures, TeamComparison
     from vmapinfo._summary.failure import TraceError
-    from vmapinfo._summary.layer import Layer, Note, Stack, Stats, Totals, Weight
+    from vmapinfo._summary.layer import Layer, Note, OutputStats, Stack, Stats, Totals, Weight
     from vmapinfo._summary.members import Members
     from vmapinfo._summary.report import (
         Edge,
@@ -51,6 +51,7 @@ __all__ = [
     "Moment",
     "Note",
     "OptimizerState",
+    "OutputStats",
     "Stack",
     "Stats",
     "Step",
@@ -95,7 +96,7 @@ _NAMES = {
     "_resolve.matching": "register_resolver",
     "_summary.comparison": "Figures TeamComparison",
     "_summary.failure": "TraceError",
-    "_summary.layer": "Layer Note Stack Stats Totals Weight",
+    "_summary.layer": "Layer Note OutputStats Stack Stats Totals Weight",
     "_summary.members": "Members",
     "_summary.report": "Edge Flow Memory Moment OptimizerState Team TeamWeight Vertex",
     "_summary.summary": "Summary",

@@ -19,9 +19,9 @@ def test_equal_models():
     difference = diff(team(), summarize(team(), input_size=(2, 3, 6)))
     assert not difference
     assert str(difference).splitlines() == [
-        "Wiring was not compared: that takes summaries with inputs on both sides.",
         "Values were not compared: that takes stats=True on both sides.",
         "No differences.",
+        "Wiring was not compared: that takes summaries with inputs on both sides.",
     ]
 
 

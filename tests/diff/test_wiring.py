@@ -223,6 +223,19 @@ def test_a_branch_for_the_gpu_is_not_compared():
     assert "asks for the device" in str(found)
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.a(x).relu() if torch.is_grad_enabled() else m.a(x),
+        lambda m, x: y.relu() if (y := m.a(x)).requires_grad else y,
+    ],
+)
+def test_a_branch_for_training_is_not_compared(forward):
+    found = diff(summarize(block(forward), X), summarize(block(forward), X, backward=True))
+    assert not found
+    assert "whether there are gradients" in str(found)
+
+
 def test_a_function_in_a_tensordict_module_has_wiring():
     def summary(function, **more):
         batch = TensorDict({"x": X, **more}, [5])

@@ -63,11 +63,12 @@ def diff(a: Subject, b: Subject, *, stats: bool = False, agents: int | None = No
     asked = [s.has_stats or any(note.code == "no-stats" for note in s.notes) for s in (old, new)]
     if by_name:
         footer.append(_ONLY_WEIGHTS if all(asked) else _ONLY_SHAPES)
-    heading = [] if by_name else wiring.remarks()
+    else:
+        footer += wiring.remarks()
     if not all(asked):
         reason = _ONE_HAS_VALUES if any(asked) else _NO_VALUES
-        return Diff(tuple(changes), tuple(footer), (*heading, reason))
-    heading += _not_compared(pairs)
+        return Diff(tuple(changes), tuple(footer), (reason,))
+    heading = list(_not_compared(pairs))
     if old.from_checkpoint != new.from_checkpoint:
         rounded = dict.fromkeys(pair.new.path for pair in pairs if may_be_rounding(pair))
         pairs = [pair for pair in pairs if pair.new.path not in rounded]

@@ -25,7 +25,10 @@ _SHORT_DECIMAL = 4  # digits. A longer number was computed, and not typed.
 _NO_RUN = "Wiring was not compared: that takes summaries with inputs on both sides."
 _TOO_OLD = "a side was stored by an older release, or its forward did not return"
 _READS = "the forward reads values, so another batch may take another way"
-_ASKS = "the forward asks for the device, and the devices differ"
+_ASKS = {
+    "device": "the forward asks for the device, and the devices differ",
+    "gradients": "the forward asks whether there are gradients, and only one side has them",
+}
 _MODES = "one side is in training mode and the other in eval mode"
 _ARGUMENTS = "the two sides were called with different kinds of arguments"
 
@@ -36,7 +39,6 @@ class WiringComparison:
     def __init__(self, old: Summary, new: Summary) -> None:
         self._has_runs = None not in (old.macs, new.macs)
         self._sizes = _other_sizes(old.root, new.root)
-        self._is_one_device = _device(old) == _device(new)
         self._passed_over: dict[str, list[str]] = defaultdict(list)
 
     def change(self, old: Layer, new: Layer) -> str:
@@ -49,8 +51,8 @@ class WiringComparison:
             reason = _TOO_OLD
         elif not (reason := _obstacle(was, now, sizes)):
             text = _step_changes(was.steps, now.steps, sizes) if was != now else ""
-            if text and not self._is_one_device and "device" in (*was.reads, *now.reads):
-                reason, text = _ASKS, ""
+            if text and (asked := {*was.reads} ^ {*now.reads}):
+                reason, text = _ASKS[min(asked)], ""
         if reason:
             self._passed_over[reason].append(new.path or "the model")
         return text
@@ -60,10 +62,6 @@ class WiringComparison:
             f"Wiring was not compared for {listed(paths, 3)}: {reason}."
             for reason, paths in self._passed_over.items()
         ]
-
-
-def _device(summary: Summary) -> tuple[object, ...] | None:
-    return (memory.device, memory.gpu) if (memory := summary.memory) else None
 
 
 def _other_sizes(old: Layer, new: Layer) -> Sizes:

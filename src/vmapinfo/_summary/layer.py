@@ -105,6 +105,22 @@ class Stats:
 
 @public
 @dataclass(frozen=True, slots=True)
+class OutputStats:
+    """What a layer returned in a real run. Each field has one entry per member, outermost stack
+    first; or just one where the layer lies in no stack."""
+
+    rms: tuple[float, ...]
+    """The root of the mean square of its float outputs."""
+    max: tuple[float, ...]
+    """Their largest magnitude."""
+    dormant: tuple[float, ...]
+    """The share of its units whose mean magnitude is at most 2.5% of the layer's."""
+    grad_rms: tuple[float, ...] | None = None
+    """The root mean square of the loss's gradient at those outputs; None if none reached them."""
+
+
+@public
+@dataclass(frozen=True, slots=True)
 class Weight:
     """One tensor of a layer."""
 
@@ -268,6 +284,8 @@ class Layer:
     """Whether the run failed, so that it may not have done all of its work."""
     wiring: Wiring | None = None
     """What its own forward did; None without a run, and for the layers of torch and TorchRL."""
+    output_stats: OutputStats | None = None
+    """Figures of its outputs, which only ``diagnose`` measures."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "totals", self.own_totals(self.weights, self.children))

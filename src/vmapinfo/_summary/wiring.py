@@ -49,8 +49,9 @@ class Wiring:
     """What it was given: a word for each argument, such as ``"tensor"`` or ``"mask=None"``."""
     training: bool = True
     """Its mode."""
-    reads: tuple[Literal["values", "device"], ...] = ()
-    """What it has asked of its tensors, so that another run may take another way."""
+    reads: tuple[Literal["values", "device", "gradients"], ...] = ()
+    """Why another run may take another way: it has read values that vary, or has found that its
+    tensors are not on the CPU, or that they get gradients."""
 
     @property
     def functions(self) -> tuple[str, ...]:

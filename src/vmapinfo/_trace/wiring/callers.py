@@ -73,6 +73,16 @@ def _class_of(constructor: FrameType) -> str:
     return next((cls.__name__ for cls, code in codes if code is constructor.f_code), "_")
 
 
+def asks_for_grad_mode(frame: FrameType | None, outermost: CodeType) -> bool:
+    """Whether the user's code around a call does. No function mode sees that question."""
+    while frame is not None and frame.f_code is not outermost:
+        if _kinds[frame.f_globals.get("__name__")] is USER:
+            if "is_grad_enabled" in frame.f_code.co_names:
+                return True
+        frame = frame.f_back
+    return False
+
+
 def has_wiring(module: nn.Module) -> bool:
     """Whether code of the user's runs in its forward. The options of other layers say it all."""
     kind: Any = type(module)

@@ -8,15 +8,15 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from inspect import unwrap
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from vmapinfo._compat.containers import ATOMS, contents, tensors_in
 from vmapinfo._compat.functions import pop_function_mode, push_function_mode
-from vmapinfo._compat.modules import registered_modules
+from vmapinfo._compat.modules import class_method, registered_modules
 from vmapinfo._compat.tensors import physical, view_base
 from vmapinfo._summary.wiring import RETURN, Step, Wiring
 from vmapinfo._trace.position import Call, Position
@@ -28,6 +28,7 @@ from vmapinfo._trace.wiring.callers import (
     PLUMBING,
     USER,
     Site,
+    asks_for_grad_mode,
     caller_at,
 )
 from vmapinfo._trace.wiring.spelling import (
@@ -42,7 +43,13 @@ from vmapinfo._trace.wiring.spelling import (
 )
 
 _TENSOR: Any = Tensor
-_ABOUT_THE_DEVICE = {getattr(_TENSOR, name).__get__ for name in ("is_cuda", "is_cpu", "device")}
+# What a forward has learned by asking a tensor, unless that is as on the CPU without gradients.
+_QUESTIONS: dict[Any, Callable[[Any], object]] = {
+    _TENSOR.is_cuda.__get__: lambda answer: answer and "device",
+    _TENSOR.is_cpu.__get__: lambda answer: not answer and "device",
+    _TENSOR.device.__get__: lambda answer: answer.type != "cpu" and "device",
+    _TENSOR.requires_grad.__get__: lambda answer: answer and "gradients",
+}
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _UNKNOWN = "tensor"
 _SPELLED_TURNS = 4  # of a loop. Later ones are only counted, which is much faster.
@@ -85,7 +92,8 @@ class WiringRecorder(TorchFunctionMode):
         # By id, which a later tensor may get. The reference tells, and keeps nothing alive.
         self._sources: dict[int, tuple[weakref.ref[Tensor], str]] = {}
         self._weights: dict[int, str] | None = None
-        self._asks_for_the_device = False
+        self._reads: set[Any] = set()
+        self._has_grad = torch.is_grad_enabled()
         self.bug: Exception | None = None
 
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -98,9 +106,9 @@ class WiringRecorder(TorchFunctionMode):
             self._thread = None
             pop_function_mode(self)
         steps = (*[entry.step() for entry in self._entries.values()], self._return(result))
-        reads: Any = ("values",) * self._record.reads_values
-        reads += ("device",) * self._asks_for_the_device
-        self._record.wiring = Wiring(steps, takes, training, reads)
+        if self._record.reads_values:
+            self._reads.add("values")
+        self._record.wiring = Wiring(steps, takes, training, tuple(sorted(self._reads)))
         return result
 
     def _take(self, forward: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, ...]:
@@ -108,7 +116,7 @@ class WiringRecorder(TorchFunctionMode):
         if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
             self._set(args[0], "input")
             return (_rank(args[0]),)
-        signatures = forward_signature(getattr(unwrap(forward), "__func__", None))
+        signatures = forward_signature(forward)
         words, given = [], list(bound(signatures, args, kwargs))
         for place, (name, default, *_), value in reversed(given):  # the first name stays
             label = "input" if place == 0 else f"input[{name if place < 0 else place}]"
@@ -163,7 +171,7 @@ class WiringRecorder(TorchFunctionMode):
             if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):  # nearly every call
                 entry.spelled.append(((self._source(args[0]),), ()))
             else:
-                signatures = forward_signature(type(call.module).forward)
+                signatures = forward_signature(class_method(call.module, "forward"))
                 entry.spelled.append(arguments(signatures, args, kwargs, self._source))
         for at, (key, tensor) in enumerate(results):
             is_one = not key and len(results) == 1
@@ -182,8 +190,9 @@ class WiringRecorder(TorchFunctionMode):
         try:
             if type(result) not in ATOMS or function.is_in_place:
                 self._function(function, args, kwargs, result)
-            elif func in _ABOUT_THE_DEVICE and not self._asks_for_the_device:
-                self._asks_for_the_device = caller_at(sys._getframe(1), _RUN)[0] is USER
+            elif func in _QUESTIONS and (learned := _QUESTIONS[func](result)):
+                if caller_at(sys._getframe(1), _RUN)[0] is USER:
+                    self._reads.add(learned)
         except Exception as bug:
             self.bug = self.bug or bug
         return result
@@ -230,6 +239,8 @@ class WiringRecorder(TorchFunctionMode):
         if entry := self._entries.get((site, key)):
             entry.turns += 1
             return entry
+        if self._has_grad and asks_for_grad_mode(sys._getframe(1), _RUN):
+            self._reads.add("gradients")
         count = self._names[name] = self._names.get(name, 0) + 1
         label = name if count == 1 else f"{name}#{count}"
         entry = self._entries[site, key] = _Entry(name, label, is_layer)

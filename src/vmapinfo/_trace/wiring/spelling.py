@@ -8,6 +8,7 @@ from enum import Enum
 from functools import lru_cache
 from itertools import groupby
 from numbers import Real
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -87,9 +88,13 @@ def function_for(func: Any) -> Function:
     )
 
 
-@lru_cache(maxsize=2048)
 def forward_signature(forward: Any) -> list[list[Parameter]]:
-    return [parameters[1:] for parameters in _in_python(forward)]
+    return _of_method(forward.__func__) if type(forward) is MethodType else _in_python(forward)
+
+
+@lru_cache(maxsize=2048)
+def _of_method(function: Any) -> list[list[Parameter]]:
+    return [parameters[1:] for parameters in _in_python(function)]
 
 
 def _in_python(function: Any) -> list[list[Parameter]]:
