@@ -15,6 +15,7 @@ if _TYPE_CHECKING:
     from vmapinfo._diff.changes import Change, Diff
     from vmapinfo._export import export_onnx, export_torch
     from vmapinfo._health.compare import compare_members
+    from vmapinfo._health.diagnosis import diagnose
     from vmapinfo._health.watch import Watch, watch
     from vmapinfo._members.assign import assign
     from vmapinfo._members.extract import extract
@@ -68,6 +69,7 @@ __all__ = [
     "Wiring",
     "assign",
     "compare_members",
+    "diagnose",
     "diff",
     "export_onnx",
     "export_torch",
@@ -82,6 +84,7 @@ __all__ = [
 
 # Names load on first use, so that the command line and saved summaries work without torch.
 _NAMES = {
+    "_health.diagnosis": "diagnose",
     "_api": "largest_batch summarize",
     "_api.saved": "summarize_checkpoint",
     "_base.errors": "VmapinfoError",

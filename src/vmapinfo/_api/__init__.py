@@ -19,13 +19,13 @@ from vmapinfo._isolate.plain import PlainCopy
 from vmapinfo._isolate.sandbox import sandbox
 from vmapinfo._members.find.experts import Routing
 from vmapinfo._members.find.finder import Found, find_teams
-from vmapinfo._members.health import health_notes, moment_notes
+from vmapinfo._members.health import health_notes, moment_notes, unreached_notes
 from vmapinfo._resolve import resolve
 from vmapinfo._resolve.exported import example_of
 from vmapinfo._resolve.models import with_a_forward
 from vmapinfo._resolve.notes import guess_notes
 from vmapinfo._resolve.optimizer import inspect_optimizer
-from vmapinfo._resolve.tree import Node
+from vmapinfo._resolve.tree import Node, Resolved
 from vmapinfo._summary.layer import Note
 from vmapinfo._summary.summary import Summary
 from vmapinfo._trace import Trace, trace
@@ -95,7 +95,7 @@ def summarize(
         TraceError: the forward, the backward pass or the optimizer's step failed.
     """
     with sandbox(restore_generators=False):
-        request = _parse(
+        request = parse_request(
             model,
             inputs,
             input_size,
@@ -137,7 +137,9 @@ def largest_batch(
     compute = options.pop("compute", False)
     options = {name: value for name, value in options.items() if name not in ("stats", "members")}
     with sandbox(restore_generators=False):
-        request = _parse(model, inputs, **options)._replace(compute=compute, is_example=False)
+        request = parse_request(model, inputs, **options)._replace(
+            compute=compute, is_example=False
+        )
         if (example := request.inputs) is None:
             raise InvalidInputError(
                 "largest_batch needs an example: pass inputs, input_size= or env="
@@ -160,7 +162,7 @@ def largest_batch(
     return batch
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     """The arguments of one summary, checked."""
 
     model: nn.Module
@@ -175,7 +177,7 @@ class _Request(NamedTuple):
     members: int | None = None
 
 
-def _parse(
+def parse_request(
     model: Any,
     inputs: tuple[Any, ...],
     input_size: Any = None,
@@ -187,7 +189,7 @@ def _parse(
     backward: Any = False,
     device: Any = None,
     accumulate: Any = 1,
-) -> _Request:
+) -> Request:
     plain = PlainCopy(require_model(model, params))
     module = with_a_forward(plain.model)
     inputs, optimizer = plain.translate(inputs), plain.translate(optimizer)
@@ -199,10 +201,28 @@ def _parse(
     if gpu and given is None:
         raise InvalidInputError("device needs a batch to plan: pass inputs, input_size= or env=")
     optimizers = instances_in(optimizer)
-    return _Request(module, given, bool(example), training, optimizers, plain.notes, gpu)
+    return Request(module, given, bool(example), training, optimizers, plain.notes, gpu)
 
 
-def _summarize(request: _Request) -> Summary:
+class Analysis(NamedTuple):
+    """A summary, with the live things that it was made from."""
+
+    summary: Summary
+    tree: Resolved
+    run: Trace | None
+    teams: Found
+
+
+def _summarize(request: Request) -> Summary:
+    summary, tree, run, _ = analyze(request)
+    if run and run.failure:
+        run.failure.throw(summary)
+    (run.resolved if run else tree).release()
+    return summary
+
+
+def analyze(request: Request) -> Analysis:
+    """Must be called inside the sandbox. A run that fails is not an error here."""
     run, notes = None, list(request.notes)
     if request.inputs is not None:
         run = trace(request.model, request.inputs, request.compute, request.training, request.gpu)
@@ -219,7 +239,9 @@ def _summarize(request: _Request) -> Summary:
         found = found._replace(stats=measure(resolved.slots), batched_stats=measure(sliced))
         notes[:0] = moment_notes(broken_live_moments(request.optimizers, resolved.slots), sliced)
     root = freeze(shown.root, found)
+    unreached = unreached_notes(shown.root, run) if run else []
     notes = [
+        *teams.routing.without_idle_experts(unreached),
         *(health_notes(root, teams.teams) if request.stats else ()),
         *notes,
         *shown.notes,
@@ -239,10 +261,7 @@ def _summarize(request: _Request) -> Summary:
         inactive_params=None if unknown else teams.inactive_params,
         teams=tuple([team.frozen() for team in teams.teams]),
     )
-    if run and run.failure:
-        run.failure.throw(summary)
-    resolved.release()
-    return summary
+    return Analysis(summary, shown, run, teams)
 
 
 def _teams_or_why_not(

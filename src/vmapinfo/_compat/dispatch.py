@@ -158,6 +158,10 @@ def running_node_number() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def nodes_behind(output: Tensor) -> list[Any]:
     """The nodes of the autograd graph that ends in this tensor."""
     nodes: list[Any] = [] if output.grad_fn is None else [output.grad_fn]

@@ -28,6 +28,12 @@ def physical(tensor: Tensor) -> Tensor:
 
 def hidden_dims_first(tensor: Tensor) -> tuple[Tensor, list[int]]:
     """The tensor with a leading dimension for each vmap over it, and those vmaps' levels."""
+    whole, dims, levels = hidden_dims(tensor)
+    return whole.movedim(dims, list(range(len(dims)))), levels
+
+
+def hidden_dims(tensor: Tensor) -> tuple[Tensor, list[int], list[int]]:
+    """The physical tensor, and the dimension and the level of each vmap, outermost first."""
     levels: list[int] = []
     dims: list[int] = []
     while _is_wrapped(tensor):
@@ -36,7 +42,7 @@ def hidden_dims_first(tensor: Tensor) -> tuple[Tensor, list[int]]:
             dims = [dim, *(inner + (inner >= dim) for inner in dims)]
             levels.insert(0, _functorch.maybe_get_level(tensor))
         tensor = _functorch.get_unwrapped(tensor)
-    return tensor.movedim(dims, list(range(len(dims)))), levels
+    return tensor, dims, levels
 
 
 def without_vmap(tensor: Tensor) -> Tensor:

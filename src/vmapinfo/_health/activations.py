@@ -14,23 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from vmapinfo._compat.containers import tensors_in
 from vmapinfo._compat.tensors import hidden_dims_first, physical, storage_id
-from vmapinfo._health.behaviour import IsolatedRun, confining_axes, differing, is_surely_finite
+from vmapinfo._health.behaviour import confining_axes
+from vmapinfo._health.running import IsolatedRun, differing, is_surely_finite
+from vmapinfo._health.units import ACTIVATIONS, Units, agent_axis, unit_dim_of
 from vmapinfo._members.health import Fault
 from vmapinfo._members.team import LiveTeam
 from vmapinfo._resolve.tree import Node, Slot
 from vmapinfo._summary.comparison import PerMember
-
-_DORMANT = 0.025  # a dormant unit's mean magnitude, as a share of its layer's
-_NEAR_BOUND, _MOST_INPUTS = 0.99, 0.9  # a saturated unit is this near a bound, this often
-# The middle of each bounded activation's range, and half its width.
-_BOUNDED = {
-    **dict.fromkeys(["tanh", "softsign"], (0.0, 1.0)),
-    **dict.fromkeys(["sigmoid", "hardsigmoid"], (0.5, 0.5)),
-}
-_ACTIVATIONS = frozenset(
-    {*_BOUNDED, *"relu relu6 leaky_relu prelu elu selu celu gelu silu mish softplus".split()}
-    | {"hardswish", "hardtanh"}
-)
 
 
 class _Layer(NamedTuple):
@@ -59,8 +49,7 @@ class ActivationRecorder(TorchFunctionMode):
         self.had_own_weights: set[bool] = set()  # what held in the calls of the team's layers
         self._team, self._run, self._perturbed = team, run, iter(perturbed)
         self._last: _Layer | None = None
-        # By layer, activation and width: sums over the inputs, as [3, members, units].
-        self._sums: dict[tuple[str, str, int], Tensor] = {}
+        self._units: dict[tuple[str, str, int], Units] = {}  # by layer, activation and width
         # Which member a layer is working for cannot be told where each has only a weight in it.
         bare = {part.weights[0][1] for part in team.parts if part.kind == "weights"}
         params = [(path, parts) for path, parts in team.params if parts not in bare]
@@ -72,12 +61,8 @@ class ActivationRecorder(TorchFunctionMode):
                 run.wrap_forward(node, partial(self._run_layer, find))
         for node in _member_roots(team):
             run.wrap_forward(node, self._run_member)
-        owner, innermost = team.holders[0].parent, team.stacks[-1]
-        if team.kind == "stack" and innermost.noun == "agents" and owner:
-            dim = getattr(owner.module, "__dict__", {}).get("agent_dim", -2)
-            if isinstance(dim, int):
-                agents = innermost.shared_by or innermost.size
-                run.wrap_forward(owner, partial(self._run_team, dim, agents))
+        if (owner := team.holders[0].parent) and (axis := agent_axis(team.holders[0])):
+            run.wrap_forward(owner, partial(self._run_team, *axis))
 
     def _run_team(
         self, dim: int, agents: int, forward: Callable[..., Any], args: Any, kwargs: Any
@@ -104,8 +89,7 @@ class ActivationRecorder(TorchFunctionMode):
         self.had_own_weights.add(span is not None)
         if span is None:
             return None
-        window = vars(module).get("kernel_size")
-        unit_dim = -1 - len(window) if isinstance(window, tuple) else -1
+        unit_dim = unit_dim_of(module)
         if self._last and len(slot.shape or ()) <= 1:  # a norm has the units of the layer before
             unit_dim = self._last.unit_dim
         levels = hidden_dims_first(weight)[1]
@@ -172,34 +156,23 @@ class ActivationRecorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").removesuffix("_")
-        if name in _ACTIVATIONS and self._last and isinstance(result, Tensor):
+        if name in ACTIVATIONS and self._last and isinstance(result, Tensor):
             if (values := self._by_member(result, self._last)) is not None:
                 self._add(self._last, name, values)
         return result
 
     def _add(self, layer: _Layer, name: str, values: Tensor) -> None:
         key = (layer.path, name, values.shape[-1])
-        if key not in self._sums:
-            self._sums[key] = torch.zeros(3, self._team.size, values.shape[-1], device="cpu")
-        rows = slice(None) if layer.member is None else slice(layer.member, layer.member + 1)
-        magnitude, near_bound, inputs = self._sums[key][:, rows]
-        magnitude += values.abs().nansum(1, dtype=torch.float32).cpu()
-        inputs += values.shape[1] if is_surely_finite(values) else (~values.isnan()).sum(1).cpu()
-        if name in _BOUNDED:
-            middle, half = _BOUNDED[name]
-            near_bound += ((values - middle).abs_() >= _NEAR_BOUND * half).sum(1).cpu()
+        units = self._units.get(key) or Units(self._team.size, values.shape[-1])
+        self._units[key] = units
+        units.add(values, name, layer.member)
 
     def shares(self, path: str | None = None) -> dict[str, PerMember]:
         """Each member's shares of dormant and saturated units, in one layer or in all."""
         marks = defaultdict(list)
-        for (at, name, _), sums in self._sums.items():
-            if path in (None, at):
-                magnitude, near_bound, inputs = sums
-                unseen = torch.where(inputs > 0, 0.0, torch.nan)
-                mean = magnitude.mean(1, keepdim=True)
-                marks["dormant"].append((magnitude <= _DORMANT * mean) + unseen)
-                if name in _BOUNDED:
-                    marks["saturated"].append((near_bound >= _MOST_INPUTS * inputs) + unseen)
+        for (at, _, _), units in self._units.items():
+            for name, marked in units.marks().items() if path in (None, at) else ():
+                marks[name].append(marked)
         shares = {name: torch.cat(parts, 1).double().mean(1) for name, parts in marks.items()}
         return {name: tuple(values.tolist()) for name, values in shares.items()}
 

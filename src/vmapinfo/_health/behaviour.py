@@ -7,36 +7,35 @@ one member's weights perturbed show which outputs depend on that member alone.
 
 from __future__ import annotations
 
-import gc
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import Distribution
 
 from vmapinfo._compat.containers import tree_leaves, tree_map
-from vmapinfo._compat.tensordicts import deterministic, is_loss, is_tensor_collection
-from vmapinfo._compat.tensors import hidden_dims_first, is_dense, physical, storage_id
+from vmapinfo._compat.tensordicts import is_loss, is_tensor_collection
+from vmapinfo._compat.tensors import hidden_dims_first, is_dense, physical
 from vmapinfo._health.distances import Measure
+from vmapinfo._health.running import (
+    Call,
+    IsolatedRun,
+    StopRun,
+    differing,
+    is_surely_finite,
+    rounding_of,
+)
 from vmapinfo._isolate.copier import Copier
-from vmapinfo._isolate.guard import Guard
-from vmapinfo._isolate.isolation import Isolation
-from vmapinfo._isolate.sandbox import sandbox
 from vmapinfo._members.team import LiveTeam
 from vmapinfo._resolve.describe import tensordict_keys
 from vmapinfo._resolve.tree import Node, Slot
 from vmapinfo._trace.values import survey
 from vmapinfo._values.progress import Advance
-
-# Takes a layer's forward and its arguments, calls it, and returns its result.
-ForwardWrapper = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _CALLS_CAPTURED = 4  # a loss calls one net several times, with its own weights or with the target's
 # The names of the outputs that describe a policy, the best first, with the distance for each.
@@ -51,75 +50,6 @@ _POLICY_OUTPUTS: dict[tuple[str, ...], Measure] = {
 # The observations are sampled if more values would be kept, or more differences taken.
 _MAX_VALUES, _MAX_DIFFERENCES = 2**23, 2**30
 _LEAST_OBSERVATIONS, _LEAST_ROWS = 32, 4
-
-
-class Call(NamedTuple):
-    """A model, and how it is called."""
-
-    model: nn.Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    with_grad: bool  # whether its forward needs a graph
-
-
-class _StopRun(Exception):
-    """A wrapper raises this to end the run."""
-
-
-class IsolatedRun:
-    """One real forward of an isolated copy of a model, whose weights and layers can be changed.
-
-    Each run has a sandbox of its own inside the caller's. That restores the random generators, so
-    that every run draws the same numbers.
-    """
-
-    def __init__(self, call: Call) -> None:
-        gc.collect(0)  # frees the previous run's copy, since the sandbox pauses the collector
-        self._call, self._isolation = call, Isolation()
-        self._model = self._isolation.copy_model(call.model)
-        self._next_step: set[int] = set()  # storages that only the inputs' "next" entries have
-
-    def module(self, node: Node) -> nn.Module | None:
-        """The copy of a node's module; None for a scripted one, which cannot be wrapped."""
-        found = None if node.module is None else self._isolation.copier.copy_of(node.module)
-        return None if isinstance(found, torch.jit.ScriptModule) else found
-
-    def weight(self, slot: Slot) -> Tensor | None:
-        """The copy's own tensor. Its ``data`` may be replaced, but not written to."""
-        found: Tensor | None = self._isolation.copier.copy_of(slot.tensor)
-        return None if found is slot.tensor else found
-
-    def wrap_forward(self, node: Node, wrapper: ForwardWrapper) -> None:
-        if (module := self.module(node)) is not None:
-            forward = module.forward  # hooks would miss the code that calls this directly
-            vars(module)["forward"] = lambda *args, **kwargs: wrapper(forward, args, kwargs)
-
-    def is_next_step(self, arguments: Any) -> bool:
-        """Whether a layer's arguments come from the batch's next step, as a TD target's do."""
-        tensors = survey(arguments)[1] if self._next_step else []
-        now = (tensor for name, tensor in tensors if not name.startswith("next."))
-        return any(storage_id(physical(tensor)) in self._next_step for tensor in now)
-
-    def forward(self) -> Exception | None:
-        """Runs the copy, once. Returns the error that its forward raised, if any."""
-        _, args, kwargs, with_grad = self._call
-        args, kwargs = self._isolation.copier.copy((args, kwargs))
-        named = [(name.startswith("next."), storage_id(t)) for name, t in survey(args)[1]]
-        self._next_step = {key for is_next, key in named if is_next and (False, key) not in named}
-        # Exploration noise is not part of a member's behaviour.
-        quiet = deterministic() if "tensordict.nn" in sys.modules else nullcontext()
-        try:
-            with sandbox(), quiet, torch.set_grad_enabled(with_grad), Guard(self._isolation):
-                self._model(*args, **kwargs)
-        except _StopRun:
-            pass
-        except Exception as error:
-            return error
-        finally:
-            for module in self._isolation.copier.modules:  # the wrappers hold what they captured
-                vars(module).pop("forward", None)
-            self._isolation.release()
-        return None
 
 
 class Output(NamedTuple):
@@ -176,7 +106,7 @@ def capture_outputs(team: LiveTeam, run: IsolatedRun, until: Output | None = Non
                 output = Output(node, of_next_step, call, position, name, len(levels))
                 captured[output] = values.detach().clone()
         if until and (node, call) == (until.node, until.call) and not is_list:
-            raise _StopRun
+            raise StopRun
         return result
 
     for node in _output_layers(team):
@@ -438,7 +368,7 @@ class BehaviourProbe:
             captured = capture_outputs(self._team, self._all_as_member(index, call), chosen[0])
             if all(output in captured for output in chosen):  # or it failed, as NaN weights may
                 own = self._features(captured, chosen).unflatten(0, sizes)
-                rounding = _rounding(captured[chosen[0]])
+                rounding = rounding_of(captured[chosen[0]])
                 same = [at for at in self._same_inputs if _is_constant(own, at, rounding)]
                 was_wrong, self._same_inputs = same != self._same_inputs, same
                 if was_wrong and outputs is not None:  # the earlier members ignored a difference
@@ -496,24 +426,6 @@ def _take_rows(rows: int, choice: int, order: list[int], value: Any) -> Any:
     """An input's rows in this order. ``choice`` picks among the dimensions that may list them."""
     dims = _row_dims(value, rows)[: choice + 1]
     return value[(*[slice(None)] * dims[-1], order)] if dims else value
-
-
-def differing(baseline: Tensor, other: Tensor) -> Tensor | None:
-    """Which elements differ by more than rounding; None if the shapes do."""
-    if baseline.shape != other.shape:
-        return None
-    rounding = _rounding(baseline)
-    return ~torch.isclose(baseline, other, rtol=rounding, atol=rounding / 10, equal_nan=True)
-
-
-def is_surely_finite(values: Tensor) -> bool:
-    """A sum is many times quicker than ``isfinite``. It may overflow, so False proves nothing."""
-    return bool(values.sum(dtype=None if values.element_size() >= 4 else torch.float32).isfinite())
-
-
-def _rounding(values: Tensor) -> float:
-    """Kernels round differently at another address, and at another place in one tensor."""
-    return 100 * torch.finfo(values.dtype).eps if values.element_size() > 2 else 0.02
 
 
 def _is_constant(values: Tensor, dim: int, rounding: float) -> bool:

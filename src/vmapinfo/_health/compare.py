@@ -17,7 +17,8 @@ from vmapinfo._base.words import plural
 from vmapinfo._compat.tensordicts import is_tensordict
 from vmapinfo._health import distances
 from vmapinfo._health.activations import ActivationRecorder
-from vmapinfo._health.behaviour import Behaviour, BehaviourProbe, Call, CannotCompare, IsolatedRun
+from vmapinfo._health.behaviour import Behaviour, BehaviourProbe, CannotCompare
+from vmapinfo._health.running import Call, IsolatedRun
 from vmapinfo._integrations import require_whole
 from vmapinfo._isolate.plain import PlainCopy
 from vmapinfo._isolate.sandbox import sandbox
@@ -89,7 +90,7 @@ def compare_members(
         given = parse_inputs(plain.translate(inputs), None, None, input_kwargs, env, module)
         if given is None:
             return _compare(_teams_at(resolve(module).root, None, path, members, team))
-        args = given.args if env is None else (_drawn_steps(env, given.args[0]),)
+        args = given.args if env is None else (drawn_steps(env, given.args[0]),)
         for attempt in _input_variants(args):
             run = trace(module, replace(given, args=attempt))
             try:
@@ -134,7 +135,7 @@ def _from_file(
         return _compare(teams)
 
 
-def _drawn_steps(env: Any, step: Any) -> Any:
+def drawn_steps(env: Any, step: Any) -> Any:
     """Copies of a made-up step, each with other observations."""
     steps = []
     for _ in range(math.ceil(_DRAWN_OBSERVATIONS / max(step.numel(), 1))):

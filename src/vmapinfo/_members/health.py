@@ -7,17 +7,21 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from math import hypot, isnan, prod
+from math import hypot, inf, isnan, prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vmapinfo._base.words import listed
+from vmapinfo._base.words import listed, plural
+from vmapinfo._compat.methods import method_of
+from vmapinfo._compat.tensordicts import is_loss
+from vmapinfo._members.find.targets import find_targets
 from vmapinfo._members.team import LiveTeam
-from vmapinfo._resolve.tree import Slot
+from vmapinfo._resolve.tree import Node, Slot
 from vmapinfo._summary.layer import (
     ALL_MEMBERS,
+    TARGET,
     Layer,
     Note,
     Role,
@@ -28,6 +32,7 @@ from vmapinfo._summary.layer import (
 )
 from vmapinfo._summary.member_names import member_name
 from vmapinfo._summary.paths import member_path
+from vmapinfo._trace import Trace
 from vmapinfo._values.blocks import by_member
 from vmapinfo._values.moments import Moment
 from vmapinfo._values.stats import count_non_finite, side_by_side
@@ -37,6 +42,7 @@ _MAX_NOTES = 20  # of one kind, for one team or optimizer
 # weights do not count if the outputs are further apart than the second share.
 _COLLAPSED, _ALIKE = 0.01, 0.1
 _CAUSES = ("weights", "input", "activations", "gradient")  # of a member's NaNs, likeliest first
+_OUTLIER_CURE = "Check its weights, its rewards and its learning rate"
 _NO_STATS = (
     "weights without values (on the meta device, sharded, or still lazy) have no statistics."
 )
@@ -87,7 +93,7 @@ class Judge(NamedTuple):
         for member, path, what, counts in faults:
             message = non_finite_text(what, member_name(self.stacks, member), counts)
             notes.append(Note("non-finite", self.path_in(member, path), message))
-        return _capped(notes, self.path)
+        return capped(notes, self.path)
 
     def broken_inputs(self, agents: Iterable[int], path: str) -> list[Note]:
         """Agents have their own inputs also where they share one net, or lie in several critics."""
@@ -95,7 +101,39 @@ class Judge(NamedTuple):
         for agent in agents:
             where = self.path_in(agent, path) if len(self.stacks) == 1 else path
             notes.append(Note("non-finite", where, non_finite_text("input", f"agent {agent}")))
-        return _capped(notes, self.path)
+        return capped(notes, self.path)
+
+    def dead(self, found: Mapping[int, tuple[str, str]], members: int) -> list[Note]:
+        """``found`` has each member's first dead activation: the layer before it, and its name."""
+        is_everyone = len(found) == members > 1 and len(set(found.values())) == 1
+        notes = []
+        for member, (path, function) in list(found.items())[: 1 if is_everyone else None]:
+            name = member_name(self.stacks, member)
+            where = " in every member" if is_everyone else name and f" in {name}"
+            message = (
+                f"the {function} after it gives the same for every row{where}, so nothing before "
+                "it counts or learns. Check this layer's bias, its inputs and the learning rate."
+            )
+            notes.append(
+                Note("dead-layer", path if is_everyone else self.path_in(member, path), message)
+            )
+        return capped(notes, self.path)
+
+    def outliers(
+        self, path: str, what: str, sizes: Sequence[float], ratio: float
+    ) -> dict[int, Note]:
+        """The members whose ``what`` is ``ratio`` times the others', or for inputs that part."""
+        usual = sorted(size for size in sizes if 0 < size < inf)
+        if len(usual) < 2:
+            return {}
+        median, notes = usual[(len(usual) - 1) // 2], {}
+        cure = "Scale its observations as the others'" if what == "input" else _OUTLIER_CURE
+        for member, size in enumerate(sizes):
+            if inf > size >= ratio * median or (what == "input" and 0 < size * ratio <= median):
+                whose = f"the {what} of {member_name(self.stacks, member)}"
+                message = f"the size of {whose} is {size:.3g}, and the others' about {median:.3g}."
+                notes[member] = Note("outlier", self.path_in(member, path), f"{message} {cure}.")
+        return notes
 
     def without_gradient(self, readings: Iterable[Reading]) -> dict[int, Note]:
         """The members whose gradient is exactly zero in a layer where another's is not."""
@@ -120,7 +158,7 @@ class Judge(NamedTuple):
         return notes
 
     def no_gradient(self, readings: Iterable[Reading]) -> list[Note]:
-        return _capped(list(self.without_gradient(readings).values()), self.path)
+        return capped(list(self.without_gradient(readings).values()), self.path)
 
     def collapsed(
         self, groups: Iterable[Sequence[int]], distances: Mapping[str, Sequence[Sequence[float]]]
@@ -139,10 +177,10 @@ class Judge(NamedTuple):
             how = f"{which} are apart by {apart}" if apart else "their weights are equal"
             message = f"{who} have collapsed into one: {how}."
             notes.append(Note("identical-members", self.path, message))
-        return _capped(notes, self.path)
+        return capped(notes, self.path)
 
 
-def _capped(notes: list[Note], path: str) -> list[Note]:
+def capped(notes: list[Note], path: str) -> list[Note]:
     if len(notes) <= _MAX_NOTES:
         return notes
     rest = Note(notes[0].code, path, f"{len(notes) - _MAX_NOTES:,} more such notes are left out.")
@@ -294,6 +332,47 @@ def health_notes(root: Layer, teams: Sequence[LiveTeam]) -> Iterator[Note]:
         yield Note("no-stats", "", _NO_STATS)
 
 
+def target_nodes(root: Node, run: Trace) -> list[Node]:
+    """The layers of targets, TorchRL's and hand-made ones."""
+    nodes = list(root.walk())
+    made = [node for node, is_sure in find_targets(nodes, run.usage) if is_sure]
+    return [*(node for node in nodes if TARGET in node.tags), *made]
+
+
+def unreached_notes(root: Node, run: Trace) -> list[Note]:
+    """The largest parts to whose trainable weights no path leads from the loss."""
+    if not run.unreached:
+        return []
+    excused = {node for target in target_nodes(root, run) for node in target.walk()}
+    # A loss or a method is one part of training, and may only consult what others train.
+    is_partial = root.module is not None and (is_loss(root.module) or method_of(root.module))
+
+    def had_grad(node: Node) -> bool:
+        return any(run.records[n.path].had_grad for n in node.walk() if n.path in run.records)
+
+    def notes(node: Node) -> Iterator[Note]:
+        slots = [s for s in node.all_slots() if s.role == "param" and s.trainable and s.count]
+        missed = [s for s in slots if s.path in run.unreached and s.node not in excused]
+        if len(missed) == len(slots) > 0 and node is not root:
+            if not is_partial or had_grad(node):
+                has_run = any(n.path in run.records for n in node.walk())
+                yield Note("no-gradient", node.path, _unreached_text(missed, "its", has_run))
+        elif missed:
+            if (own := [s for s in missed if s.node is node]) and not is_partial:
+                names = f"{listed([slot.name for slot in own], 3)}, with"
+                yield Note("no-gradient", node.path, _unreached_text(own, names, True))
+            for child in node.children:
+                yield from notes(child)
+
+    return capped(list(notes(root)), "")
+
+
+def _unreached_text(slots: list[Slot], whose: str, has_run: bool) -> str:
+    params = plural(sum(slot.count for slot in slots), "trainable params")
+    cure = "Look for a detach, a no_grad or a result that nothing reads" if has_run else "Call it"
+    return f"no path leads from the loss to {whose} {params}. {cure}, or freeze them."
+
+
 def moment_notes(moments: Iterable[Moment], sliced: Iterable[Slot]) -> list[Note]:
     """Traces the NaNs in optimizers' moments, live or saved, to the members that they belong to.
 
@@ -311,7 +390,7 @@ def moment_notes(moments: Iterable[Moment], sliced: Iterable[Slot]) -> list[Note
         Note("non-finite", path, non_finite_text(what, who, listed(counts)))
         for (what, path, who), counts in found.items()
     ]
-    return _capped(notes, "")
+    return capped(notes, "")
 
 
 def _located(moment: Moment) -> Iterator[tuple[str, str, int, str]]:

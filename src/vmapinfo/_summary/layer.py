@@ -21,6 +21,11 @@ EXPERTS = "experts"
 
 CENTRALIZED = "centralized"
 DECENTRALIZED = "decentralized"
+# The codes of the notes that name a bug, with each cause before what may follow from it.
+FAULTS = (
+    *("non-finite", "outlier", "dead-layer", "no-gradient", "target-gradient", "unused-input"),
+    *("mixed-rows", "mixed-agents", "mixed-modes"),
+)
 TARGET = "target"
 TEMPLATE = "template"
 UNREGISTERED = "unregistered"

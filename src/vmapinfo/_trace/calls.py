@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from vmapinfo._compat.modules import is_about_to_initialize
@@ -127,6 +128,8 @@ class Recorder:
                 if self._records_wiring and node.first is None and has_wiring(module):
                     call.wiring = WiringRecorder(call, self._position)
             record.calls += 1
+            if self._position.is_training and torch.is_grad_enabled():
+                record.had_grad = True
             (running[-1].inner if running else self.outermost).append(call)
         running.append(call)
         self._calls.append(call)

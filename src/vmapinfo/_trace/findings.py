@@ -97,6 +97,8 @@ class Findings:
             usage=usage,
             settled=resolved.settle_guesses(self._has_read, self._has_run),
             grown=grown,
+            unreached=self._cost.unreached,
+            takes_outside_gradients=self._tracer.outside.takes_gradients,
         )
 
     def _has_read(self, tensor: Tensor) -> bool:

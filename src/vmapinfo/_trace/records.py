@@ -39,6 +39,7 @@ class Record:
     uncounted_backward: tuple[str, ...] = ()
     saved_bytes: int = 0
     wiring: Wiring | None = None
+    had_grad: bool = False  # whether autograd was on in a call of a training step
     reads_values: bool = False  # that vary, into Python or into a shape
 
     def add(self, stage: Stage, work: str, macs: int | None) -> None:

@@ -47,6 +47,8 @@ class Trace:
     usage: Usage | None  # for the team finder; None if the run failed
     settled: SettledGuesses  # on the layers that were guessed to be templates, or not to be
     grown: nn.Module | None  # the copy, if the run gave it weights, as it does a lazy layer
+    unreached: frozenset[str]  # paths of the trainable weights that the backward pass missed
+    takes_outside_gradients: bool  # of weights that are the user's own, and must not get them
     retry: Retry | None = None
     fallback_reason: str | None = None  # why something large was computed after all
     with_grad: bool = False  # whether autograd was on, as a forward may need

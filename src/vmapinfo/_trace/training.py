@@ -40,6 +40,10 @@ _SCALING_BY_SCALARS = ("Adafactor",)
 _HOOKS = "the hooks on the weights' gradients were not run, and are taken to free them"
 
 
+class NothingToTrain(InvalidInputError):
+    """No output requires grad."""
+
+
 @dataclass(frozen=True)
 class Training:
     """What the user asked a training step to be."""
@@ -59,6 +63,7 @@ class StepCost:
     steady: Steady = field(default_factory=Steady)
     given_state: Counter[torch.device] = field(default_factory=Counter)  # what was there before
     lacks_outside_gradients: bool = False  # of weights that are the user's own
+    unreached: frozenset[str] = frozenset()  # the trainable weights that got no gradient
     doubts: list[str] = field(default_factory=list)  # why the peak is a lower bound
 
 
@@ -109,7 +114,7 @@ def default_objective(output: Any) -> Tensor:
     terms = terms or ([own] if isinstance(own, Tensor) else [t for _, t in survey(output)[1]])
     terms = [term for term in map(physical, terms) if term.requires_grad]
     if not terms:
-        raise InvalidInputError(
+        raise NothingToTrain(
             "backward=True, but nothing that the model returns requires grad. Unfreeze some "
             "weights, or pass backward= a function from the output to a scalar"
         )
@@ -158,6 +163,9 @@ class Step:
                     stack.callback(weight.register_post_accumulate_grad_hook(hook).remove)
             self._backward(loss, weights + [t for t in inputs if t.requires_grad and t.is_leaf])
             self.cost.gradients += self._label_gradients(weights)
+            if idle := {id(weight) for weight in weights if weight.grad is None}:
+                slots = (s for s in copy.resolved.slots if id(copy.copy_of(s.tensor)) in idle)
+                self.cost.unreached = frozenset(slot.path for slot in slots)
             if self.training.optimizers:
                 self._optimize(loss, weights)
 

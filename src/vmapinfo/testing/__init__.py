@@ -18,6 +18,12 @@ from vmapinfo._summary.layer import TARGET, Layer, innermost
 from vmapinfo._summary.paths import children_of, is_at_or_below
 from vmapinfo._summary.report import Team, choose_team
 from vmapinfo._summary.summary import Summary
+from vmapinfo.testing._behaviour import (
+    assert_causal,
+    assert_decentralized,
+    assert_healthy,
+    assert_independent,
+)
 from vmapinfo.testing._matching import (
     closest_form,
     count_matching,
@@ -33,7 +39,11 @@ if TYPE_CHECKING:
     from torch import nn
 
 __all__ = [
+    "assert_causal",
     "assert_cost",
+    "assert_decentralized",
+    "assert_healthy",
+    "assert_independent",
     "assert_layers",
     "assert_params",
     "assert_same_structure",

@@ -57,7 +57,8 @@ class Routing:
     def without_idle_experts(self, notes: list[Note]) -> list[Note]:
         """An expert that no token was routed to is healthy."""
         routed = {node.path for node in self._lists}
-        return [n for n in notes if n.code != "not-run" or n.path.rpartition(".")[0] not in routed]
+        idle = ("not-run", "no-gradient")
+        return [n for n in notes if n.code not in idle or n.path.rpartition(".")[0] not in routed]
 
     def inactive_params(self, stacks: Mapping[Slot, Stack]) -> int | None:
         """``stacks`` has every weight with members or experts along an axis."""

@@ -1,0 +1,169 @@
+"""Follows a real run from layer to layer."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from vmapinfo._compat.dispatch import below_all_modes
+from vmapinfo._compat.kernels import without_function_modes
+from vmapinfo._compat.tensors import hidden_dims, is_dense, physical
+from vmapinfo._health.running import Call, IsolatedRun
+from vmapinfo._resolve.describe import tensordict_keys
+from vmapinfo._resolve.tree import Node, Resolved
+from vmapinfo._summary.layer import Stack
+from vmapinfo._trace import Trace
+from vmapinfo._trace.training import Training, default_objective
+from vmapinfo._trace.values import Named, survey
+from vmapinfo._trace.wiring.spelling import function_for
+from vmapinfo._values.blocks import trained_tensor
+
+
+class Subject(NamedTuple):
+    """A model with real arguments, and what its trace has shown."""
+
+    call: Call
+    tree: Resolved
+    trace: Trace
+
+    def with_arguments(self, args: Any, kwargs: Any) -> Subject:
+        return self._replace(call=self.call._replace(args=args, kwargs=kwargs))
+
+
+class Follower(TorchFunctionMode):
+    """Shows one run to a subclass: each layer's inputs and results, and each function."""
+
+    sees_functions = True
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__()
+        self.subject, self.run = subject, IsolatedRun(subject.call)
+        self.running: list[Node] = []
+        self.results: Named = []  # what the model has made and returned
+        self.gradients: dict[str, Tensor] = {}  # by the weight's path
+        self._is_in_forward = True
+        # A module may have several places, as a template has. The trace has told its calls apart.
+        self._places: dict[int, deque[Node]] = defaultdict(deque)
+        nodes = {node.path: node for node in subject.tree.nodes}
+        pending = subject.trace.calls[::-1]
+        while pending:
+            pending += (call := pending.pop()).inner[::-1]
+            if node := nodes.get(call.node.path):
+                self._places[id(node.module)].append(node)
+        for node in {id(node.module): node for node in reversed(nodes.values())}.values():
+            self.run.wrap_forward(node, partial(self._layer, node))
+
+    def enter(self, node: Node, inputs: Named) -> None:
+        """A layer is about to run. ``running`` still ends with its caller."""
+
+    def leave(self, node: Node, inputs: Named, results: Named) -> None:
+        """It has returned these, besides any inputs that it carries along."""
+
+    def function(self, name: str, call: Callable[[], Any], arguments: Sequence[Any]) -> Any:
+        return call()
+
+    def before_backward(self, loss: Tensor) -> None:
+        """The graph is whole."""
+
+    def follow(self, training: Training | None = None) -> Exception | None:
+        """Returns the error of the run, if it had one."""
+        weights = {
+            slot.path: self.run.copy(trained_tensor(slot))
+            for slot in (self.subject.tree.slots if training else ())
+            if slot.trainable
+        }
+        objective = training and (self.run.copy(training.objective) or default_objective)
+
+        def finish(result: Any) -> None:
+            self._is_in_forward = False
+            if not self.results:  # as of a scripted model, which cannot be followed
+                self.results = _usable(survey(result)[1])
+            if objective:
+                self.before_backward(loss := objective(result))
+                leaves = [weight for weight in weights.values() if weight.is_leaf]
+                is_limited = self.subject.trace.takes_outside_gradients
+                with torch.autograd.set_multithreading_enabled(False):
+                    loss.backward(inputs=leaves if is_limited else None)
+                self.gradients = {
+                    path: weight.grad
+                    for path, weight in weights.items()
+                    if weight.is_leaf and weight.grad is not None
+                }
+
+        return self.run.forward(finish)
+
+    def _layer(self, first: Node, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self._is_in_forward:  # a checkpoint runs it again
+            return forward(*args, **kwargs)
+        places = self._places.get(id(first.module))
+        node = places.popleft() if places else first
+        with unseen():
+            in_keys, out_keys = tensordict_keys(self.run.module(node) or torch.nn.Identity())
+            inputs = _usable(survey((args, kwargs) if kwargs else args, in_keys)[1])
+            self.enter(node, inputs)
+        self.running.append(node)
+        try:
+            if self.sees_functions and len(self.running) == 1:
+                with self:
+                    result = forward(*args, **kwargs)
+            else:
+                result = forward(*args, **kwargs)
+        finally:
+            self.running.pop()
+        with unseen():
+            results = _usable(survey(result, out_keys)[1])
+            if not (isinstance(result, Tensor) or out_keys):
+                carried = {id(tensor) for _, tensor in inputs}
+                results = [pair for pair in results if id(pair[1]) not in carried]
+            self.leave(node, inputs, results)
+        if not self.running:
+            self.results = results
+        return result
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = partial(func, *args, **(kwargs or {}))
+        return self.function(function_for(func).name, call, (*args, *(kwargs or {}).values()))
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """For our own work on the run's physical tensors."""
+    with without_function_modes(), below_all_modes():
+        yield
+
+
+def _usable(named: Named) -> Named:
+    return [(name, t) for name, t in named if is_dense(whole := physical(t)) and whole.numel()]
+
+
+def member_dims(tensor: Tensor, stacks: Sequence[Stack]) -> list[int] | None:
+    """The dimensions of the physical tensor that list the members; None if it lacks some."""
+    whole, hidden, _ = hidden_dims(tensor)
+    found: list[int] = []
+    for stack in reversed([stack for stack in stacks if stack.size > 1]):
+        while hidden and whole.shape[hidden[-1]] != stack.size:
+            hidden.pop()
+        if not hidden:
+            return None
+        found.insert(0, hidden.pop())
+    return found
+
+
+def own_dims(tensor: Tensor) -> list[int]:
+    """Where each dimension that a layer sees lies in the physical tensor."""
+    whole, hidden, _ = hidden_dims(tensor)
+    return [dim for dim in range(whole.dim()) if dim not in hidden]
+
+
+def members_first(whole: Tensor, dims: list[int], unit_dim: int | None = None) -> Tensor:
+    """[members, 1, ..., units], mostly as a view."""
+    order = [*dims, *(d for d in range(whole.dim()) if d not in dims and d != unit_dim)]
+    values = whole.detach().permute(order if unit_dim is None else [*order, unit_dim])
+    return (values.flatten(0, len(dims) - 1) if dims else values[None]).unsqueeze(1)
