@@ -149,25 +149,9 @@ def test_the_command_takes_a_method(tmp_path, capsys):
         assert root in capsys.readouterr().out
 
 
-class Trainer:
-    def __init__(self):
-        self.actor, self.critics, self.steps = mlp(6, 8, 2), [mlp(6, 8, 1)], list(range(9))
-
-    def act(self, x):
-        return self.actor(x)
-
-
-@dataclass(slots=True)
-class Slotted:
-    actor: nn.Module
-
-
 @pytest.mark.parametrize(
     ("model", "clue"),
     [
-        (Trainer(), "Trainer holds modules in actor(,| and) critics:"),
-        (Trainer().act, "Trainer holds modules in actor"),
-        (Slotted(nn.ReLU()), "holds modules in actor:"),
         (lambda x: x, "the forward of a module"),
         (functools.partial(nn.ReLU().forward), "input_kwargs="),
     ],

@@ -166,11 +166,18 @@ def _build(source: str, arguments: dict[str, Any]) -> Any:
 
 
 def _is_run(found: Any, arguments: dict[str, Any]) -> bool:
-    """Whether it is a module's method that takes inputs, and not one that returns a model."""
+    """Whether it is a method that takes inputs, and not one that returns a model."""
     import torch
 
-    is_method = isinstance(getattr(found, "__self__", None), torch.nn.Module)
-    return is_method and not arguments and bool(inspect.signature(found).parameters)
+    from vmapinfo._resolve.models import as_module
+
+    if arguments or not inspect.ismethod(found):
+        return False
+    inputs = inspect.signature(found).parameters.values()
+    if isinstance(found.__self__, torch.nn.Module):
+        return bool(inputs)
+    is_needed = (p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in inputs)
+    return any(is_needed) and as_module(found) is not None
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A stand-in for a module, whose forward is another of its methods."""
+"""A stand-in for a module, whose forward is a method of it, or of an object that holds it."""
 
 from __future__ import annotations
 
@@ -22,19 +22,20 @@ class MethodForward:
     """The forward of a stand-in. It keeps the module's own forward and hooks out of the way, since
     calling a method sets off neither, and puts them back for the method's ``self(x)``."""
 
-    def __init__(self, module: nn.Module, function: Any) -> None:
+    def __init__(self, module: nn.Module, function: Any, owner: object = None) -> None:
         self.module, self.function = module, function
+        self.method_owner = module if owner is None else owner  # the method's ``self``
         self._parked = {"forward": self, **{name: OrderedDict[int, Any]() for name in _HOOKS}}
         self.swap()
 
     @property
     def __wrapped__(self) -> MethodType:  # for inspect.signature
-        return MethodType(self.function, self.module)
+        return MethodType(self.function, self.method_owner)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self.swap()
         try:
-            return self.function(self.module, *args, **kwargs)
+            return self.function(self.method_owner, *args, **kwargs)
         finally:
             self.swap()
 
@@ -45,12 +46,12 @@ class MethodForward:
         self._parked = taken
 
 
-def stand_in_for(module: nn.Module, function: Any) -> nn.Module:
+def stand_in_for(module: nn.Module, function: Any, owner: object = None) -> nn.Module:
     """It has the module's class, and shares its layers and weights. The module is not changed."""
     stand_in = object.__new__(type(module))
     vars(stand_in).update(vars(module))
     vars(stand_in).pop(COMPILED_CALL, None)
-    MethodForward(stand_in, function)
+    MethodForward(stand_in, function, owner)
     return stand_in
 
 

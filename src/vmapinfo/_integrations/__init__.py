@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from vmapinfo._base.errors import InvalidInputError
 from vmapinfo._base.words import listed
-from vmapinfo._compat.containers import attributes_of, contents
+from vmapinfo._compat.containers import contents
 from vmapinfo._isolate.plain import PlainCopy
 from vmapinfo._resolve.models import LooseStack, as_module
 
@@ -38,7 +38,7 @@ LIBRARIES = {
 }
 _registered: set[str] = set()
 _LOCK = threading.Lock()
-_ENTRIES_SEARCHED = 1000  # a trainer also holds its replay list
+_ENTRIES_SEARCHED = 1000
 
 
 def load_integrations() -> None:
@@ -85,20 +85,16 @@ def _cure_for(model: object) -> str:
         return " For a saved file, use summarize_checkpoint(file)."
     if isinstance(model, partial):
         return " Pass a module or its method itself, and the keyword arguments as input_kwargs=."
-    holder = model.__self__ if isinstance(model, MethodType) else model
-    if names := [name for name, value in attributes_of(holder).items() if _has_module(value)]:
-        return (
-            f" This {type(holder).__name__} holds modules in {listed(names, 12)}: pass one of "
-            "them, a method of one, or a dict of several."
-        )
     if isinstance(model, Tensor) or hasattr(type(model), "keys"):
         return " For loose weights, use summarize(template, params=weights)."
+    if isinstance(model, MethodType):
+        return f" Its {type(model.__self__).__name__} holds no module that it can be run with."
     if callable(model):
         return (
             " Pass a module's method, such as model.encode, or make this the forward of a module "
             "that holds its layers. If it builds the model, call it first."
         )
-    return ""
+    return " An object that holds modules serves too, but this one holds none."
 
 
 def _has_module(value: object) -> bool:

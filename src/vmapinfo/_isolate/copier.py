@@ -47,6 +47,7 @@ from vmapinfo._compat.containers import (
     uncompiled,
     used_globals,
 )
+from vmapinfo._compat.methods import MethodForward
 from vmapinfo._compat.modules import MODULE_TABLES
 from vmapinfo._compat.tensordicts import drop_caches, is_tensordict
 
@@ -79,8 +80,9 @@ class Copier:
         self.copy_tensor = copy_tensor
         self.modules: list[nn.Module] = []
         self.original_modules: list[nn.Module] = []
-        # While this is a list, bulky attributes are not copied, but listed by module and name.
-        self.left_out: list[tuple[nn.Module, str]] | None = None
+        # While this is a list, bulky attributes are not copied, but listed by holder and name.
+        self.left_out: list[tuple[Any, str]] | None = None
+        self._method_owners: set[int] = set()  # like modules, these may have attributes left out
         self.refusals: list[str] = []  # a forward may catch the errors that say these
         self._generators: list[tuple[Any, Any]] = []  # each with its copy
         self._copies: dict[int, Any] = {}
@@ -287,7 +289,7 @@ class Copier:
 
     def _fill_module(self, module: Any, duplicate: Any) -> None:
         """Most of a module's state is nn.Module's own tables. Empty ones are simply made anew."""
-        state, start, left_out = duplicate.__dict__, self._start, self.left_out
+        state, start = duplicate.__dict__, self._start
         state.update(module.__dict__)
         drop_caches(module, state)
         for name, value in state.items():
@@ -297,11 +299,15 @@ class Copier:
                 state[name] = start(value) if value else kind()
             elif kind is tuple and ATOMS.issuperset(map(type, value)):
                 continue
-            elif left_out is not None and id(value) not in self._copies and _is_bulky(value):
-                left_out.append((duplicate, name))
-            else:
+            elif not self._leaves_out(duplicate, name, value):
                 state[name] = start(value)
         self._fill_slots(module, duplicate)
+
+    def _leaves_out(self, duplicate: Any, name: str, value: Any) -> bool:
+        if self.left_out is None or id(value) in self._copies or not _is_bulky(value):
+            return False
+        self.left_out.append((duplicate, name))
+        return True
 
     def _fill_script(self, script: nn.Module, duplicate: nn.Module) -> None:
         """Its weights are copied as all others are, so that they stay tied, and are leaves."""
@@ -311,12 +317,15 @@ class Copier:
 
     def _fill_object(self, original: Any, duplicate: Any) -> None:
         kind: Any = type(original)
+        if kind is MethodForward:
+            self._method_owners.add(id(original.method_owner))
         if kind.__dictoffset__:
+            may_wait = id(original) in self._method_owners
             state = object.__getattribute__(duplicate, "__dict__")
             state.update(object.__getattribute__(original, "__dict__"))
             drop_caches(original, state)
             for name, value in state.items():
-                if type(value) not in ATOMS:
+                if not (type(value) in ATOMS or (may_wait and self._leaves_out(duplicate, name, value))):
                     state[name] = self._start(value)
         self._fill_slots(original, duplicate)
 

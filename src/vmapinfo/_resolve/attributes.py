@@ -13,7 +13,7 @@ import gc
 import sys
 from argparse import Namespace
 from collections import UserDict, UserList, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, compress, islice, repeat
 from operator import attrgetter, is_
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -38,8 +38,8 @@ from vmapinfo._resolve.tree import is_trained_kind
 
 MAX_NESTING = 12
 # Attributes that only cache weights kept elsewhere, and so are not searched. Integrations add to
-# these, which are a TorchRL loss's views of its stores.
-CACHE_ATTRIBUTES = {"_cache", "_param_maps"}
+# these, which are a TorchRL loss's views of its stores, and the object that a stand-in stands for.
+CACHE_ATTRIBUTES = {"_cache", "_param_maps", "method_owner"}
 # Fewer entries are never taken for data: they may be a store of frozen weights.
 _MANY = 2000
 _FEW = 16  # up to this many are quicker to look at one by one
@@ -100,10 +100,13 @@ def search_attributes(
 
 
 class Search:
-    """Looks at each holder once. Objects that lead to one of ``owners`` are left out."""
+    """Looks at each holder once. Objects that lead to one of ``owners`` are left out.
 
-    def __init__(self, searched: set[int], owners: tuple[nn.Module | None, ...] = ()) -> None:
-        self._searched, self._owners = searched, owners
+    An object is not followed into those whose ids are ``apart``.
+    """
+
+    def __init__(self, searched: set[int], owners: tuple[nn.Module | None, ...] = (), apart: Collection[int] = ()) -> None:
+        self._searched, self._owners, self._apart = searched, owners, apart
         self._seen: set[int] = set()
         self._room = _ROOM
         self._data: set[int] = set()  # objects that lead to no layer
@@ -145,6 +148,8 @@ class Search:
                     continue
                 if _is_leaf(part):
                     held.setdefault(at, []).append((str(key), part))
+                elif id(part) in self._apart:
+                    continue
                 elif not (id(part) in self._seen or id(part) in self._data or part is value):
                     self._seen.add(id(part))
                     holders.append((part, str(key), at))

@@ -1,8 +1,8 @@
-"""Modules that stand for what else may be summarized: several models, a method, loose weights."""
+"""Modules that stand for what else may be summarized: models, a trainer, a method, loose weights."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -15,18 +15,19 @@ from vmapinfo._base.pickles import public
 from vmapinfo._compat.containers import uncompiled
 from vmapinfo._compat.methods import stand_in_for
 from vmapinfo._compat.modules import has_forward, is_registered_store, registered_modules
-from vmapinfo._compat.tensordicts import is_lazy_stack, is_tensordict
+from vmapinfo._compat.tensordicts import is_lazy_stack, is_tensordict, tensordict_leaves
 from vmapinfo._compat.tensors import is_dense, is_lazy
-from vmapinfo._resolve.attributes import MAX_NESTING
+from vmapinfo._resolve.attributes import MAX_NESTING, Attribute, Search
 from vmapinfo._resolve.describe import is_tensordict_module, tensordict_keys
 from vmapinfo._resolve.exported import unflatten
 from vmapinfo._resolve.templates import batch_size_of, fit, flatten_weights
+from vmapinfo._resolve.tree import is_trained_kind
 from vmapinfo._summary.layer import Shape, free_name
 
 
 @public
 class Models(nn.Module):
-    """A dict or list of models as one. It is only ever run as a copy, for its shapes."""
+    """The models of a dict, a list or an object as one. It is only ever run as a copy."""
 
     is_model_collection = True  # read by ``describe``, which cannot import this class
 
@@ -80,8 +81,8 @@ def _keys_read(models: Iterable[nn.Module]) -> list[Any]:
     return needed
 
 
-def as_module(model: object, depth: int = 0) -> nn.Module | None:
-    """The model as one module, or None if it is no model."""
+def as_module(model: object, depth: int = 0, beside: Collection[int] = ()) -> nn.Module | None:
+    """The model as one module, or None if it is no model. ``beside`` has the ids of its siblings."""
     if isinstance(model, nn.Module):
         return model
     if isinstance(model, FunctionType) and (plain := uncompiled(model)) is not None:
@@ -91,15 +92,71 @@ def as_module(model: object, depth: int = 0) -> nn.Module | None:
             return owner
         is_script = isinstance(owner, torch.jit.ScriptModule)  # its state lives in C++
         return None if is_script else stand_in_for(owner, model.__func__)
-    if isinstance(model, (Mapping, list, tuple)) and depth < MAX_NESTING:
-        is_dict = isinstance(model, Mapping)
+    if isinstance(model, MethodType):
+        held = _held_by(model.__self__, beside)
+        return None if held is None else stand_in_for(held, model.__func__, model.__self__)
+    if isinstance(model, (Mapping, list, tuple)):
+        if depth >= MAX_NESTING:
+            return None
+        parts = dict(model.items() if isinstance(model, Mapping) else enumerate(model))
+        beside = {*beside, *(id(p.__self__ if type(p) is MethodType else p) for p in parts.values())}
         modules = {}
-        for key, part in model.items() if isinstance(model, Mapping) else enumerate(model):
-            if (module := as_module(part, depth + 1)) is None:
+        for key, part in parts.items():
+            if (module := as_module(part, depth + 1, beside)) is None:
                 return None
             modules[key] = module
-        return Models(modules, "dict" if is_dict else "list") if modules else None
-    return unflatten(model)
+        return Models(modules, "dict" if isinstance(model, Mapping) else "list") if modules else None
+    exported = unflatten(model)
+    return _held_by(model, beside) if exported is None else exported
+
+
+def _held_by(holder: object, beside: Collection[int]) -> Models | None:
+    """The modules of an object such as a trainer, by the names of its attributes."""
+    found = Search(set(), apart=beside).object(holder)
+    if found is None:
+        return None
+    if found.is_unsearched or found.left_out:
+        raise InvalidInputError(
+            f"this {type(holder).__name__} is too large or too deeply nested to be searched for "
+            "its modules. Pass a dict of them."
+        )
+    depths: dict[int, int] = {}  # of the nearest attribute that has each module or weight
+    for item in sorted(filter(_has_module_itself, found.walk()), key=lambda item: len(item.names)):
+        for _, module in registered_modules(item.value):
+            depths.setdefault(id(module), len(item.names))
+            depths.update(dict.fromkeys(map(id, module._parameters.values()), 0))
+    return _as_models(found, depths) if depths else None
+
+
+def _has_module_itself(item: Attribute) -> bool:
+    return isinstance(item.value, nn.Module)
+
+
+def _as_models(holder: Attribute, depths: dict[int, int]) -> Models:
+    """Leaves out what only lists things again, such as a checkpointer's table of the modules."""
+
+    def is_new(item: Attribute) -> bool:
+        value = item.value
+        if item.parts:
+            return any(map(is_new, item.parts))
+        if isinstance(value, nn.Module):
+            return depths[id(value)] == len(item.names)
+        tensors = [value] if isinstance(value, Tensor) else dict(tensordict_leaves(value)).values()
+        return any(is_trained_kind(t) and id(t) not in depths for t in tensors)
+
+    modules, weights = {}, {}
+    for item in holder.parts:
+        if isinstance(item.value, nn.Module):
+            modules[item.names[-1]] = item.value
+        elif is_new(item) and any(map(_has_module_itself, item.walk())):
+            modules[item.names[-1]] = _as_models(item, depths)
+        elif is_new(item):
+            weights[item.names[-1]] = item.value
+    models = Models(modules, type(holder.value).__name__)
+    for name, value in weights.items():  # such as SAC's log_alpha, or stacked weights
+        table = models._parameters if isinstance(value, Tensor) else vars(models)
+        table[free_name(name.replace(".", "_"), {*vars(models), *models._modules})] = value
+    return models
 
 
 class LooseStack(nn.Module):
