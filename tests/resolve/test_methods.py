@@ -3,7 +3,6 @@
 import copy
 import functools
 import pickle
-from dataclasses import dataclass
 
 import pytest
 import torch

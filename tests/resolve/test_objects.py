@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import vmapinfo as vi
+import vmapinfo.testing
 from vmapinfo._cli import main
 
 ACTOR, CRITIC = 6 * 2 + 2, 8 * 1 + 1
@@ -107,8 +108,8 @@ def test_a_list_of_agents_is_a_team_even_if_they_know_each_other():
     runner.agents = agents = [Agent(nn.Linear(6, 2), runner) for _ in range(3)]
     assert [layer.params for layer in vi.summarize(agents).root.children] == [ACTOR] * 3
     assert vi.summarize([a.act for a in agents], torch.randn(5, 6)).root.macs == 3 * 5 * 12
-    assert [vi.summarize(model).teams[0].size for model in (agents, runner)] == [3, 3]
-    assert vi.compare_members(agents) is not None
+    for model in (agents, runner):
+        assert len(vi.compare_members(model).weight_distance) == 3
     vi.assign(agents, 0, vi.extract(agents, 2))
     assert torch.equal(agents[0].actor.weight, agents[2].actor.weight)
 
@@ -124,6 +125,40 @@ def test_targets_are_read_as_in_a_module():
     ours, theirs = vi.summarize(holder), vi.summarize(module)
     assert ours.root.children == theirs.root.children
     assert ours.teams == theirs.teams
+
+
+def test_alike_attributes_are_no_team():
+    class Both(SimpleNamespace):
+        def run(self, x):
+            return self.actor(x) + self.critic(x)
+
+    assert (
+        vi.summarize(
+            Both(actor=nn.Linear(6, 1), critic=nn.Linear(6, 1)).run, torch.randn(5, 6)
+        ).teams
+        == ()
+    )
+
+
+def test_an_optimizers_step_is_named_in_the_wiring():
+    assert "step" in str(vi.summarize(Trainer().update, torch.randn(5, 6)).root.wiring)
+
+
+def test_watch_sees_the_live_weights():
+    agents, rows = [Agent(nn.Linear(6, 2)) for _ in range(3)], []
+    optimizer = torch.optim.SGD([p for agent in agents for p in agent.actor.parameters()], 0.1)
+    with vi.watch(agents, optimizer, log=lambda scalars, _: rows.append(scalars), every=1):
+        sum(agent.actor.bias.sum() for agent in agents).backward()
+        optimizer.step()
+    norms = [value for key, value in rows[0].items() if key.endswith("grad_norm")]
+    assert norms == pytest.approx([2**0.5] * 3)
+
+
+def test_the_assertions_take_it():
+    trainer = Trainer()
+    with pytest.raises(AssertionError):
+        vi.testing.assert_params(trainer, total=ACTOR + CRITIC)
+    vi.testing.assert_params(trainer, total=ACTOR + CRITIC + 1)
 
 
 def test_diff_and_largest_batch():
@@ -146,7 +181,9 @@ def test_the_command_runs_a_method(tmp_path, capsys):
     assert "[5, 2]" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("model", [Agent(None), Agent(None).act, Agent(nn.Parameter(torch.ones(1)))])
+@pytest.mark.parametrize(
+    "model", [Agent(None), Agent(None).act, Agent(nn.Parameter(torch.ones(1)))]
+)
 def test_an_object_without_a_module_is_refused(model):
     with pytest.raises(TypeError, match="holds no"):
         vi.summarize(model)

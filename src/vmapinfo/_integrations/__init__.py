@@ -17,7 +17,6 @@ from types import MethodType
 from torch import Tensor, nn
 
 from vmapinfo._base.errors import InvalidInputError
-from vmapinfo._base.words import listed
 from vmapinfo._compat.containers import contents
 from vmapinfo._isolate.plain import PlainCopy
 from vmapinfo._resolve.models import LooseStack, as_module

@@ -325,7 +325,9 @@ class Copier:
             state.update(object.__getattribute__(original, "__dict__"))
             drop_caches(original, state)
             for name, value in state.items():
-                if not (type(value) in ATOMS or (may_wait and self._leaves_out(duplicate, name, value))):
+                if not (
+                    type(value) in ATOMS or (may_wait and self._leaves_out(duplicate, name, value))
+                ):
                     state[name] = self._start(value)
         self._fill_slots(original, duplicate)
 

@@ -105,7 +105,12 @@ class Search:
     An object is not followed into those whose ids are ``apart``.
     """
 
-    def __init__(self, searched: set[int], owners: tuple[nn.Module | None, ...] = (), apart: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        searched: set[int],
+        owners: tuple[nn.Module | None, ...] = (),
+        apart: Collection[int] = (),
+    ) -> None:
         self._searched, self._owners, self._apart = searched, owners, apart
         self._seen: set[int] = set()
         self._room = _ROOM

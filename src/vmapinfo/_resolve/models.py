@@ -1,8 +1,8 @@
-"""Modules that stand for what else may be summarized: models, a trainer, a method, loose weights."""
+"""Modules that stand for what else is summarized: models, a trainer, a method, loose weights."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -30,6 +30,7 @@ class Models(nn.Module):
     """The models of a dict, a list or an object as one. It is only ever run as a copy."""
 
     is_model_collection = True  # read by ``describe``, which cannot import this class
+    is_object = False  # then its entries are attributes, each with its own job, and no list
 
     def __init__(self, models: Mapping[Any, nn.Module], kind: str) -> None:
         super().__init__()
@@ -82,7 +83,7 @@ def _keys_read(models: Iterable[nn.Module]) -> list[Any]:
 
 
 def as_module(model: object, depth: int = 0, beside: Collection[int] = ()) -> nn.Module | None:
-    """The model as one module, or None if it is no model. ``beside`` has the ids of its siblings."""
+    """The model as one module, or None if it is none. ``beside`` has the ids of its siblings."""
     if isinstance(model, nn.Module):
         return model
     if isinstance(model, FunctionType) and (plain := uncompiled(model)) is not None:
@@ -99,13 +100,18 @@ def as_module(model: object, depth: int = 0, beside: Collection[int] = ()) -> nn
         if depth >= MAX_NESTING:
             return None
         parts = dict(model.items() if isinstance(model, Mapping) else enumerate(model))
-        beside = {*beside, *(id(p.__self__ if type(p) is MethodType else p) for p in parts.values())}
+        beside = {
+            *beside,
+            *(id(p.__self__ if type(p) is MethodType else p) for p in parts.values()),
+        }
         modules = {}
         for key, part in parts.items():
             if (module := as_module(part, depth + 1, beside)) is None:
                 return None
             modules[key] = module
-        return Models(modules, "dict" if isinstance(model, Mapping) else "list") if modules else None
+        return (
+            Models(modules, "dict" if isinstance(model, Mapping) else "list") if modules else None
+        )
     exported = unflatten(model)
     return _held_by(model, beside) if exported is None else exported
 
@@ -153,6 +159,7 @@ def _as_models(holder: Attribute, depths: dict[int, int]) -> Models:
         elif is_new(item):
             weights[item.names[-1]] = item.value
     models = Models(modules, type(holder.value).__name__)
+    models.is_object = not isinstance(holder.value, (Mapping, Sequence, Set))
     for name, value in weights.items():  # such as SAC's log_alpha, or stacked weights
         table = models._parameters if isinstance(value, Tensor) else vars(models)
         table[free_name(name.replace(".", "_"), {*vars(models), *models._modules})] = value

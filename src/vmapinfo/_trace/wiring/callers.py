@@ -61,6 +61,8 @@ def caller_at(frame: FrameType | None, outermost: CodeType) -> tuple[str, Site, 
             kind, function = (LIBRARY if code.co_name == "one_hot" else its), code.co_name
             if kind is LIBRARY and function == "__init__":
                 kind, function = CONSTRUCTOR, _class_of(frame)
+            elif function == "wrapper" and frame.f_globals["__name__"].startswith("torch.optim."):
+                function = "step"  # which torch wraps
         frame = frame.f_back
     if kind is not OURS and (not site or function.startswith(("_", "<"))):
         kind = PLUMBING  # such as a lazy property
