@@ -66,6 +66,8 @@ def is_list(node: Node, least: int = 2) -> bool:
     """Whether a node only holds layers, or keeps a list of its layers, and at least so many."""
     if len(node.children) < least:
         return False
+    if isinstance(node.module, Models) and node.module.is_object:
+        return False
     return bool(node.container or node.picked) or isinstance(node.module, _LISTS)
 
 
