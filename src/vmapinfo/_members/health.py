@@ -359,7 +359,7 @@ def unreached_notes(root: Node, run: Trace) -> list[Note]:
                 yield Note("no-gradient", node.path, _unreached_text(missed, "its", has_run))
         elif missed:
             if (own := [s for s in missed if s.node is node]) and not is_partial:
-                names = f"{listed([slot.name for slot in own], 3)}, with"
+                names = f"{listed([slot.name for slot in own], 3)}:"
                 yield Note("no-gradient", node.path, _unreached_text(own, names, True))
             for child in node.children:
                 yield from notes(child)

@@ -107,7 +107,7 @@ def _is_batch_norm(module: Any) -> bool:
     """Also one of another library, which keeps statistics in the same way."""
     if isinstance(module, nn.modules.batchnorm._BatchNorm):
         return True
-    return module is not None and {"running_mean", "running_var"} <= module._buffers.keys()
+    return module is not None and {"running_mean", "running_var"} <= {*module._buffers.keys()}
 
 
 def _keep_rows_apart(subject: Subject, run: IsolatedRun) -> None:
