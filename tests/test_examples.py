@@ -53,7 +53,10 @@ def test_the_training_example(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["mappo_vmas.py", str(tmp_path)])
     runpy.run_path(str(ROOT / "examples" / "mappo_vmas.py"))
     out = capsys.readouterr().out
-    assert out.count(": values of") == 3 * 2 + 2  # each agent's layers, and the critic's
-    assert "in the input of agent 1" in out
-    assert "agent 0 and agent 2 have collapsed" in out
-    assert len(list(tmp_path.iterdir())) == 6
+    assert re.findall(r"^  \[(.+?)\]", out, re.MULTILINE) == [
+        *("no-gradient", "no-gradient", "mixed-rows", "mixed-agents"),
+        *("dead-layer", "dead-layer", "non-finite", "outlier"),
+    ]
+    updated, stale = (float(line.split()[-1]) for line in out.splitlines()[-2:])
+    assert stale > 3 * updated
+    assert (tmp_path / "loss.html").exists()

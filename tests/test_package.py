@@ -60,6 +60,7 @@ def test_results_are_made_of_exported_classes():
     results = (
         summary,
         vmapinfo.Wiring((vmapinfo.Step("return"),)),
+        vmapinfo.diagnose(model, batch),
         vmapinfo.compare_members(model),
         vmapinfo.diff(summary, torch.nn.ReLU()),
     )
