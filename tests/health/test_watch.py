@@ -79,7 +79,7 @@ def test_training_is_the_same_bit_for_bit():
     logged, log = recorder()
     assert all(map(torch.equal, train(None), train(log)))
     assert list(logged) == [0, 2, 4]
-    assert len(logged[4]) == 3 * (3 + 2 * 3 + 1)  # actors, critics and log_alpha
+    assert len(logged[4]) == 3 * (3 + 2 * 3 + 1) + 2 * 3  # actors, critics, log_alpha; targets
 
 
 def test_it_names_the_first_broken_agent_once_though_clipping_spreads_the_nan():

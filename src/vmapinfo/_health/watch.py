@@ -46,6 +46,7 @@ def watch(
 ) -> Watch:
     """Logs each member's weight norm, gradient norm and update size while the model trains.
 
+    A member that has a target also gets its distance to that, as ``target_distance``.
     Warns once, with a RuntimeWarning, at the first member that is not finite, and once if
     training goes on without the optimizer. Training is bit for bit the same as without. Use the
     result in a ``with`` block, or call its ``remove()``.
@@ -97,7 +98,7 @@ class Watch:
 
     def __init__(
         self,
-        find: Callable[[], list[WatchedTeam] | None],
+        find: Callable[[set[int]], list[WatchedTeam] | None],
         nests: list[Nest],
         log: Log,
         every: int,
@@ -143,10 +144,10 @@ class Watch:
         nest.steps = nest.steps_taken() or nest.steps
 
     def _attach(self) -> None:
-        self._teams = self._find()
+        held = _held_by(self._nests)
+        self._teams = self._find(held)
         if self._teams is None:
             return
-        held = _held_by(self._nests)
         if not any(team.slots_in(held) for team in self._teams):
             raise InvalidInputError(
                 "the optimizer holds none of the model's weights. Watch the module whose "
@@ -251,7 +252,7 @@ class Watch:
                 self._warn(hook.team, "gradient", step, sorted(hook.broken))
         scalars: dict[str, float] = {}
         for team, before in self._before.items():
-            is_finite = team.measure("weight_norm", {slot: slot.tensor for slot in team.slots})
+            is_finite = team.measure_weights()
             updates = {
                 slot: None if old is None else old.sub_(slot.tensor.detach())
                 for slot, old in before.items()

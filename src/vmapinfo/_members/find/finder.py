@@ -8,8 +8,9 @@ that rests on a name alone is presumed.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from vmapinfo._base.errors import InvalidInputError, require_count
@@ -28,7 +29,7 @@ from vmapinfo._members.find.slices import (
     slices_by_shape,
 )
 from vmapinfo._members.find.taking import live_team, slices_of
-from vmapinfo._members.find.targets import find_targets
+from vmapinfo._members.find.targets import Mirror, find_mirrors, find_targets
 from vmapinfo._members.team import LiveTeam, is_within
 from vmapinfo._resolve.candidates import is_raw, network_of, stack_in_layer
 from vmapinfo._resolve.tree import Node, Slot
@@ -47,6 +48,7 @@ class Found(NamedTuple):
     copies: list[LiveTeam]  # those of targets, and of stacks that only view another team's weights
     sliced: dict[Slot, Sliced]  # every weight that has members or experts along an axis
     routing: Routing
+    mirrors: Callable[[], Iterable[Mirror]] = tuple  # pairs targets, also those without members
 
     @property
     def batched(self) -> dict[str, tuple[Stack, int]]:
@@ -100,6 +102,7 @@ class _Finder:
         self._slots = [slot for node in self._nodes for slot in node.slots]
         self._routing = Routing(self._nodes, usage)
         self._targets = dict(find_targets(self._nodes, usage))  # and whether each surely is one
+        self._mirrors = partial(find_mirrors, self._nodes, self._targets)
         self._sliced: dict[Slot, Sliced] = {}
         self._listed: list[LiveTeam] = []  # the parts in which each member has modules or weights
         self._doubts: dict[Slot, int] = {}  # each with the size of the team that may own it
@@ -128,7 +131,7 @@ class _Finder:
         teams = [team for team in teams if team.params]
         _name(teams)
         self._add_doubts(teams, parts)
-        return Found(teams, copies, self._sliced, self._routing)
+        return Found(teams, copies, self._sliced, self._routing, self._mirrors)
 
     # Weights with members along an axis
 
@@ -310,7 +313,7 @@ class _Finder:
         self._sliced = slices_of(team, self._root)
         stacks = [part for part in self._parts() if part.kind == "stack"]
         taken = live_team(team, self._root, self._sliced, stacks, self._is_copy)
-        return Found([taken], [], self._sliced, self._routing)
+        return Found([taken], [], self._sliced, self._routing, self._mirrors)
 
 
 def _is_view(node: Node) -> bool:

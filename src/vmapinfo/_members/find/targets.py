@@ -1,25 +1,32 @@
-"""Finds hand-made targets: modules that are named so, and that mirror one beside them."""
+"""Finds hand-made targets, which are named so, and the part beside it that any target mirrors."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from vmapinfo._resolve.candidates import slots_by_name
 from vmapinfo._resolve.names import says_target
 from vmapinfo._resolve.tree import Node
+from vmapinfo._summary.layer import TARGET
 from vmapinfo._trace.usage import Usage
 
 _NOT_OF_THE_NAME = re.compile(r"targets?|targ|tgt|_", re.IGNORECASE)
 
 
+class Mirror(NamedTuple):
+    """A target, and the online part whose weights have the same names and shapes."""
+
+    target: Node
+    online: Node
+    is_sure: bool
+
+
 def find_targets(nodes: list[Node], usage: Usage | None) -> Iterator[tuple[Node, bool]]:
     """Each target, and whether it is sure to be one. A name alone never overrides a run."""
     for node in nodes:
-        if not (node.parent and says_target(node.name) and (shapes := _shapes(node))):
-            continue
-        siblings = (other for other in node.parent.children if not says_target(other.name))
-        mirrored = [other for other in siblings if _shapes(other) == shapes]
+        mirrored = _alike_siblings(node) if says_target(node.name) else []
         if not mirrored or (usage and any(_is_chained(node, one, usage) for one in mirrored)):
             continue
         is_frozen = not any(slot.trainable for slot in node.all_slots())
@@ -28,6 +35,23 @@ def find_targets(nodes: list[Node], usage: Usage | None) -> Iterator[tuple[Node,
             yield node, True
         elif usage is None or _paths(node).isdisjoint(usage.first_time):
             yield node, False
+
+
+def find_mirrors(nodes: list[Node], targets: dict[Node, bool]) -> Iterator[Mirror]:
+    """Of stored targets and of these hand-made ones. Among alike siblings, only a name decides."""
+    for node in nodes:
+        if TARGET in node.tags or node in targets:
+            alike = _alike_siblings(node)
+            twins = [other for other in alike if _stem(other) == _stem(node)] or alike
+            if len(twins) == 1:
+                yield Mirror(node, twins[0], TARGET in node.tags or targets[node])
+
+
+def _alike_siblings(node: Node) -> list[Node]:
+    if not (node.parent and (shapes := _shapes(node))):
+        return []
+    online = (n for n in node.parent.children if not (says_target(n.name) or TARGET in n.tags))
+    return [other for other in online if _shapes(other) == shapes]
 
 
 def _shapes(node: Node) -> dict[str, object]:
