@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from vmapinfo._base.errors import UnknownPathError
 from vmapinfo._base.words import listed
-from vmapinfo._summary.layer import ALL_MEMBERS, Layer, Stack, Stats, Weight, join_path
+from vmapinfo._summary.layer import ALL_MEMBERS, Layer, OutputStats, Stack, Stats, Weight, join_path
 
 ANY_LEVELS = "**"
 _MATCHES_LISTED = 8
@@ -31,6 +31,7 @@ class Tree(Protocol):
 
 
 T = TypeVar("T", bound=Tree)
+PerMember = TypeVar("PerMember", Stats, OutputStats)
 
 
 def follow(root: T, path: str, first_place: Callable[[T], T]) -> tuple[T, list[tuple[T, str]]]:
@@ -147,6 +148,7 @@ def _second_place(first: Layer, parent: Layer) -> Layer:
         own_macs=None,
         own_backward_macs=None,
         own_saved_bytes=None,
+        output_stats=None,
     )
 
 
@@ -182,6 +184,7 @@ def _select(layer: Layer, parent_path: str, name: str, axis: int, index: int) ->
         own_macs=share(layer.own_macs),
         own_backward_macs=share(layer.own_backward_macs),
         own_saved_bytes=share(layer.own_saved_bytes),
+        output_stats=layer.output_stats and _select_stats(layer.output_stats, sizes, axis, index),
     )
 
 
@@ -206,14 +209,14 @@ def _select_weight(weight: Weight, sizes: list[int], axis: int, index: int) -> W
     )
 
 
-def _select_stats(stats: Stats, sizes: list[int], axis: int, index: int) -> Stats:
+def _select_stats(stats: PerMember, sizes: list[int], axis: int, index: int) -> PerMember:
     inner = prod(sizes[axis + 1 :])
     starts = range(index * inner, prod(sizes), sizes[axis] * inner)
 
     def pick(values: tuple[Any, ...] | None) -> Any:
         return values and tuple(value for at in starts for value in values[at : at + inner])
 
-    return Stats(*(pick(getattr(stats, column.name)) for column in fields(Stats)))
+    return type(stats)(*(pick(getattr(stats, column.name)) for column in fields(stats)))
 
 
 def _unknown(root: Tree, path: str, reached: Tree) -> UnknownPathError:

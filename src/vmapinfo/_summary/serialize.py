@@ -18,6 +18,7 @@ from vmapinfo._summary.layer import (
     ALL_MEMBERS,
     OTHERS_UNKNOWN,
     Layer,
+    OutputStats,
     Stack,
     Stats,
     Weight,
@@ -245,6 +246,8 @@ def _is_consistent(layer: Layer) -> bool:
     stack = layer.stack
     if stack and not (_is_sound(stack) and [c.name for c in layer.children] == [ALL_MEMBERS]):
         return False
+    if not _has_entries(layer.output_stats, math.prod(around.size for around in layer.stacks)):
+        return False
     return all(_fits(weight, layer.stacks) for weight in layer.weights) and all(
         child.stacks == layer.all_stacks and child.path == join_path(layer.path, child.name)
         for child in layer.children
@@ -270,6 +273,6 @@ def _fits(weight: Weight, stacks: tuple[Stack, ...]) -> bool:
     )
 
 
-def _has_entries(stats: Stats | None, members: int | None) -> bool:
-    columns = (getattr(stats, field.name) for field in dataclasses.fields(Stats))
-    return stats is None or all(column is None or len(column) == members for column in columns)
+def _has_entries(stats: Stats | OutputStats | None, members: int | None) -> bool:
+    columns = [getattr(stats, field.name) for field in dataclasses.fields(stats)] if stats else []
+    return all(column is None or len(column) == members for column in columns)

@@ -63,6 +63,7 @@ def _lasting(layer: Layer) -> Layer:
         weights=tuple(replace(w, stats=None, batched_stats=None) for w in layer.weights),
         children=tuple(map(_lasting, layer.children)),
         order=None,
+        output_stats=None,
         own_backward_macs=None,
         own_saved_bytes=None,
         uncounted_backward_ops=(),

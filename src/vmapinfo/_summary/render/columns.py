@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from vmapinfo._base.words import bytes_text, count_text, percent, rounded, shape_text
+from vmapinfo._base.words import bytes_text, count_text, percent, range_text, rounded, shape_text
 from vmapinfo._summary.layer import Shape
 from vmapinfo._summary.render.grid import Cells, clip
 from vmapinfo._summary.render.rows import Row
@@ -99,6 +100,39 @@ def _trainable(row: Row, _: Report) -> str:
     )
 
 
+def _measured(key: str, header: str, name: str, text: Callable[[float], str]) -> Column:
+    """The column of one of the ``OutputStats``: its range over members and alike layers."""
+
+    def cell(row: Row, _: Report) -> str:
+        values = [value for stats in row.measured for value in getattr(stats, name) or ()]
+        span = range_text(values, text).replace("%…", "…").replace("…", "\N{EN DASH}")
+        broken = {"NaN" if math.isnan(v) else "inf" for v in values if not math.isfinite(v)}
+        return ", ".join(filter(None, [span, *sorted(broken)]))
+
+    return Column(key, header, ("measured",), cell)
+
+
+def _magnitude(value: float) -> str:
+    if 10 <= value < 1000:
+        return f"{value:.0f}"
+    digits, _, exponent = f"{value:.1e}".partition("e")
+    return f"{value:.2g}" if not value or 0.01 <= value < 10 else f"{digits}e{int(exponent)}"
+
+
+def _whole_percent(share: float) -> str:
+    """Never rounds a few units to none, or nearly all to all."""
+    if 0 < share < 0.01:
+        return "<1%"
+    return ">99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+_MEASURED = (
+    _measured("output_rms", "Output RMS", "rms", _magnitude),
+    _measured("output_max", "Output max", "max", _magnitude),
+    _measured("dormant", "Dormant", "dormant", _whole_percent),
+    _measured("grad_rms", "Gradient RMS", "grad_rms", _magnitude),
+)
+MEASURED_KEYS = tuple(column.key for column in _MEASURED)
 _EXACT = "{:,}".format
 _PARAMS, _MACS = ("totals.params", "totals.params_uncounted"), ("totals.macs", "totals.uncounted")
 
@@ -120,6 +154,7 @@ COLUMNS = {
         Column("macs_share", "% MACs", _MACS, _macs_share),
         _total("backward_macs", "Backward", rounded, "backward_macs", "backward_uncounted"),
         _total("saved_bytes", "Saved", bytes_text, "saved_bytes"),
+        *_MEASURED,
     )
 }
 # One column that says what "params_each" and "params" say, with exact or with shorter figures.
@@ -161,21 +196,26 @@ def check_columns(keys: Sequence[str] | None) -> None:
         raise ValueError(f"there is no column {unknown[0]!r}; choose from {', '.join(COLUMNS)}")
 
 
-def wanted_keys(report: Report, with_targets: bool = True) -> list[str]:
+def wanted_keys(report: Report, is_overview: bool = False) -> list[str]:
     """The columns that can say something about this report."""
     totals, is_traced = report.root.totals, report.root.own_macs is not None
     is_step = report.root.own_backward_macs is not None
+    measured = [layer.output_stats for layer in report.root.walk() if layer.output_stats]
     is_wanted = {
         "output": is_traced,
         "dtype": report.from_checkpoint,
         "params_each": True,
         "params": True,
         "trainable": 0 < totals.trainable < totals.params,
-        "targets": with_targets and totals.targets > 0,
+        "targets": not is_overview and totals.targets > 0,
         "macs": is_traced,
-        "macs_share": bool(totals.macs) and not (is_step or totals.uncounted),
+        "macs_share": bool(totals.macs) and not (is_step or totals.uncounted or measured),
         "backward_macs": is_step,
         "saved_bytes": is_step,
+        "output_rms": bool(measured),
+        "output_max": bool(measured) and not is_overview,
+        "dormant": bool(measured),
+        "grad_rms": any(stats.grad_rms for stats in measured),
     }
     return [key for key, wanted in is_wanted.items() if wanted]
 

@@ -7,12 +7,12 @@ import io
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 from typing import Any
 
 from vmapinfo._base.words import printable, shape_text
-from vmapinfo._summary.layer import Layer, Stats, add_up, join_path
+from vmapinfo._summary.layer import Layer, OutputStats, Stats, add_up, join_path
 from vmapinfo._summary.report import Report
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -21,7 +21,30 @@ _MEMORY = ("peak", "weights", "inputs", "saved", "gradients", "optimizer")
 
 
 def to_records(report: Report) -> list[dict[str, Any]]:
-    return list(map(_record, report.root.walk()))
+    layers = list(report.root.walk())
+    if any(layer.output_stats for layer in layers):
+        return [_record(layer) | _measured(layer.output_stats) for layer in layers]
+    return list(map(_record, layers))
+
+
+def _measured(stats: OutputStats | None) -> dict[str, float | None]:
+    """Over the members. One member's NaN makes both ends NaN."""
+
+    def end(name: str, pick: Callable[[Sequence[float]], float]) -> float | None:
+        values: Sequence[float] | None = getattr(stats, name, None)
+        if not values:
+            return None
+        return math.nan if any(map(math.isnan, values)) else pick(values)
+
+    return {
+        "output_rms_min": end("rms", min),
+        "output_rms_max": end("rms", max),
+        "output_max": end("max", max),
+        "dormant_min": end("dormant", min),
+        "dormant_max": end("dormant", max),
+        "grad_rms_min": end("grad_rms", min),
+        "grad_rms_max": end("grad_rms", max),
+    }
 
 
 def _record(layer: Layer) -> dict[str, Any]:

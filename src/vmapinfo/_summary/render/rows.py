@@ -13,11 +13,14 @@ from operator import attrgetter
 
 from vmapinfo._base.words import keys_text, printable, shape_text
 from vmapinfo._summary.layer import (
+    ALL_MEMBERS,
     EXPERTS,
+    FAULTS,
     NOT_RUN,
     RAW_WEIGHTS,
     TARGET,
     Layer,
+    OutputStats,
     Shape,
     Stack,
     Totals,
@@ -74,6 +77,10 @@ class Row:
     """Those that its layer runs between its children."""
     own_functions: tuple[str, ...] = ()
     """Those that its layer runs, also if it has no children. They only tell layers apart."""
+    measured: tuple[OutputStats, ...] = ()
+    """The figures of its layer's outputs, and of all alike layers that it stands for."""
+    has_fault: bool = False
+    """Whether a fault's note points at its layer, or at one below."""
 
     # Only the overview sets the rest.
     distribution: str = ""
@@ -205,12 +212,29 @@ def build_rows(report: Report, depth: int | None, expand: bool, buffers: bool) -
     return _Builder(report, expand, buffers).row(report.root, depth, None)
 
 
+def _ways_to_faults(report: Report) -> set[str]:
+    """The layers that faults' notes point at, and those above. A member stands for its stack."""
+    found: set[str] = set()
+    for path in {note.path for note in report.notes if note.code in FAULTS}:
+        level = [report.root]
+        for name in path.split("."):
+            level = [
+                child
+                for layer in level
+                for child in layer.children
+                if layer.stack or name in (child.name, ALL_MEMBERS)
+            ]
+            found.update(layer.path for layer in level)
+    return found
+
+
 class _Builder:
     def __init__(self, report: Report, expand: bool, buffers: bool) -> None:
         self.root = report.root
         self.expand = expand
         self.buffers = buffers
         self.from_file = has_only_names(report)
+        self._faulty = _ways_to_faults(report)
         self._known_batched: dict[str, Stack | None] = {}
 
     @functools.cached_property
@@ -230,6 +254,9 @@ class _Builder:
             shown.in_keys, shown.out_keys or shown.result_keys, shown.output_shapes, shown.calls,
             math.inf if shown.order is None else shown.order,
         )  # fmt: skip
+        row.has_fault = layer.path in self._faulty
+        if shown.output_stats:
+            row.measured = (shown.output_stats,)
         if shown.wiring:
             row.own_functions = tuple(map(printable, shown.wiring.functions))
             row.functions = row.own_functions if shown.children else ()

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vmapinfo._base.words import plural, printable
-from vmapinfo._summary.layer import Note
+from vmapinfo._summary.layer import FAULTS, Note
 from vmapinfo._summary.render.columns import (
     Column,
     check_columns,
@@ -28,6 +28,8 @@ from vmapinfo._summary.report import Report
 WIDTH, _LINES = 100, 60
 FOOTER_INDENT = len("Optimizer  ")
 _NOTE_LINES, _LINES_PER_NOTE, _LONGEST_CODE = 12, 4, 24
+_FAULT_LINES, _CHECKED_LINES, _FEWEST_NOTE_LINES = 22, 8, 4
+_CHECKED = "checked"
 _ROOM_FOR_REST = 70  # of the sentence that counts the notes that are left out
 _STATS_FRAME = 3  # a blank line, the header, and what was left out
 _HEALTHY_SAMPLE = 8
@@ -58,7 +60,8 @@ def full_table(
     top = full_rows(report, depth, shown, expand)
     columns = choose_columns(top.flat(), shown, by_default=keys is None)
     totals = [(label, [text]) for label, text in total_lines(report, footer_room, False)]
-    notes = note_lines(report.notes, "more like these, in summary.notes.")
+    in_order = sorted(report.notes, key=lambda n: (n.code not in FAULTS, n.code == _CHECKED))
+    notes = note_lines(in_order, "more like these, in summary.notes.")
     return Table(top, columns, totals, stats_rows(report), "", [(c, [text]) for c, text in notes])
 
 
@@ -71,7 +74,7 @@ class Overview:
         check_depth(depth)
         check_columns(keys)
         self._by_default = keys is None
-        self._keys = wanted_keys(report, with_targets=False) if keys is None else keys
+        self._keys = wanted_keys(report, is_overview=True) if keys is None else keys
         self._rows = OverviewRows(report, depth, self._keys)
         self._room = room = max(width - FOOTER_INDENT, 20)
         self._totals = [(x, wrap(text, room, 2)) for x, text in total_lines(report, room, True)]
@@ -125,19 +128,32 @@ def _short_stats(
 
 
 def _short_notes(by_code: dict[str, list[Note]], width: int) -> list[Entry]:
-    """One entry for each code, within ``_NOTE_LINES`` lines in all."""
-    codes, rest = list(by_code), []
-    if len(codes) > _NOTE_LINES:
-        codes, rest = codes[: _NOTE_LINES - 1], codes[_NOTE_LINES - 1 :]
-    room = max(width - min(max(map(len, codes), default=0), _LONGEST_CODE) - len("[]  "), 20)
+    """One entry for each code: first the faults, each with its cure, and last what was checked."""
+    room = max(width - min(max(map(len, by_code), default=0), _LONGEST_CODE) - len("[]  "), 20)
     entries: list[Entry] = []
+    rest: list[str] = []
+    for code in [code for code in by_code if code in FAULTS]:
+        lines = wrap(
+            _joined_notes(by_code[code], (room - 10) * _LINES_PER_NOTE), room, _FAULT_LINES
+        )
+        if _lines(entries) + len(lines) <= _FAULT_LINES:
+            entries.append((code, lines))
+        else:
+            rest.append(code)
+    most = max(_NOTE_LINES - _lines(entries), _FEWEST_NOTE_LINES)
+    codes = [code for code in by_code if code not in FAULTS and code != _CHECKED]
+    if len(codes) + bool(rest) > most:
+        codes, rest = codes[: most - 1], rest + codes[most - 1 :]
+    end = _lines(entries) + most - bool(rest)
     for at, code in enumerate(codes):
-        left = _NOTE_LINES - bool(rest) - _lines(entries)
-        lines = min(left // (len(codes) - at), _LINES_PER_NOTE)
-        text = _joined_notes(by_code[code], (room - 10) * lines)
-        entries.append((clip(code, _LONGEST_CODE), wrap(text, room, lines)))
+        share = min((end - _lines(entries)) // (len(codes) - at), _LINES_PER_NOTE)
+        text = _joined_notes(by_code[code], (room - 10) * share)
+        entries.append((clip(code, _LONGEST_CODE), wrap(text, room, share)))
     if rest:
         entries.append(("…", [clip(f"more in summary.notes: {', '.join(rest)}", room)]))
+    if _CHECKED in by_code:
+        text = _joined_notes(by_code[_CHECKED], (room - 10) * _CHECKED_LINES)
+        entries.append((_CHECKED, wrap(text, room, _CHECKED_LINES)))
     return entries
 
 

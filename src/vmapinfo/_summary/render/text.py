@@ -9,7 +9,7 @@ from itertools import zip_longest
 from vmapinfo._base.garbage import collection_paused
 from vmapinfo._base.words import SMALLEST_ROUNDED, encodable
 from vmapinfo._summary.render import labels
-from vmapinfo._summary.render.columns import ROUNDED_SIZE, SIZE, cells_of
+from vmapinfo._summary.render.columns import MEASURED_KEYS, ROUNDED_SIZE, SIZE, cells_of
 from vmapinfo._summary.render.grid import (
     FRAME_LINES,
     GAP,
@@ -32,7 +32,10 @@ from vmapinfo._summary.render.table import FOOTER_INDENT, WIDTH, Overview, Table
 from vmapinfo._summary.report import Report
 
 # The columns that may be left out, in order. The shapes and the params always stay.
-_DROPS = ("macs_share", "trainable", "targets", "dtype", "backward_macs", "macs", "saved_bytes")
+_DROPS = (
+    "macs_share", "trainable", "targets", "dtype", "backward_macs", "macs", "saved_bytes",
+    "output_max", "dormant", "grad_rms", "output_rms",
+)  # fmt: skip
 # The share of labels that may take a second line before such a column goes.
 _WRAPPED, _WRAPPED_FOR_SHARE, _WRAPPED_FOR_LAST = 0.25, 0.1, 0.6
 _SHORTEST_LABEL, _ROOMY_LABEL = 30, 40  # in the full table
@@ -166,7 +169,7 @@ def _drop_columns(grid: Grid, width: int, needs: list[int], least: int) -> str:
     headers = {column.key: column.texts[0] for column in grid.columns}
     spare, left_out = [key for key in _DROPS if key in headers], []
     for key in spare:
-        tolerated = _WRAPPED_FOR_LAST if key == spare[-1] else _WRAPPED
+        tolerated = _WRAPPED_FOR_LAST if key in (spare[-1], *MEASURED_KEYS) else _WRAPPED
         if key == "macs_share":
             tolerated = _WRAPPED_FOR_SHARE
         room = width - grid.width

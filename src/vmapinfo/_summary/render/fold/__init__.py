@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from vmapinfo._base.words import plural
+from vmapinfo._summary.render.columns import MEASURED_KEYS
 from vmapinfo._summary.render.fold import budget, wrappers
 from vmapinfo._summary.render.fold.repeats import Repeats, outline
 from vmapinfo._summary.render.rows import Row, build_rows
@@ -33,7 +34,9 @@ class OverviewRows:
     def __init__(self, report: Report, depth: int | None, keys: Sequence[str]) -> None:
         self._levels = _DEEPEST if depth is None else min(depth, _DEEPEST)
         # What all blocks save, such as a position embedding, counts at the first. It should fold.
-        self._repeats = Repeats([key for key in keys if key != "saved_bytes"], cycles=True)
+        # No two blocks return the same, so their row gives the range.
+        compared = [key for key in keys if key not in ("saved_bytes", *MEASURED_KEYS)]
+        self._repeats = Repeats(compared, cycles=True)
         self._buffers = "buffers" in keys
         self._pruned = {wrappers.WRAPPERS: 0, wrappers.WEIGHTLESS: 0}
         self._source = top = build_rows(report, None, expand=False, buffers=self._buffers)

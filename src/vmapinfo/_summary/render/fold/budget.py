@@ -1,4 +1,4 @@
-"""Marks rows as closed until the rest fit. Stacks stay in view first, then the largest figures."""
+"""Marks rows as closed until the rest fit. Faults stay first, then stacks, then the largest."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from vmapinfo._summary.render.rows import Row, group
 # A row with up to this many children opens whole or not at all; a longer list opens in part.
 _SHORT_LIST = 10
 _ALL_CHILDREN = -1
-_STACK_FIRST = 1e6
+_STACK_FIRST, _FAULT_FIRST = 1e6, 1e9
 
 
 def close_at(top: Row, depth: int) -> tuple[int, int]:
@@ -63,6 +63,16 @@ def _gap(rows: list[Row], parent: Row) -> Row:
     return group(name, what, rows, parent)
 
 
+def _is_above_fault(row: Row) -> bool:
+    return any(child.has_fault for child in row.visible_children)
+
+
+def _lines_to_fault(row: Row) -> int:
+    """At most this many: on each level, one row between two gaps."""
+    below = [_lines_to_fault(child) for child in row.visible_children if child.has_fault]
+    return min(len(row.children), 3) + max(below) if below else 0
+
+
 class _Chooser:
     """Greedily expands the largest rows, by their share for each line that they add."""
 
@@ -107,17 +117,21 @@ class _Chooser:
             worth = self._share(row) / min(len(row.children), _SHORT_LIST)
             if row in self.above_stacks:
                 worth += _STACK_FIRST
+            if _is_above_fault(row):
+                worth += _FAULT_FIRST
             self._enqueue(worth, row, _ALL_CHILDREN)
 
     def _open(self, row: Row) -> None:
         children = row.children
-        if len(children) <= min(_SHORT_LIST, self.left):
+        # The way down to a fault may need the lines that its siblings would take.
+        room = self.left - max(map(_lines_to_fault, children))
+        if len(children) <= min(_SHORT_LIST, max(room, min(self.left, 3))):
             self.left -= len(children)
             self.shown[row] = set(range(len(children)))
             for child in children:
                 self._enqueue_opening(child)
             return
-        must_open = row is self.top or row in self.above_stacks
+        must_open = row is self.top or row in self.above_stacks or _is_above_fault(row)
         if self.left >= 3 and (must_open or len(children) > _SHORT_LIST):
             self.left -= 1  # all children start in one gap
             self.shown[row] = set()
@@ -127,6 +141,7 @@ class _Chooser:
             shares[0] = shares[-1] = max(shares)  # where the data comes in and goes out
             for position, child in enumerate(children):
                 bonus = _STACK_FIRST if self._leads_to_stack(child) else 0
+                bonus += _FAULT_FIRST * child.has_fault
                 self._enqueue(shares[position] + bonus, row, position)
 
     def _reveal(self, row: Row, position: int) -> None:

@@ -15,7 +15,7 @@ _NUMBERED = re.compile(r"(.*?)(\d{1,18})")
 _LONGEST_CYCLE, _FEWEST_CYCLES = 8, 3
 _ALWAYS_COMPARED = (
     "type", "config", "stacks", "tags", "calls", "distribution", "in_keys", "out_keys", "each",
-    "totals.params", "totals.trainable", "totals.targets", "own_functions",
+    "totals.params", "totals.trainable", "totals.targets", "own_functions", "has_fault",
 )  # fmt: skip
 # Quick to read, and rows that differ in it never fold.
 outline = attrgetter("type", "config", "each")
@@ -110,5 +110,6 @@ def _as_one(rows: list[Row], length: int, parent: Row) -> Row:
 
 def _add_to_first(alike: Sequence[Row]) -> None:
     alike[0].totals = sum_of(alike)
+    alike[0].measured = tuple([stats for row in alike for stats in row.measured])
     for at in range(len(alike[0].children)):
         _add_to_first([row.children[at] for row in alike])

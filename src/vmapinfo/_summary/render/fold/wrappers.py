@@ -133,7 +133,7 @@ def prune(row: Row, hidden: dict[str, int], drop_weightless: bool, buffers: bool
         is_spare = not child.each and (
             (drop_weightless and not child.changes_shape) or _is_idle(child, a_sibling_ran)
         )
-        if is_spare and not _matters(child, buffers):
+        if is_spare and not (child.has_fault or _matters(child, buffers)):
             hidden[WEIGHTLESS] += len(child.flat())
         else:
             kept.append(child)
@@ -175,7 +175,8 @@ def merge_wrappers(
     calls_one_module = _has_keys(row) and [child.name for child in row.children] == ["module"]
     row.is_wrapper = calls_one_module or row.type in CONTAINERS or not row.type
     keyed = calls_one_module or (keyed and row.is_wrapper)
-    if not (is_top or row.is_wrapper or _is_network(row)) and len(row.flat()) <= _HELPERS + 1:
+    stays_open = is_top or row.is_wrapper or row.has_fault or _is_network(row)
+    if not stays_open and len(row.flat()) <= _HELPERS + 1:
         hidden[WEIGHTLESS] += sum(child.repeats for child in row.flat()[1:] if child.layer)
         row.children = []  # such as the softplus of a parameter extractor
     if row.stacks and row.out_keys and row.children:  # both are long, so each gets a row
@@ -274,6 +275,8 @@ def _take_over(row: Row, child: Row) -> None:
     """The row keeps its name and totals, and otherwise describes its only child."""
     if child.stacks or child.run > 1 or not row.output_shapes:
         row.output_shapes = child.output_shapes
+    if child.has_fault or not (row.has_fault and row.measured):
+        row.measured = child.measured or row.measured
     if not row.out_keys:
         row.in_keys, row.out_keys = child.in_keys, child.out_keys
     row.type, row.config, row.layer, row.each = child.type, child.config, child.layer, child.each
