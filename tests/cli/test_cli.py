@@ -236,3 +236,29 @@ def test_an_unforeseen_error_keeps_its_traceback_and_is_no_difference(capsys, mo
     monkeypatch.setattr("vmapinfo._cli.diff", lambda *_, **__: 1 / 0)
     assert main(["diff", "net.json", "net.json"]) == 2
     assert "Traceback" in capsys.readouterr().err
+
+
+DIAGNOSED = """
+from torch import nn
+
+def build(bias=0.1):
+    model = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 2))
+    nn.init.constant_(model[0].bias, bias)
+    return model
+"""
+
+
+def test_diagnose_exits_with_1_on_a_fault(tmp_path, capsys):
+    (tmp_path / "net.py").write_text(DIAGNOSED)
+    arguments = ["diagnose", "net.py:build", "--input-size", "64x6"]
+    assert main(arguments) == 0
+    assert "Output RMS" in capsys.readouterr().out
+    assert main([*arguments, "--arg", "bias=-50"]) == 1
+    assert "[dead-layer]" in capsys.readouterr().out
+    assert main([*arguments, "--arg", "bias=-50", "-o", "found.json"]) == 1
+    assert main(["found.json"]) == 0
+
+
+def test_diagnose_needs_code(capsys):
+    assert main(["diagnose", "net.pt"]) == 2
+    assert "model.py:build" in capsys.readouterr().err

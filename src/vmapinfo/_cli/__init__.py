@@ -20,12 +20,13 @@ from vmapinfo._base.words import bytes_text, encodable, printable
 from vmapinfo._cli.arguments import parse
 from vmapinfo._cli.sources import built_model, check_options, load_summary, source_kind
 from vmapinfo._diff import diff
+from vmapinfo._summary.layer import FAULTS
 from vmapinfo._summary.render.columns import check_columns
 from vmapinfo._summary.render.rows import check_depth
 from vmapinfo._summary.render.save import format_of, render
 from vmapinfo._summary.summary import Summary
 
-_OK, _DIFFERENT, _ERROR, _INTERRUPTED = 0, 1, 2, 130
+_OK, _FOUND, _ERROR, _INTERRUPTED = 0, 1, 2, 130
 _TEXT_FORMATS = ("table", "tree")
 
 
@@ -41,7 +42,7 @@ def main(argv: list[str] | None = None) -> int:
         message = message.replace("inputs, input_size= or env=", "--input-size")  # our spelling
         print(encodable(f"vmapinfo: error: {message}", sys.stderr.encoding), file=sys.stderr)
         return _ERROR
-    except Exception:  # unforeseen, so shown whole; Python's own status, 1, would mean "different"
+    except Exception:  # unforeseen, so shown whole; Python's own status, 1, would mean a finding
         traceback.print_exc()
         return _ERROR
 
@@ -76,7 +77,7 @@ def _diff(options: Namespace) -> int:
         difference = diff(sides[0], sides[1], stats=options.stats, agents=options.agents)
     with _ignoring_broken_pipe():
         print(encodable(str(difference), sys.stdout.encoding))
-    return _DIFFERENT if difference else _OK
+    return _FOUND if difference else _OK
 
 
 def _diff_subject(source: str, options: Namespace) -> Any:
@@ -101,7 +102,7 @@ def _summary(options: Namespace) -> int:
     if kind == "png" and not output and sys.stdout.isatty():
         raise InvalidInputError("a PNG cannot be shown on a terminal; add -o picture.png")
     with _spinner(f"reading {options.sources[0]}", options):
-        summary, batch_line = _read(options)
+        summary, batch_line = (_diagnosis(options), "") if options.diagnoses else _read(options)
         content = _content(summary, kind, options)
     with _ignoring_broken_pipe():
         if output:
@@ -114,7 +115,18 @@ def _summary(options: Namespace) -> int:
             sys.stdout.buffer.write(content)
         if batch_line:  # data on stdout stays readable to programs
             print(batch_line, file=sys.stdout if output or kind in _TEXT_FORMATS else sys.stderr)
-    return _OK
+    has_fault = options.diagnoses and any(note.code in FAULTS for note in summary.notes)
+    return _FOUND if has_fault else _OK
+
+
+def _diagnosis(options: Namespace) -> Summary:
+    source = options.sources[0]
+    if source_kind(source) != "model":
+        raise InvalidInputError(
+            f"diagnose runs a model, and {source} holds no code; name one such as model.py:build"
+        )
+    with built_model(source, options) as (model, arguments):
+        return vmapinfo.diagnose(model, **arguments)
 
 
 def _read(options: Namespace) -> tuple[Summary, str]:

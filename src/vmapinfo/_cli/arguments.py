@@ -14,16 +14,19 @@ from vmapinfo._summary.render.columns import COLUMNS
 _FORMATS = ("table", "tree", "markdown", "csv", "json", "html", "dot", "svg", "png")
 _FORMAT_ALIASES = {"md": "markdown", "txt": "table", "text": "table"}
 
-_SOURCE = (
+_MODEL = (
     "model.py:name or package.module:name, where name is a model or a function or class that "
-    "builds one; a checkpoint file or folder; or a saved summary.json"
+    "builds one"
 )
+_SOURCE = f"{_MODEL}; a checkpoint file or folder; or a saved summary.json"
+_NO_TRAINING = {"backward": False, **dict.fromkeys(("optimizer", "memory", "device", "accumulate"))}
 _EXAMPLES = """examples:
   vmapinfo model.py:build --input-size 8,3,4
   vmapinfo model.py:build --input-size 8,3,4 --optimizer adam --memory 24GB
   vmapinfo torch.nn:Linear --arg in_features=4 --arg out_features=2
   vmapinfo checkpoint.pt --agents 3 -o summary.html
-  vmapinfo diff architecture.json model.py:build      (see vmapinfo diff --help)"""
+  vmapinfo diff architecture.json model.py:build      (see vmapinfo diff --help)
+  vmapinfo diagnose model.py:build --input-size 64,3,4"""
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -87,7 +90,7 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_source_options(parser: argparse.ArgumentParser) -> None:
+def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--arg",
@@ -105,8 +108,13 @@ def _add_source_options(parser: argparse.ArgumentParser) -> None:
         metavar="[KEY=]SHAPE",
         help="an input's shape, batch included, such as 8,3,4 or 8x3x4; repeat for more",
     )
-    add("--agents", type=int, metavar="N", help="the number of agents that a checkpoint is for")
     add("--members", type=int, metavar="N", help="the size of an ensemble in weights [N, in, out]")
+
+
+def _add_source_options(parser: argparse.ArgumentParser) -> None:
+    _add_model_options(parser)
+    add = parser.add_argument
+    add("--agents", type=int, metavar="N", help="the number of agents that a checkpoint is for")
     add("--stats", action="store_true", help="read the weights, for each member's statistics")
 
 
@@ -118,9 +126,18 @@ def parse(argv: list[str]) -> argparse.Namespace:
         )
         parser.add_argument("sources", nargs=2, metavar="SOURCE", help=_SOURCE)
         _add_source_options(parser)
-        parser.set_defaults(
-            backward=False, optimizer=None, memory=None, device=None, accumulate=None
+        parser.set_defaults(**_NO_TRAINING)
+        return parser.parse_args(argv[1:])
+    if argv[:1] == ["diagnose"]:
+        parser = _Parser(
+            prog="vmapinfo diagnose",
+            description="Runs a model forward and backward, and names the bugs that raise no "
+            "error. Exits 0 if it finds none, 1 if it finds one, 2 on an error.",
         )
+        parser.add_argument("sources", nargs=1, metavar="SOURCE", help=_MODEL)
+        _add_model_options(parser)
+        _add_output_options(parser)
+        parser.set_defaults(**_NO_TRAINING, agents=None, stats=False, diagnoses=True)
         return parser.parse_args(argv[1:])
     parser = _Parser(
         prog="vmapinfo",
@@ -132,6 +149,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("sources", nargs=1, metavar="SOURCE", help=_SOURCE)
     _add_source_options(parser)
     _add_training_options(parser)
+    _add_output_options(parser)
+    add("--version", action="version", version=f"vmapinfo {__version__}")
+    parser.set_defaults(diagnoses=False)
+    return parser.parse_args(argv)
+
+
+def _add_output_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--depth", type=int, metavar="N", help="how many levels to show")
     add("--columns", type=_names, metavar="A,B", help=f"any of {', '.join(COLUMNS)}")
     add("--full", action="store_true", help="give every layer a row, instead of one screen")
@@ -143,5 +168,3 @@ def parse(argv: list[str]) -> argparse.Namespace:
         help="by default a table, or what the name after -o implies",
     )
     add("-o", "--output", metavar="FILE", help="write to a file instead of printing")
-    add("--version", action="version", version=f"vmapinfo {__version__}")
-    return parser.parse_args(argv)
