@@ -37,18 +37,6 @@ IN_ORDER = "in_order=True"  # it runs its named layers one after another
 OTHERS_UNKNOWN = "…"  # an older release stored it, which knew only some options
 UNREADABLE = "?"  # the value of an option on the meta device
 
-FAULTS = (
-    "non-finite",
-    "no-gradient",
-    "dead-layer",
-    "outlier",
-    "target-gradient",
-    "unused-input",
-    "mixed-rows",
-    "mixed-agents",
-    "mixed-modes",
-)
-
 
 def join_path(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
