@@ -33,7 +33,9 @@ width = env.observation_spec[OBSERVATION].shape[-1]
 
 def net(inputs, outputs, centralized=False, share=False):
     options = {"depth": 1, "num_cells": 64, "activation_class": nn.ReLU}
-    return MultiAgentMLP(inputs, outputs, AGENTS, centralized, share, **options)
+    return MultiAgentMLP(
+        inputs, outputs, AGENTS, centralized=centralized, share_params=share, **options
+    )
 
 
 def make_policy(between=None, reads=EMBEDDING):
@@ -158,10 +160,10 @@ for is_updated in (True, False):
     critic = Joined(net(width + 2, 1, centralized=True))
     loss = DDPGLoss(actor, TensorDictModule(critic, [OBSERVATION, env.action_key], [VALUE]))
     loss.set_keys(state_action_value=VALUE, reward=env.reward_key, **ENDINGS)
-    updater, optimizer = SoftUpdate(loss, tau=0.2), torch.optim.Adam(loss.parameters(), 1e-3)
+    updater, optimizer = SoftUpdate(loss, tau=0.5), torch.optim.Adam(loss.parameters(), 3e-4)
     rows = []
-    with watch(loss, optimizer, log=lambda scalars, _, rows=rows: rows.append(scalars), every=10):
-        for _ in range(41):
+    with watch(loss, optimizer, log=lambda scalars, _, rows=rows: rows.append(scalars), every=40):
+        for _ in range(201):
             train(loss, optimizer, batch)
             if is_updated:
                 updater.step()

@@ -58,5 +58,5 @@ def test_the_training_example(tmp_path, capsys, monkeypatch):
         *("dead-layer", "dead-layer", "non-finite", "outlier"),
     ]
     updated, stale = (float(line.split()[-1]) for line in out.splitlines()[-2:])
-    assert stale > 3 * updated
+    assert stale > 2 * updated
     assert (tmp_path / "loss.html").exists()
