@@ -56,6 +56,7 @@ def summarize(
     members: int | None = None,
     device: str | torch.device | None = None,
     accumulate: int = 1,
+    time: bool = False,
 ) -> Summary:
     """The layers of a model with their counts; given inputs, also their shapes, MACs and memory.
 
@@ -87,6 +88,7 @@ def summarize(
             as ``"A100"`` or ``"RTX 4090"``.
         accumulate: how many batches' gradients are added up for each step of the optimizer. Above
             1, gradients are alive all through; the other figures stay those of one batch.
+        time: also runs a copy of the model for real, several times, and adds each layer's time.
 
     Returns:
         A Summary, which prints as an overview and holds no module or tensor.
@@ -108,7 +110,9 @@ def summarize(
             device,
             accumulate,
         )
-        return _summarize(request._replace(stats=stats, compute=compute, members=members))
+        return _summarize(
+            request._replace(stats=stats, compute=compute, members=members, time=time)
+        )
 
 
 def largest_batch(
@@ -135,7 +139,9 @@ def largest_batch(
     limit = None if memory is None else parse_bytes(memory)
     inspect.signature(summarize).bind(model, **options)  # raises for an unknown option
     compute = options.pop("compute", False)
-    options = {name: value for name, value in options.items() if name not in ("stats", "members")}
+    options = {
+        name: value for name, value in options.items() if name not in ("stats", "members", "time")
+    }
     with sandbox(restore_generators=False):
         request = parse_request(model, inputs, **options)._replace(
             compute=compute, is_example=False
@@ -175,6 +181,7 @@ class Request(NamedTuple):
     stats: bool = False
     compute: bool = False
     members: int | None = None
+    time: bool = False
 
 
 def parse_request(
@@ -224,6 +231,13 @@ def _summarize(request: Request) -> Summary:
 def analyze(request: Request) -> Analysis:
     """Must be called inside the sandbox. A run that fails is not an error here."""
     run, notes = None, list(request.notes)
+    if request.time and request.gpu:
+        raise InvalidInputError(
+            "time=True measures a real run, and device= only plans one. Drop one of them; to time "
+            "a GPU, move the model and its inputs there"
+        )
+    if request.time and request.inputs is None:
+        raise InvalidInputError("time=True needs a batch to run: pass inputs, input_size= or env=")
     if request.inputs is not None:
         run = trace(request.model, request.inputs, request.compute, request.training, request.gpu)
         if run.failure and request.is_example and not request.training:  # nobody asked for it
@@ -234,6 +248,13 @@ def analyze(request: Request) -> Analysis:
     state, optimizer_notes = inspect_optimizer(request.optimizers, resolved)
     teams, unknown = _teams_or_why_not(shown.root, run, request.members)
     found = Measurements(run, batched=teams.batched)
+    if request.time and request.inputs and run and not run.failure:
+        from vmapinfo._api.timing import measure_times
+
+        model = request.model if run.grown is None else run.grown
+        given = request.inputs.for_real(model, run.specs)
+        times = measure_times(model, given, shown, run, request.training)
+        found = found._replace(times=times.forward, backward_times=times.backward)
     if request.stats:
         sliced = teams.member_slots(resolved.slots)
         found = found._replace(stats=measure(resolved.slots), batched_stats=measure(sliced))

@@ -25,6 +25,8 @@ class Measurements(NamedTuple):
     stats: Mapping[str, Stats] = {}
     batched: Mapping[str, tuple[Stack, int]] = {}  # with the dimension that it lies along
     batched_stats: Mapping[str, Stats] = {}
+    times: Mapping[str, int] | None = None  # in nanoseconds, and by the path of a layer
+    backward_times: Mapping[str, int] | None = None
 
 
 def freeze(node: Node, found: Measurements) -> Layer:
@@ -56,6 +58,10 @@ def freeze(node: Node, found: Measurements) -> Layer:
         details["own_macs"], details["uncounted_ops"] = record.macs, record.uncounted
         details["wiring"] = record.wiring
         details["order"] = record.order if record.calls else _first_order(children)
+        if found.times is not None:
+            details["own_nanoseconds"] = found.times.get(node.path, 0)
+        if found.backward_times is not None:
+            details["own_backward_nanoseconds"] = found.backward_times.get(node.path, 0)
         if run.is_training:
             details["own_backward_macs"] = record.backward_macs
             details["uncounted_backward_ops"] = record.uncounted_backward

@@ -16,7 +16,7 @@ _AMOUNT = r"(\d+(?:_\d+)*\.?\d*(?:e\d{1,2})?)\s*(?:([kmgt])(i?))?b?"
 _ARGUMENT_BREAK = re.compile(r", (?![^(\[]*[)\]])")
 _ASCII = str.maketrans(
     {"├": "|", "└": "`", "│": "|", "─": "-", "×": "x", "→": ">", "…": "~", "≥": ">", "·": "-"}
-    | {"\N{EN DASH}": "-"}
+    | {"\N{EN DASH}": "-", "≈": "~", "\N{MICRO SIGN}": "u"}
 )
 
 
@@ -68,6 +68,15 @@ def _in_units(value: int, units: Sequence[str]) -> str:
 
 def bytes_text(value: int) -> str:
     return _in_units(value, ("B", "kB", "MB", "GB", "TB"))
+
+
+def time_text(nanoseconds: int) -> str:
+    """A measured time, to two digits below 100 of its unit."""
+    size, unit = next(
+        u for u in ((1e9, "s"), (1e6, "ms"), (1e3, "µs")) if nanoseconds >= u[0] or u[0] == 1e3
+    )
+    amount = nanoseconds / size
+    return f"≈ {amount:.1f} {unit}" if amount < 9.95 else f"≈ {amount:.0f} {unit}"
 
 
 def parse_bytes(amount: int | float | str) -> int:

@@ -19,7 +19,11 @@ _MODEL = (
     "builds one"
 )
 _SOURCE = f"{_MODEL}; a checkpoint file or folder; or a saved summary.json"
-_NO_TRAINING = {"backward": False, **dict.fromkeys(("optimizer", "memory", "device", "accumulate"))}
+_NO_TRAINING = {
+    "backward": False,
+    "time": False,
+    **dict.fromkeys(("optimizer", "memory", "device", "accumulate")),
+}
 _EXAMPLES = """examples:
   vmapinfo model.py:build --input-size 8,3,4
   vmapinfo model.py:build --input-size 8,3,4 --optimizer adam --memory 24GB
@@ -69,6 +73,7 @@ def _memory(text: str) -> int:
 def _add_training_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--backward", action="store_true", help="count a training step: its MACs and peak memory")
+    add("--time", action="store_true", help="run the model for real, and measure each layer's time")
     add(
         "--optimizer",
         metavar="NAME",

@@ -25,7 +25,16 @@ Kind = Literal["model", "checkpoint", "summary"]
 
 _EXAMPLES = {"model": "a model such as model.py:build", "checkpoint": "a checkpoint file"}
 _DESCRIBES_WEIGHTS = re.compile(r"(.*\.index(\.\w+)?|meta|manifest)\.json")
-_FOR_MODELS = ("arg", "input_size", "backward", "optimizer", "memory", "device", "accumulate")
+_FOR_MODELS = (
+    "arg",
+    "input_size",
+    "backward",
+    "optimizer",
+    "memory",
+    "device",
+    "accumulate",
+    "time",
+)
 _KINDS_BY_OPTION = {
     **dict.fromkeys(_FOR_MODELS, ("model",)),
     **dict.fromkeys(("stats", "members"), ("model", "checkpoint")),
@@ -93,6 +102,8 @@ def built_model(source: str, options: Namespace) -> Iterator[tuple[Any, dict[str
     arguments = {"input_size": _input_size(options.input_size), "members": options.members}
     try:
         with _importing_beside(source.rpartition(":")[0]):
+            if options.time:
+                arguments["time"] = True
             if options.device is not None:
                 arguments["device"] = options.device
             if options.accumulate is not None:

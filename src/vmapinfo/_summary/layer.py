@@ -173,6 +173,8 @@ class Totals(NamedTuple):
     saved_bytes: int = 0
     backward_uncounted: bool = False
     params_uncounted: bool = False
+    nanoseconds: int = 0
+    backward_nanoseconds: int = 0
 
 
 def add_up(
@@ -185,6 +187,8 @@ def add_up(
     saved_bytes: int = 0,
     backward_uncounted: bool = False,
     params_uncounted: bool = False,
+    nanoseconds: int = 0,
+    backward_nanoseconds: int = 0,
 ) -> Totals:
     """With ``levels``, the weights count for one member of that many outermost stacks."""
     params = trainable = targets = buffers = param_bytes = 0
@@ -215,9 +219,12 @@ def add_up(
         saved_bytes += below.saved_bytes
         backward_uncounted = backward_uncounted or below.backward_uncounted
         params_uncounted = params_uncounted or below.params_uncounted
+        nanoseconds += below.nanoseconds
+        backward_nanoseconds += below.backward_nanoseconds
     return Totals(
         params, trainable, targets, buffers, param_bytes, macs, lazy, uncounted,
         backward_macs, saved_bytes, backward_uncounted, params_uncounted or lazy,
+        nanoseconds, backward_nanoseconds,
     )  # fmt: skip
 
 
@@ -291,6 +298,10 @@ class Layer:
     """What its own forward did; None without a run, and for the layers of torch and TorchRL."""
     output_stats: OutputStats | None = None
     """Figures of its outputs, which only ``diagnose`` measures."""
+    own_nanoseconds: int | None = None
+    """The time that it took outside of its children; None without ``time``."""
+    own_backward_nanoseconds: int | None = None
+    """Likewise in the backward pass; None without ``time`` and ``backward``."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "totals", self.own_totals(self.weights, self.children))
@@ -309,6 +320,7 @@ class Layer:
             self.own_backward_macs or 0, self.own_saved_bytes or 0,
             bool(self.uncounted_backward_ops) or (uncounted and self.own_backward_macs is not None),
             self.has_uncounted_weights,
+            self.own_nanoseconds or 0, self.own_backward_nanoseconds or 0,
         )  # fmt: skip
 
     @property
@@ -365,6 +377,17 @@ class Layer:
     def saved_bytes(self) -> int | None:
         """What autograd keeps for it, besides weights and inputs; None without ``backward``."""
         return None if self.own_saved_bytes is None else self.totals.saved_bytes
+
+    @property
+    def seconds(self) -> float | None:
+        """The measured time of all its calls, for all copies; None without ``time``."""
+        return None if self.own_nanoseconds is None else self.totals.nanoseconds / 1e9
+
+    @property
+    def backward_seconds(self) -> float | None:
+        """Its measured time in the backward pass; None without ``time`` and ``backward``."""
+        is_known = self.own_backward_nanoseconds is not None
+        return self.totals.backward_nanoseconds / 1e9 if is_known else None
 
     @property
     def params_exact(self) -> bool:

@@ -149,6 +149,8 @@ def _second_place(first: Layer, parent: Layer) -> Layer:
         own_backward_macs=None,
         own_saved_bytes=None,
         output_stats=None,
+        own_nanoseconds=None,
+        own_backward_nanoseconds=None,
     )
 
 
@@ -184,6 +186,8 @@ def _select(layer: Layer, parent_path: str, name: str, axis: int, index: int) ->
         own_macs=share(layer.own_macs),
         own_backward_macs=share(layer.own_backward_macs),
         own_saved_bytes=share(layer.own_saved_bytes),
+        own_nanoseconds=share(layer.own_nanoseconds),
+        own_backward_nanoseconds=share(layer.own_backward_nanoseconds),
         output_stats=layer.output_stats and _select_stats(layer.output_stats, sizes, axis, index),
     )
 

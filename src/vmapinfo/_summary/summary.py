@@ -31,7 +31,8 @@ class Summary(Report):
         Args:
             depth: how many levels to show below the model; all by default.
             columns: any of input, output, params_each, params, share, trainable, targets, buffers,
-                dtype, bytes, kernel_size, macs, macs_share, backward_macs and saved_bytes. By
+                dtype, bytes, kernel_size, macs, macs_share, backward_macs, saved_bytes, time,
+                backward_time, time_share, output_rms, output_max, dormant and grad_rms. By
                 default, those that say something.
             expand: gives every member, and every one of a run of identical layers, its own rows.
                 It overrides ``compact``.

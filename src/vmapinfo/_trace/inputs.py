@@ -21,6 +21,7 @@ from vmapinfo._isolate.generators import generators_restored
 from vmapinfo._isolate.sandbox import require_plain_call
 from vmapinfo._resolve import resolve
 from vmapinfo._resolve.describe import key_text, takes_tensordict, tensordict_keys
+from vmapinfo._resolve.models import LooseStack
 from vmapinfo._resolve.tree import Resolved
 from vmapinfo._summary.layer import Shape
 from vmapinfo._trace.placeholder import Spec, contiguous
@@ -98,6 +99,12 @@ class Inputs:
     def guess_specs(self, resolved: Resolved) -> Iterator[list[Spec]]:
         """The made-up inputs to try, one list for each guess at their dtypes."""
         return _guess_specs(resolved, self.sizes, self.dtypes) if self.sizes else iter([[]])
+
+    def for_real(self, model: nn.Module, specs: list[Spec]) -> Arguments:
+        """The arguments of a run without a tracer. They are not copies."""
+        made = [make_up(spec, seed) for seed, spec in enumerate(specs)]
+        subject = model.template if isinstance(model, LooseStack) else model
+        return self.arrange(subject, made, self.args, self.kwargs)
 
     def arrange(self, model: nn.Module, made: list[Tensor], args: Any, kwargs: Any) -> Arguments:
         """The forward's arguments, from the tensors ``made`` and copies of the given ones."""

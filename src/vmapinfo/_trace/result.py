@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from torch import nn
 
 from vmapinfo._resolve import resolve
-from vmapinfo._resolve.tree import Resolved, SettledGuesses
+from vmapinfo._resolve.tree import Node, Resolved, SettledGuesses
 from vmapinfo._summary.layer import Note, Shape
 from vmapinfo._summary.report import Flow, Memory, OptimizerState
 from vmapinfo._trace.errors import Failure
@@ -52,6 +53,19 @@ class Trace:
     retry: Retry | None = None
     fallback_reason: str | None = None  # why something large was computed after all
     with_grad: bool = False  # whether autograd was on, as a forward may need
+
+    def places_in_order(self, tree: Resolved) -> dict[int, list[Node]]:
+        """By each module's id: the place of each of its calls, for a real run that repeats this.
+
+        A module may have several places, as a template has.
+        """
+        places, nodes = defaultdict(list), {node.path: node for node in tree.nodes}
+        pending = self.calls[::-1]
+        while pending:
+            pending += (call := pending.pop()).inner[::-1]
+            if node := nodes.get(call.node.path):
+                places[id(node.module)].append(node)
+        return places
 
     def final_tree(self) -> Resolved:
         """The tree with any weights that the run has made."""

@@ -66,6 +66,8 @@ def _lasting(layer: Layer) -> Layer:
         output_stats=None,
         own_backward_macs=None,
         own_saved_bytes=None,
+        own_nanoseconds=None,
+        own_backward_nanoseconds=None,
         uncounted_backward_ops=(),
     )
 

@@ -8,10 +8,18 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from vmapinfo._base.words import bytes_text, count_text, percent, range_text, rounded, shape_text
+from vmapinfo._base.words import (
+    bytes_text,
+    count_text,
+    percent,
+    range_text,
+    rounded,
+    shape_text,
+    time_text,
+)
 from vmapinfo._summary.layer import Shape
 from vmapinfo._summary.render.grid import Cells, clip
-from vmapinfo._summary.render.rows import Row
+from vmapinfo._summary.render.rows import Row, time_of
 from vmapinfo._summary.report import Report
 
 _MAX_SHAPES = 4
@@ -67,6 +75,10 @@ def _macs_share(row: Row, report: Report) -> str:
     if whole.uncounted:
         return "?"
     return percent(row.totals.macs, whole.macs)
+
+
+def _time_share(row: Row, report: Report) -> str:
+    return percent(time_of(row.totals), time_of(report.root.totals)) if time_of(row.totals) else ""
 
 
 def _size(text: Callable[[int], str], row: Row, _: Report) -> str:
@@ -154,6 +166,12 @@ COLUMNS = {
         Column("macs_share", "% MACs", _MACS, _macs_share),
         _total("backward_macs", "Backward", rounded, "backward_macs", "backward_uncounted"),
         _total("saved_bytes", "Saved", bytes_text, "saved_bytes"),
+        # No two layers take the same time, so it keeps none from folding.
+        _total("time", "Time", time_text, "nanoseconds")._replace(figures=()),
+        _total("backward_time", "Backward time", time_text, "backward_nanoseconds")._replace(
+            figures=()
+        ),
+        Column("time_share", "% Time", (), _time_share),
         *_MEASURED,
     )
 }
@@ -200,6 +218,7 @@ def wanted_keys(report: Report, is_overview: bool = False) -> list[str]:
     """The columns that can say something about this report."""
     totals, is_traced = report.root.totals, report.root.own_macs is not None
     is_step = report.root.own_backward_macs is not None
+    is_timed = report.root.own_nanoseconds is not None
     measured = [layer.output_stats for layer in report.root.walk() if layer.output_stats]
     is_wanted = {
         "output": is_traced,
@@ -209,9 +228,13 @@ def wanted_keys(report: Report, is_overview: bool = False) -> list[str]:
         "trainable": 0 < totals.trainable < totals.params,
         "targets": not is_overview and totals.targets > 0,
         "macs": is_traced,
-        "macs_share": bool(totals.macs) and not (is_step or totals.uncounted or measured),
+        "macs_share": bool(totals.macs)
+        and not (is_step or totals.uncounted or measured or is_timed),
         "backward_macs": is_step,
         "saved_bytes": is_step,
+        "time": is_timed,
+        "backward_time": is_timed and is_step,
+        "time_share": is_timed,
         "output_rms": bool(measured),
         "output_max": bool(measured) and not is_overview,
         "dormant": bool(measured),

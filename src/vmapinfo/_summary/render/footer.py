@@ -14,6 +14,7 @@ from vmapinfo._base.words import (
     printable,
     range_text,
     shape_text,
+    time_text,
     trainability,
 )
 from vmapinfo._summary.layer import Note
@@ -59,6 +60,11 @@ def total_lines(report: Report, room: int, is_overview: bool) -> Iterator[tuple[
             yield "Buffers", f"{report.buffers:,}"
     if report.macs is not None:
         yield "MACs", _macs(report, teams, room)
+    if report.root.own_nanoseconds is not None:
+        text = time_text(whole.nanoseconds)
+        if report.root.own_backward_nanoseconds is not None:
+            text += f" forward + {time_text(whole.backward_nanoseconds)} backward"
+        yield "Time", f"{text}, measured on this machine after a warm-up"
     if report.memory:
         first, *rest = _memory_lines(report.memory, report.backward_macs is not None, room)
         yield "Memory", first

@@ -23,7 +23,8 @@ from vmapinfo._summary.report import Memory, Moment, Report
 # Levels start open for as long as the open rows stay under this number.
 _OPEN_ROWS = 60
 _FOOTER_ROOM = 120
-_WITH_BARS = ("params", "macs", "backward_macs", "saved_bytes")
+_WITH_BARS = {key: key for key in ("params", "macs", "backward_macs", "saved_bytes")}
+_WITH_BARS |= {"time": "nanoseconds", "backward_time": "backward_nanoseconds"}
 _PLOT_WIDTH, _PLOT_HEIGHT = 640, 120
 _LETTER_WIDTH = 7
 
@@ -66,8 +67,8 @@ def _fragment(report: Report, table: Table, is_overview: bool, **options: object
 
     def share(row: Row, key: str) -> float:
         """In percent, for the columns that have bars."""
-        whole = getattr(report.root.totals, key) if key in _WITH_BARS else 0
-        return 100 * getattr(row.totals, key) / whole if whole else 0
+        whole = getattr(report.root.totals, _WITH_BARS[key]) if key in _WITH_BARS else 0
+        return 100 * getattr(row.totals, _WITH_BARS[key]) / whole if whole else 0
 
     return template("summary.html").render(
         table._asdict(),

@@ -22,9 +22,14 @@ _MEMORY = ("peak", "weights", "inputs", "saved", "gradients", "optimizer")
 
 def to_records(report: Report) -> list[dict[str, Any]]:
     layers = list(report.root.walk())
-    if any(layer.output_stats for layer in layers):
-        return [_record(layer) | _measured(layer.output_stats) for layer in layers]
-    return list(map(_record, layers))
+    records = list(map(_record, layers))
+    has_stats = any(layer.output_stats for layer in layers)
+    for layer, record in zip(layers, records, strict=True):
+        if has_stats:
+            record |= _measured(layer.output_stats)
+        if report.root.seconds is not None:
+            record |= {"seconds": layer.seconds, "backward_seconds": layer.backward_seconds}
+    return records
 
 
 def _measured(stats: OutputStats | None) -> dict[str, float | None]:
@@ -103,10 +108,14 @@ def _inert(value: Any) -> Any:
 
 def to_scalars(report: Report) -> dict[str, float]:
     """A lower bound has a key of its own, so that no dashboard plots it as the figure."""
-    figures = [(name, getattr(report, name), report.params_exact) for name in _OF_WEIGHTS]
+    figures: list[tuple[str, float | None, bool]] = [
+        (name, getattr(report, name), report.params_exact) for name in _OF_WEIGHTS
+    ]
     figures += [
         ("macs", report.macs, bool(report.macs_exact)),
         ("backward_macs", report.backward_macs, bool(report.backward_macs_exact)),
+        ("seconds", report.root.seconds, True),
+        ("backward_seconds", report.root.backward_seconds, True),
     ]
     if memory := report.memory:
         for name in _MEMORY:

@@ -39,6 +39,7 @@ _WEIGHT_KINDS = {"param": "Parameter", "buffer": "buffer", "target": "target"}
 _BATCHED = attrgetter("batched")
 _FLAGS = ("lazy", "uncounted", "backward_uncounted", "params_uncounted")
 _TYPE_IN_FILES = "Module"
+_NOTABLE_TIME = 0.02
 
 
 @dataclass(slots=True, eq=False)
@@ -81,6 +82,8 @@ class Row:
     """The figures of its layer's outputs, and of all alike layers that it stands for."""
     has_fault: bool = False
     """Whether a fault's note points at its layer, or at one below."""
+    is_slow: bool = False
+    """Whether it takes enough of the measured time to be worth a row."""
 
     # Only the overview sets the rest.
     distribution: str = ""
@@ -200,6 +203,10 @@ def sum_of(rows: Sequence[Row]) -> Totals:
     return sums
 
 
+def time_of(totals: Totals) -> int:
+    return totals.nanoseconds + totals.backward_nanoseconds
+
+
 def check_depth(depth: object) -> None:
     if depth is not None and (not isinstance(depth, int) or isinstance(depth, bool)):
         raise TypeError(f"depth must be a whole number or None, not {depth!r}")
@@ -235,6 +242,7 @@ class _Builder:
         self.buffers = buffers
         self.from_file = has_only_names(report)
         self._faulty = _ways_to_faults(report)
+        self._notable_time = _NOTABLE_TIME * time_of(report.root.totals)
         self._known_batched: dict[str, Stack | None] = {}
 
     @functools.cached_property
@@ -255,6 +263,8 @@ class _Builder:
             math.inf if shown.order is None else shown.order,
         )  # fmt: skip
         row.has_fault = layer.path in self._faulty
+        if self._notable_time:
+            row.is_slow = time_of(layer.totals) >= self._notable_time
         if shown.output_stats:
             row.measured = (shown.output_stats,)
         if shown.wiring:
@@ -324,6 +334,8 @@ class _Builder:
             for row in rows:
                 row.tags = tuple(tag for tag in row.tags if tag != NOT_RUN)
         did_work = layer.own_macs or layer.own_backward_macs or layer.own_saved_bytes
+        own_time = (layer.own_nanoseconds or 0) + (layer.own_backward_nanoseconds or 0)
+        did_work = did_work or 0 < self._notable_time <= own_time
         if did_work or layer.uncounted_ops or layer.uncounted_backward_ops:
             rows.append(
                 Row("", "(own operations)", layer.own_totals()._replace(params_uncounted=False), 0)

@@ -34,7 +34,7 @@ from vmapinfo._summary.report import Report
 # The columns that may be left out, in order. The shapes and the params always stay.
 _DROPS = (
     "macs_share", "trainable", "targets", "dtype", "backward_macs", "macs", "saved_bytes",
-    "output_max", "dormant", "grad_rms", "output_rms",
+    "output_max", "dormant", "grad_rms", "output_rms", "time_share", "backward_time", "time",
 )  # fmt: skip
 # The share of labels that may take a second line before such a column goes.
 _WRAPPED, _WRAPPED_FOR_SHARE, _WRAPPED_FOR_LAST = 0.25, 0.1, 0.6

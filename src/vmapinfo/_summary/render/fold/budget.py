@@ -6,7 +6,7 @@ import heapq
 from itertools import count, groupby
 
 from vmapinfo._base.words import plural
-from vmapinfo._summary.render.rows import Row, group
+from vmapinfo._summary.render.rows import Row, group, time_of
 
 # A row with up to this many children opens whole or not at all; a longer list opens in part.
 _SHORT_LIST = 10
@@ -107,6 +107,7 @@ class _Chooser:
             + own.trainable / (whole.trainable or 1)
             + 2 * own.macs / (whole.macs or 1)
             + 2 * own.saved_bytes / (whole.saved_bytes or 1)
+            + 100 * time_of(own) / (time_of(whole) or 1)  # where it was measured, it decides
         )
 
     def _enqueue(self, worth: float, row: Row, position: int) -> None:
@@ -141,7 +142,7 @@ class _Chooser:
             shares[0] = shares[-1] = max(shares)  # where the data comes in and goes out
             for position, child in enumerate(children):
                 bonus = _STACK_FIRST if self._leads_to_stack(child) else 0
-                bonus += _FAULT_FIRST * child.has_fault
+                bonus += _FAULT_FIRST * child.has_fault + 2 * most * child.is_slow
                 self._enqueue(shares[position] + bonus, row, position)
 
     def _reveal(self, row: Row, position: int) -> None:

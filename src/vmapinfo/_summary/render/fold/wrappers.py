@@ -133,7 +133,7 @@ def prune(row: Row, hidden: dict[str, int], drop_weightless: bool, buffers: bool
         is_spare = not child.each and (
             (drop_weightless and not child.changes_shape) or _is_idle(child, a_sibling_ran)
         )
-        if is_spare and not (child.has_fault or _matters(child, buffers)):
+        if is_spare and not (child.has_fault or child.is_slow or _matters(child, buffers)):
             hidden[WEIGHTLESS] += len(child.flat())
         else:
             kept.append(child)
@@ -175,7 +175,7 @@ def merge_wrappers(
     calls_one_module = _has_keys(row) and [child.name for child in row.children] == ["module"]
     row.is_wrapper = calls_one_module or row.type in CONTAINERS or not row.type
     keyed = calls_one_module or (keyed and row.is_wrapper)
-    stays_open = is_top or row.is_wrapper or row.has_fault or _is_network(row)
+    stays_open = is_top or row.is_wrapper or row.has_fault or row.is_slow or _is_network(row)
     if not stays_open and len(row.flat()) <= _HELPERS + 1:
         hidden[WEIGHTLESS] += sum(child.repeats for child in row.flat()[1:] if child.layer)
         row.children = []  # such as the softplus of a parameter extractor

@@ -1,0 +1,120 @@
+"""A clock that only the layers advance stands in for the real one, so no test depends on speed."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from nets import Holder, mlp, team, team_sac, transitions
+from oracles import snapshot
+from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from vmapinfo import Summary, diff, summarize
+from vmapinfo._api import timing
+from vmapinfo._cli import main
+
+X = torch.ones(2, 4)
+
+
+@pytest.fixture
+def spend(monkeypatch):
+    """The clock lives on a module, which no copy takes along."""
+    monkeypatch.setattr(timing, "clock", 0, raising=False)
+    monkeypatch.setattr(timing, "perf_counter_ns", lambda: timing.clock)
+
+
+def advance(milliseconds):
+    timing.clock += milliseconds * 10**6
+
+
+class Slow(nn.Module):
+    def __init__(self, forward=30, backward=0):
+        super().__init__()
+        self.takes = forward, backward
+
+    def forward(self, x):
+        advance(self.takes[0])
+        y = x * 2
+        if y.requires_grad:
+            y.grad_fn.register_prehook(lambda _: advance(self.takes[1]))
+        return y
+
+
+@pytest.mark.usefixtures("spend")
+def test_time_belongs_to_the_layer_that_took_it():
+    model = nn.Sequential(nn.Linear(4, 4), Slow(40, 20), nn.Sequential(Slow(10, 60), nn.ReLU()))
+    summary = summarize(model, X, backward=True, time=True)
+    found = {x.path: (x.seconds, x.backward_seconds) for x in summary.layers()}
+    assert found == {
+        "": (0.05, 0.08),
+        "1": (0.04, 0.02),
+        "2": (0.01, 0.06),
+        "2.0": (0.01, 0.06),
+        "0": (0, 0),
+        "2.1": (0, 0),
+    }
+    assert "≈ 50 ms forward + ≈ 80 ms backward" in str(summary)
+    assert summary.scalars()["seconds"] == summary.to_records()[0]["seconds"] == 0.05
+    assert Summary.from_json(summary.to_json()) == summary
+    assert not diff(summary, summarize(model, X, backward=True))
+
+
+@pytest.mark.usefixtures("spend")
+def test_time_inside_a_stack_and_over_several_calls():
+    net = team(activation_class=Slow)
+    model = Holder(lambda m, x: m.net(x) + m.net(x), net=net)
+    summary = summarize(model, input_size=(4, 3, 6), time=True)
+    assert summary["net.agent_networks.*.1"].seconds == summary.root.seconds == 0.06
+    assert summary.root.backward_seconds is None
+
+
+@pytest.mark.usefixtures("spend")
+def test_the_overview_keeps_the_slow_layer():
+    layers = [nn.Linear(4 + at, 5 + at) for at in range(90)]
+    summary = summarize(nn.Sequential(*layers[:40], Slow(), *layers[40:]), X, time=True)
+    assert "40: Slow" in str(summary)
+
+
+def test_the_timed_runs_have_no_tracer(monkeypatch):
+    monkeypatch.setattr(timing, "modes", [], raising=False)
+    model = Holder(lambda m, x: timing.modes.append(_get_current_dispatch_mode() is None) or x + 1)
+    summarize(model, X, time=True)
+    assert timing.modes[:2] == [False, False]  # the trace, and the warm-up
+    assert set(timing.modes[2:]) == {True}
+
+
+def test_a_write_in_a_later_run_does_not_reach_the_model():
+    def forward(m, x):
+        m.runs += 1
+        if m.runs > 2:
+            m.net[0].weight.data.zero_()
+        return F.dropout(m.net(x.mul_(2)))
+
+    model, x = Holder(forward, net=mlp(64, 64, 2), runs=0), torch.ones(200, 64)
+    before = snapshot(model, x)
+    assert summarize(model, x, backward=True, time=True).root.seconds > 0
+    assert snapshot(model, x) == before
+
+
+def test_a_loss_and_its_targets():
+    summary = summarize(team_sac(), transitions(8, 3), backward=True, time=True)
+    online, target = summary["qvalue_network"], summary["target_qvalue_network"]
+    assert min(online.seconds, online.backward_seconds, target.seconds) > 0
+    assert target.backward_seconds == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "cause"),
+    [
+        (mlp(4, 2), {"input_size": (2, 4), "device": "A100"}, "only plans"),
+        (mlp(4, 2), {}, "needs a batch"),
+        (mlp(4, 2).to("meta"), {"input_size": (2, 4)}, "meta weights"),
+    ],
+)
+def test_what_cannot_be_timed(model, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        summarize(model, time=True, **options)
+
+
+def test_the_command(capsys):
+    assert main(["torch.nn:ReLU", "--input-size", "2,4", "--time"]) == 0
+    assert "measured on this machine" in capsys.readouterr().out
