@@ -13,7 +13,7 @@ TORCHRL_TESTS = callbacks members resolve torchinfo_hook test_examples.py test_r
 	trace/test_training.py checkpoint/test_formats.py checkpoint/test_agents.py \
 	checkpoint/test_models.py export/test_agent.py export/test_memory.py export/test_transforms.py
 
-.PHONY: demo test test-benchmarl test-versions lint wheel bench
+.PHONY: demo test test-benchmarl test-versions lint docs wheel bench
 
 demo: .venv/package
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: .venv/ready
+	$(BIN)/sphinx-build -q -E -W --keep-going docs site
 
 wheel: .venv/ready
 	rm -rf dist

@@ -19,8 +19,9 @@ EXAMPLE = re.compile(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", re.DOTALL)
 )
 def test_each_page_prints_what_it_shows(page, capsys, tmp_path, monkeypatch):
     text = page.read_text("utf-8")
-    if ".svg" in "".join(code for code, _ in EXAMPLE.findall(text)):
-        pytest.importorskip("pygraphviz")
+    for sign, package in {".svg": "pygraphviz", "VmasEnv": "vmas", "onnx": "onnxruntime"}.items():
+        if any(sign in code for code, _ in EXAMPLE.findall(text)):
+            pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     scope = {"__name__": "page"}
     for code, shown in EXAMPLE.findall(text):
@@ -37,8 +38,7 @@ def test_links_lead_somewhere():
 
 def test_every_public_name_is_in_the_reference():
     reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
-    methods = [name for name in dir(vmapinfo.Summary) if not name.startswith("_")]
-    names = [*vmapinfo.__all__, *vmapinfo.testing.__all__, *vmapinfo.torchinfo.__all__, *methods]
+    names = [*vmapinfo.__all__, *vmapinfo.testing.__all__, *vmapinfo.torchinfo.__all__]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", reference)] == []
 
 

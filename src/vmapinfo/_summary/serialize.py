@@ -1,4 +1,4 @@
-"""Summaries as strict JSON. docs/formats.md describes the format, whose keys are field names."""
+"""Summaries as strict JSON. docs/json.md describes the format, whose keys are field names."""
 
 from __future__ import annotations
 
