@@ -347,16 +347,20 @@ def unreached_notes(root: Node, run: Trace) -> list[Note]:
     # A loss or a method is one part of training, and may only consult what others train.
     is_partial = root.module is not None and (is_loss(root.module) or method_of(root.module))
 
+    def has_run(node: Node) -> bool:
+        return any(n.path in run.records for n in node.walk())
+
     def had_grad(node: Node) -> bool:
         return any(run.records[n.path].had_grad for n in node.walk() if n.path in run.records)
 
     def notes(node: Node) -> Iterator[Note]:
+        if node is not root and _has_own_optimizer(node) and not has_run(node):
+            return  # another step trains it
         slots = [s for s in node.all_slots() if s.role == "param" and s.trainable and s.count]
         missed = [s for s in slots if s.path in run.unreached and s.node not in excused]
         if len(missed) == len(slots) > 0 and node is not root:
             if not is_partial or had_grad(node):
-                has_run = any(n.path in run.records for n in node.walk())
-                yield Note("no-gradient", node.path, _unreached_text(missed, "its", has_run))
+                yield Note("no-gradient", node.path, _unreached_text(missed, "its", has_run(node)))
         elif missed:
             if (own := [s for s in missed if s.node is node]) and not is_partial:
                 names = f"{listed([slot.name for slot in own], 3)}:"
@@ -365,6 +369,11 @@ def unreached_notes(root: Node, run: Trace) -> list[Note]:
                 yield from notes(child)
 
     return capped(list(notes(root)), "")
+
+
+def _has_own_optimizer(node: Node) -> bool:
+    attributes = getattr(node.module, "__dict__", {}).values()
+    return any(isinstance(value, torch.optim.Optimizer) for value in attributes)
 
 
 def _unreached_text(slots: list[Slot], whose: str, has_run: bool) -> str:

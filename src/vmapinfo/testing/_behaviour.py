@@ -31,6 +31,8 @@ def assert_healthy(model: Model, *inputs: Any, ignore: Iterable[str] = (), **opt
         raise InvalidInputError(f"ignore takes {', '.join(FAULTS)}; not {', '.join(unknown)}")
     *notes, checked = diagnose(model, *inputs, **options).notes
     faults = [note for note in notes if note.code in FAULTS and note.code not in ignored]
+    if not faults and any(note.code == "non-finite" for note in notes):
+        raise AssertionError("nothing was shown, since NaNs or infinities hide all other faults")
     if faults:
         lines = [f"[{n.code}] {n.path or 'the model'}: {n.message}" for n in faults]
         raise AssertionError("\n".join(map(printable, [*lines, f"[checked] {checked.message}"])))

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from math import isnan
 from typing import Any
 
 from torch import Tensor
@@ -62,12 +63,7 @@ def diagnose(
         summary, checks = analysis.summary, _Checks()
         figures = FigureRecorder(subject, _batched_layers(analysis))
         error = figures.follow(request.training) or subject.trace.failure
-        values = (*(tensor for _, tensor in figures.results), *figures.gradients.values())
-        broken = (
-            _origins(subject, analysis, request.training)
-            if error or any(map(is_broken, values))
-            else []
-        )
+        broken = _non_finite(figures, analysis, request.training, has_failed=bool(error))
         if error and not broken:
             if subject.trace.failure:
                 subject.trace.failure.throw(summary)
@@ -79,9 +75,11 @@ def diagnose(
         else:
             _check_the_rest(checks, figures, analysis, bool(request.training), backward)
         is_made_up = request.inputs is not None and request.inputs.made_up
-        notes = [*checks.faults, *summary.notes]
-        if broken:
-            notes = [*broken, *(note for note in summary.notes if note.code != "non-finite")]
+        # With NaNs, the summary's own notes on them would only repeat what follows.
+        notes = [
+            *checks.faults,
+            *(n for n in summary.notes if not broken or n.code != "non-finite"),
+        ]
         notes.sort(key=lambda note: FAULTS.index(note.code) if note.code in FAULTS else len(FAULTS))
         root = _with_stats(summary.root, figures.stats())
         return replace(summary, root=root, notes=(*dict.fromkeys(notes), checks.note(is_made_up)))
@@ -136,7 +134,7 @@ class _Checks:
 
     def run(self, what: str, check: Callable[[], Iterable[Note]]) -> None:
         try:
-            self.faults += list(check())
+            self.faults.extend(check())
         except CannotProbe as reason:
             self.skip(what, str(reason).partition("\n")[0][:100])
         else:
@@ -161,6 +159,9 @@ def _check_the_rest(
     )
     if has_gradients:
         checks.run("missing and stray gradients", partial(_target_gradients, figures))
+    elif figures.output_gradients:  # the forward has run a backward pass of its own
+        checks.run("stray gradients", partial(_target_gradients, figures))
+        checks.skip("missing gradients", "pass a function that returns the loss")
     else:
         checks.skip("gradients", "no output requires grad" if backward else "backward=False")
     if any(note.code == "dead-layer" for note in checks.faults):
@@ -176,20 +177,36 @@ def _check_the_rest(
     checks.run("mixed modes", partial(influence.mixed_modes, subject))
 
 
-def _origins(subject: Subject, analysis: Analysis, training: Training | None) -> list[Note]:
-    """A second run, since checking each function's result is slow."""
+def _non_finite(
+    figures: FigureRecorder, analysis: Analysis, training: Training | None, has_failed: bool
+) -> list[Note]:
+    """Takes a second run if the first has shown some, since checking each function is slow."""
+    subject, results = figures.subject, [tensor for _, tensor in figures.results]
+    # An argmax or an item() passes no NaN on, so then the layers' outputs count.
+    is_hidden = not any(tensor.is_floating_point() for tensor in results) and any(
+        isnan(size) for sizes in figures.outputs.values() for size in sizes.max
+    )
+    if not (
+        has_failed or is_hidden or any(map(is_broken, [*results, *figures.gradients.values()]))
+    ):
+        return []
     sliced = {slot.path: slot for slot in analysis.teams.member_slots(subject.tree.slots)}
-    finder = OriginFinder(subject, [sliced.get(slot.path, slot) for slot in subject.tree.slots])
-    return finder.notes(has_failed=finder.follow(training) is not None)
+    slots = [sliced.get(slot.path, slot) for slot in subject.tree.slots]
+    finder = OriginFinder(subject, slots, _batched_layers(analysis))
+    return finder.notes(blames_latest=finder.follow(training) is not None or is_hidden)
 
 
 def _unused_inputs(figures: FigureRecorder) -> Iterator[Note]:
-    """A module that never reads a key is named, and then the whole model is not."""
+    """A module that never reads a key is named, and then the whole model is not, nor is its target."""
     unread = [(node, key) for node, keys in figures.unread.items() for key in sorted(keys)]
-    for node, key in unread:
+    subject = figures.subject
+    targets = {
+        node for top in target_nodes(subject.tree.root, subject.trace) for node in top.walk()
+    }
+    for node, key in [pair for pair in unread if pair[0] not in targets] or unread:
         yield Note("unused-input", node.path, influence.UNUSED.format(key))
     said = {influence.UNUSED.format(key) for _, key in unread}
-    yield from (n for n in influence.unused_inputs(figures.subject) if n.message not in said)
+    yield from (n for n in influence.unused_inputs(subject) if n.message not in said)
 
 
 def _target_gradients(figures: FigureRecorder) -> Iterator[Note]:

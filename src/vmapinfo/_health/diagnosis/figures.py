@@ -17,12 +17,15 @@ from vmapinfo._compat.tensors import physical, storage_id
 from vmapinfo._health.diagnosis.following import (
     Follower,
     Subject,
+    agent_dim,
+    batched_dims,
+    has_matrix,
     member_dims,
     members_first,
     own_dims,
     unseen,
 )
-from vmapinfo._health.units import ACTIVATIONS, Units, agent_axis, unit_dim_of
+from vmapinfo._health.units import ACTIVATIONS, Units, unit_dim_of
 from vmapinfo._resolve.tree import Node
 from vmapinfo._summary.layer import OutputStats, Stack
 from vmapinfo._trace.values import Named
@@ -93,12 +96,10 @@ class FigureRecorder(Follower):
             self._read.append(set())
         floats = [tensor for _, tensor in inputs if tensor.is_floating_point()]
         for stack in node.children:
-            for tensor in floats if (axis := agent_axis(stack)) else ():
-                assert axis is not None
-                if -tensor.dim() <= axis[0] < tensor.dim() and tensor.shape[axis[0]] == axis[1]:
-                    dim = own_dims(tensor)[axis[0]]
+            for tensor in floats:
+                if (dim := agent_dim(tensor, stack)) is not None:
                     self.agent_inputs[stack].add(members_first(physical(tensor), [dim]))
-        if floats and _has_matrix(node) and node.path not in self.member_inputs:
+        if floats and has_matrix(node) and node.path not in self.member_inputs:
             source = _Source(node, floats[0].dim(), -1, self._batched.get(node.path))
             if (values := _by_member(floats[0], node.stacks, source)) is not None:
                 self.member_inputs[node.path].add(values)
@@ -109,7 +110,7 @@ class FigureRecorder(Follower):
             unread = {key for key, t in inputs if key and storage_id(physical(t)) not in read}
             self.unread[node] = unread & self.unread.get(node, unread)
         floats = [tensor for _, tensor in results if tensor.is_floating_point()]
-        if floats and _has_matrix(node):
+        if floats and has_matrix(node):
             batched = self._batched.get(node.path)
             source = _Source(node, floats[0].dim(), unit_dim_of(node.module), batched)
             self._source = source
@@ -126,12 +127,11 @@ class FigureRecorder(Follower):
             units.setdefault(key, Units(len(values), key[1])).add(values)
             if (whole := physical(tensor)).grad_fn is not None:
                 dims = member_dims(tensor, node.stacks) or []
-                whole.register_hook(partial(self._gradient, node.path, dims))
+                _on_gradient(whole, partial(self._gradient, node.path, dims))
 
-    def _gradient(self, path: str, dims: list[int], gradient: Tensor | None) -> None:
-        if gradient is not None and gradient.layout is torch.strided:
-            with unseen():
-                self.output_gradients[path].add(members_first(gradient, dims))
+    def _gradient(self, path: str, dims: list[int], gradient: Tensor) -> None:
+        with unseen():
+            self.output_gradients[path].add(members_first(gradient, dims))
 
     def function(self, name: str, call: Callable[[], Any], arguments: Sequence[Any]) -> Any:
         source, node = self._source, self.running[-1]
@@ -178,8 +178,21 @@ class FigureRecorder(Follower):
         return found
 
 
-def _has_matrix(node: Node) -> bool:
-    return any(slot.role != "buffer" and len(slot.shape or ()) > 1 for slot in node.slots)
+def _on_gradient(tensor: Tensor, take: Callable[[Tensor], None]) -> None:
+    """A write to a view, as by an in-place activation, sends its gradient straight to its base."""
+    base, shape, version = tensor._base, tensor.shape, tensor._version
+    alias = None  # shares its version; the tensor itself would be kept alive by its own hook
+    if base is not None and base.grad_fn is not None and base.numel() == tensor.numel():
+        alias = tensor.detach() if base.is_contiguous() and tensor.is_contiguous() else None
+
+    def hook(is_base: bool, gradient: Tensor | None) -> None:
+        is_written = alias is not None and alias._version != version
+        if gradient is not None and gradient.layout is torch.strided and is_base == is_written:
+            take(gradient.reshape(shape))
+
+    tensor.register_hook(partial(hook, False))
+    if base is not None and alias is not None:
+        base.register_hook(partial(hook, True))
 
 
 def _declares_its_keys(node: Node) -> bool:
@@ -204,11 +217,10 @@ def _by_member(tensor: Tensor, stacks: Sequence[Stack], source: _Source | None) 
     if not own:
         return members_first(whole, dims)[..., None]
     fits = source is not None and source.rank == len(own) >= -source.unit_dim
-    unit_dim = own[source.unit_dim if source and fits else -1]
+    unit_dim = source.unit_dim if source and fits else -1
     if source and source.batched:
-        along = [d for d in own if d != unit_dim and whole.shape[d] == source.batched.size]
-        dims = dims + along if len(along) == 1 else dims
-    return members_first(whole, dims, unit_dim)
+        dims += batched_dims(tensor, source.batched, unit_dim)
+    return members_first(whole, dims, own[unit_dim])
 
 
 def _range_over_rows(values: Tensor, most: int) -> Tensor:

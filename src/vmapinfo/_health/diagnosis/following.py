@@ -16,6 +16,7 @@ from vmapinfo._compat.dispatch import below_all_modes
 from vmapinfo._compat.kernels import without_function_modes
 from vmapinfo._compat.tensors import hidden_dims, is_dense, physical
 from vmapinfo._health.running import Call, IsolatedRun
+from vmapinfo._health.units import agent_axis
 from vmapinfo._resolve.describe import tensordict_keys
 from vmapinfo._resolve.tree import Node, Resolved
 from vmapinfo._summary.layer import Stack
@@ -69,8 +70,8 @@ class Follower(TorchFunctionMode):
     def function(self, name: str, call: Callable[[], Any], arguments: Sequence[Any]) -> Any:
         return call()
 
-    def before_backward(self, loss: Tensor) -> None:
-        """The graph is whole."""
+    def loss_of(self, objective: Callable[[Any], Tensor], result: Any) -> Tensor:
+        return objective(result)
 
     def follow(self, training: Training | None = None) -> Exception | None:
         """Returns the error of the run, if it had one."""
@@ -86,7 +87,9 @@ class Follower(TorchFunctionMode):
             if not self.results:  # as of a scripted model, which cannot be followed
                 self.results = _usable(survey(result)[1])
             if objective:
-                self.before_backward(loss := objective(result))
+                loss = self.loss_of(objective, result)
+                if objective is not default_objective:  # a mere sum may overflow
+                    self.results = [*self.results, ("", loss)]
                 leaves = [weight for weight in weights.values() if weight.is_leaf]
                 is_limited = self.subject.trace.takes_outside_gradients
                 with torch.autograd.set_multithreading_enabled(False):
@@ -141,6 +144,24 @@ def unseen() -> Iterator[None]:
 
 def _usable(named: Named) -> Named:
     return [(name, t) for name, t in named if is_dense(whole := physical(t)) and whole.numel()]
+
+
+def has_matrix(node: Node) -> bool:
+    return any(slot.role != "buffer" and len(slot.shape or ()) > 1 for slot in node.slots)
+
+
+def agent_dim(tensor: Tensor, stack: Node) -> int | None:
+    """Where the agents of a multi-agent net's stack lie in its input's physical tensor."""
+    dim, agents = agent_axis(stack) or (tensor.dim(), 0)
+    fits = -tensor.dim() <= dim < tensor.dim() and tensor.shape[dim] == agents
+    return own_dims(tensor)[dim] if fits else None
+
+
+def batched_dims(tensor: Tensor, stack: Stack, unit_dim: int = -1) -> list[int]:
+    """The physical dimension of a batched layer's members, if only one has their number."""
+    whole, own = physical(tensor), own_dims(tensor)
+    along = [dim for dim in own if dim != own[unit_dim] and whole.shape[dim] == stack.size]
+    return along if len(along) == 1 else []
 
 
 def member_dims(tensor: Tensor, stacks: Sequence[Stack]) -> list[int] | None:

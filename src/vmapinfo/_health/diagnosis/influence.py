@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vmapinfo._base.words import plural
 from vmapinfo._compat.methods import method_of
+from vmapinfo._compat.tensordicts import is_loss
 from vmapinfo._compat.tensors import is_dense
 from vmapinfo._health.diagnosis.following import Subject
 from vmapinfo._health.diagnosis.probe import CannotProbe, Runs, other_values
@@ -29,10 +30,11 @@ def unused_inputs(subject: Subject) -> Iterator[Note]:
     suspects = _inputs(subject)
     # A fresh net may ignore an input only since some weights start at zero.
     for prepare in (None, partial(_add_noise, subject)):
-        if suspects and (runs := Runs(subject, prepare)).baseline:
-            suspects = [(name, tensor) for name, tensor in suspects if not _moves(runs, tensor)]
-        elif suspects:
+        if not suspects:
+            return
+        if not (runs := Runs(subject, prepare, most_rounding=0)).baseline:
             raise CannotProbe("the forward returns no tensor")
+        suspects = [(name, tensor) for name, tensor in suspects if not _moves(runs, tensor)]
     yield from (Note("unused-input", "", UNUSED.format(name)) for name, _ in suspects)
 
 
@@ -48,13 +50,16 @@ def _inputs(subject: Subject) -> Named:
             for place, (name, *_), value in given
             if isinstance(value, Tensor) and value.is_floating_point()
         ]
+        has_floats = any(tensor.is_floating_point() for _, tensor in survey((args, kwargs))[1])
+        if has_floats and not named and not is_loss(model):  # whose networks declare their keys
+            raise CannotProbe("a batch may hold more than the model needs")
     return [(name, tensor) for name, tensor in named if is_dense(tensor) and tensor.numel()]
 
 
 def _moves(runs: Runs, tensor: Tensor) -> bool:
     values = tensor.detach().reshape(-1)
     # Its own values in another order are valid ones. Others may cross a threshold.
-    for other in (other_values(values, 0, is_alone=True), -3 * values - 1, 3 * values + 1):
+    for other in (other_values(values, 0), -3 * values - 1, 3 * values + 1):
         changed = other.view(tensor.shape)
         try:
             moved = runs.moved(lambda given, new=changed: new if given is tensor else given)  # type: ignore[misc]

@@ -46,12 +46,8 @@ def agent_axes(subject: Subject, teams: list[LiveTeam]) -> list[Axis]:
 
     def dim_in(size: int, usual: int, tensor: Tensor) -> int | None:
         dims = [usual] if tensor.dim() + usual >= first or not batches else []
-        fitting = (
-            d
-            for d in (*dims, *range(first, tensor.dim()))
-            if _if_it_fits(size, d, tensor) is not None
-        )
-        return next(fitting, None)
+        dims += [*range(first, tensor.dim()), *([] if batches else [0])]
+        return next((dim for dim in dims if _if_it_fits(size, dim, tensor) is not None), None)
 
     return [Axis(n, partial(dim_in, n, dim), is_declared=True) for n, dim in found.items() if n > 1]
 
@@ -98,9 +94,8 @@ def _note(code: str, leak: Leak, noun: str) -> Note:
 
 def _may_be_time(subject: Subject) -> bool:
     """TorchRL runs recurrent layers along the last of a batch's dimensions."""
-    batches = (a for a in subject.call.args if is_tensor_collection(a) and a.batch_dims == 1)
-    is_recurrent = any(isinstance(node.module, RECURRENT_LAYERS) for node in subject.tree.nodes)
-    return is_recurrent and any(True for _ in batches)
+    is_flat = any(is_tensor_collection(a) and a.batch_dims == 1 for a in subject.call.args)
+    return is_flat and any(isinstance(node.module, RECURRENT_LAYERS) for node in subject.tree.nodes)
 
 
 def _is_batch_norm(module: Any) -> bool:

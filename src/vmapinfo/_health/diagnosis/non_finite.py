@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,13 +18,14 @@ from vmapinfo._compat.tensors import is_dense, physical, storage_id
 from vmapinfo._health.diagnosis.following import (
     Follower,
     Subject,
+    agent_dim,
+    batched_dims,
+    has_matrix,
     member_dims,
     members_first,
-    own_dims,
     unseen,
 )
 from vmapinfo._health.running import is_surely_finite
-from vmapinfo._health.units import agent_axis
 from vmapinfo._members import health
 from vmapinfo._resolve.tree import Node, Slot
 from vmapinfo._summary.layer import Note, Stack, may_be_mask
@@ -35,7 +36,7 @@ _CURES = {
     "input": "Check what produced the batch",
     "weights": "Go back to a checkpoint from before, and watch for the first NaN gradient",
     "activations": "Clamp or rescale what goes into it",
-    "gradient": "Keep its input away from where its slope is infinite, as by adding an epsilon",
+    "gradient": "Keep its input away from where its slope is huge, as by an epsilon or a clamp",
 }
 
 
@@ -67,15 +68,18 @@ def is_broken(tensor: Tensor) -> bool:
 
 
 class OriginFinder(Follower):
-    """``slots`` have all the stacks that their members lie along."""
+    """``slots`` have all the stacks that their members lie along; ``batched`` is by layer."""
 
-    def __init__(self, subject: Subject, slots: list[Slot]) -> None:
+    def __init__(self, subject: Subject, slots: list[Slot], batched: Mapping[str, Stack]) -> None:
         super().__init__(subject)
-        self._slots = slots
+        self._slots, self._batched = slots, batched
+        self._last_batched: Stack | None = None  # of the latest layer with weights
         self._origins: dict[int, _Origin] = {}  # by storage, which is only asked while it is broken
         self._latest: _Origin | None = None
+        self._where = ""  # follows the name of a function that is not the model's
         self._first_nodes: list[int] = []  # of the autograd graph, for each function
-        self._makers: list[tuple[Node, str]] = []
+        # Each function's layer and name, and the origin of what was broken in it.
+        self._makers: list[tuple[Node, str, _Origin | None]] = []
         self._in_backward: _Origin | None = None
         for slot in reversed(slots):
             if (weight := self.run.weight(slot)) is not None and is_broken(weight):
@@ -84,43 +88,47 @@ class OriginFinder(Follower):
                 origin.is_mask = may_be_mask(slot.name, slot.role) and not origin.members
                 self._origins[storage_id(weight)] = origin
 
-    def notes(self, has_failed: bool) -> list[Note]:
+    def notes(self, blames_latest: bool) -> list[Note]:
+        """``blames_latest`` is for a run with no result that could show a NaN."""
         broken = [physical(tensor) for _, tensor in self.results if is_broken(tensor)]
         origins = [self._origins.get(storage_id(tensor)) for tensor in broken]
-        origins += [self._latest] if has_failed else []
+        origins += [self._latest] if blames_latest else []
         found = [origin for origin in dict.fromkeys(origins) if origin and not origin.is_mask]
         if not found and any(map(is_broken, self.gradients.values())):
-            latest = self._latest if self._latest and not self._latest.is_mask else None
-            found = [latest or self._gradient_origin()]
+            found = [self._gradient_origin()]
         return health.capped([origin.note() for origin in found], "")
 
     def _gradient_origin(self) -> _Origin:
         broken = (s for s in self._slots if is_broken(self.gradients.get(s.path, Tensor())))
         slot, *_ = sorted(broken, key=lambda slot: not slot.node.stacks)
         origin = self._in_backward or _Origin("gradient", f"in {slot.name}", slot.node)
-        if self.gradients[slot.path].shape == slot.tensor.shape:
+        if origin.what == "gradient" and self.gradients[slot.path].shape == slot.tensor.shape:
             origin.stacks = slot.node.stacks
             origin.members = health.broken_members(slot, self.gradients[slot.path])
         return origin
 
     def enter(self, node: Node, inputs: Named) -> None:
+        if has_matrix(node):
+            self._last_batched = self._batched.get(node.path)
         for key, tensor in inputs:
             if not is_broken(tensor):
                 continue
             whole = physical(tensor)
-            made = _Origin("input", key and f"in {key}", is_mask=_is_mask(whole))
-            origin = self._origins.setdefault(storage_id(whole), made)
+            if (origin := self._origins.get(storage_id(whole))) is None:
+                place = f"first at {(~whole.isfinite()).nonzero()[0].tolist()}"
+                detail = f"in {key}, {place}" if key else place
+                origin = _Origin("input", detail, is_mask=_is_mask(whole))
+                self._origins[storage_id(whole)] = origin
             if origin.what != "input" or origin.node:
                 continue
             for stack in node.children if not origin.members else ():
-                if (axis := agent_axis(stack)) and tensor.dim() >= abs(axis[0]):
-                    if tensor.shape[axis[0]] == axis[1]:
-                        origin.stacks = (Stack(axis[1], "agents"),)
-                        origin.members = _broken_members(whole, [own_dims(tensor)[axis[0]]])
-            if node.slots:
+                if (dim := agent_dim(tensor, stack)) is not None:
+                    origin.stacks = (Stack(whole.shape[dim], "agents"),)
+                    origin.members = _broken_members(whole, [dim])
+            if has_matrix(node) or (node.slots and not node.children):
                 origin.node = node
                 if not origin.members:
-                    _find_members(origin, tensor, node)
+                    self._find_members(origin, tensor, node)
 
     def leave(self, node: Node, inputs: Named, results: Named) -> None:
         """Work that no mode sees, as a scripted layer's, counts for the layer around it."""
@@ -129,19 +137,22 @@ class OriginFinder(Follower):
 
     def function(self, name: str, call: Callable[[], Any], arguments: Sequence[Any]) -> Any:
         node = self.running[-1]
-        self._first_nodes.append(next_node_number())
-        self._makers.append((node, name))
+        first_node = next_node_number()
         if name.startswith(("empty", "new_empty")):
             return call()
         with unseen():
             given = self._origins_in(tensors_in(arguments))
         if any(isinstance(value, float) and math.isinf(value) for value in arguments):
             given.append(_Origin("activations", f"from {name}", node, is_mask=True))
+        if name == "grad" and self._latest:  # of a backward pass within the forward
+            given.append(self._latest)
         result = call()
         with unseen():
-            self._pass_on(
-                given, tensors_in([arguments[0] if name == "setitem" else result]), node, name
-            )
+            made = tensors_in([arguments[0] if name == "setitem" else result])
+            self._pass_on(given, made, node, name + self._where)
+            causes = (origin for origin in (*given, *self._origins_in(made)) if not origin.is_mask)
+            self._first_nodes.append(first_node)
+            self._makers.append((node, name + self._where, next(causes, None)))
         return result
 
     def _origins_in(self, tensors: list[Tensor]) -> list[_Origin]:
@@ -158,28 +169,38 @@ class OriginFinder(Follower):
             origin = min(given, key=lambda origin: origin.is_mask, default=None)
             if origin is None or (origin.is_mask and whole.isnan().any()):
                 origin = _Origin("activations", name and f"from {name}", node)
-                _find_members(origin, tensor, node)
+                origin.is_mask = not whole.requires_grad and _is_mask(whole)  # the log of flags
+                self._find_members(origin, tensor, node)
             self._latest = self._origins[storage_id(whole)] = origin
 
-    def before_backward(self, loss: Tensor) -> None:
+    def _find_members(self, origin: _Origin, tensor: Tensor, node: Node) -> None:
+        dims, stacks = member_dims(tensor, node.stacks), node.stacks
+        if dims is None:
+            return
+        if self._last_batched and (along := batched_dims(tensor, self._last_batched)):
+            dims, stacks = dims + along, (*stacks, self._last_batched)
+        if dims:
+            origin.stacks, origin.members = stacks, _broken_members(physical(tensor), dims)
+
+    def loss_of(self, objective: Callable[[Any], Tensor], result: Any) -> Tensor:
+        self.running.append(self.subject.tree.root)
+        self._where = " in the objective"
+        with self:
+            loss = objective(result)
         for node in nodes_behind(loss):
             node.register_hook(partial(self._check_gradients, number_of(node)))
+        return loss
 
     def _check_gradients(self, number: int, made: Any, given: Any) -> None:
         with unseen():
             if self._in_backward or not self._makers or not any(map(is_broken, tensors_in(made))):
                 return
-        node, name = self._makers[max(bisect.bisect_right(self._first_nodes, number) - 1, 0)]
-        self._in_backward = _Origin("gradient", f"from the backward pass of {name}", node)
+        node, name, cause = self._makers[max(bisect.bisect_right(self._first_nodes, number) - 1, 0)]
+        self._in_backward = cause or _Origin("gradient", f"from the backward pass of {name}", node)
 
 
 def _is_mask(values: Tensor) -> bool:
     return bool(((values == 0) | values.isneginf()).all())
-
-
-def _find_members(origin: _Origin, tensor: Tensor, node: Node) -> None:
-    if dims := member_dims(tensor, node.stacks):
-        origin.stacks, origin.members = node.stacks, _broken_members(physical(tensor), dims)
 
 
 def _broken_members(whole: Tensor, dims: list[int]) -> list[int]:
