@@ -4,10 +4,14 @@ import copy
 
 import pytest
 import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch import nn
+from torchrl.modules import GRUModule, set_recurrent_mode
 from zoo import ZOO
 
 from vmapinfo import diagnose
+from vmapinfo._health.running import IsolatedRun
 from vmapinfo._summary.layer import FAULTS
 from vmapinfo.testing import assert_causal, assert_decentralized, assert_healthy, assert_independent
 
@@ -196,3 +200,32 @@ def test_members_in_the_first_dimension():
 def test_ignoring_nans_shows_nothing():
     with pytest.raises(AssertionError, match="nothing was shown"):
         assert_healthy(mlp(), with_nan((16, 6), (0, 0)), ignore="non-finite")
+
+
+def test_a_state_is_not_unused_for_being_reset():
+    reset = Of(lambda m, x, state, is_init: m.net(x + state * ~is_init), net=mlp())
+    policy = TensorDictModule(reset, ["x", "state", "is_init"], ["action"])
+    batch = TensorDict(x=torch.randn(16, 6), state=torch.randn(16, 6), batch_size=[16])
+    assert faults(policy, batch.set("is_init", torch.ones(16, 1, dtype=torch.bool))) == []
+
+
+def test_a_recurrent_policy_is_causal():
+    policy = GRUModule(input_size=6, hidden_size=8, in_key="x", out_key="y")
+    is_init = (torch.arange(5) == 0).repeat(4, 1)[..., None]
+    with set_recurrent_mode(True):
+        batch = TensorDict(x=torch.randn(4, 5, 6), is_init=is_init, batch_size=[4, 5])
+        assert_causal(policy, batch, dim=1)
+
+
+def test_a_scripted_batch_norm_is_no_fault():
+    case = ZOO["torchscript"](16)
+    notes = diagnose(case.model, *case.inputs).notes
+    assert not [note for note in notes if note.code in FAULTS]
+    assert "scripted BatchNorm" in notes[-1].message
+
+
+def test_a_thousand_entries_take_thirteen_probes(monkeypatch):
+    runs, forward = [], IsolatedRun.forward
+    monkeypatch.setattr(IsolatedRun, "forward", lambda *args: runs.append(1) or forward(*args))
+    assert_independent(mlp(), torch.randn(2, 1000, 6), dim=1)
+    assert len(runs) == 1 + 13  # 13 choose 6 is the first that reaches 1,000

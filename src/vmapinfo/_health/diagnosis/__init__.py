@@ -197,7 +197,7 @@ def _non_finite(
 
 
 def _unused_inputs(figures: FigureRecorder) -> Iterator[Note]:
-    """A module that never reads a key is named, and then the whole model is not, nor is its target."""
+    """Names the module that never reads a key, and then neither its target nor the model."""
     unread = [(node, key) for node, keys in figures.unread.items() for key in sorted(keys)]
     subject = figures.subject
     targets = {

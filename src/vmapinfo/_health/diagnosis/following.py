@@ -17,6 +17,7 @@ from vmapinfo._compat.kernels import without_function_modes
 from vmapinfo._compat.tensors import hidden_dims, is_dense, physical
 from vmapinfo._health.running import Call, IsolatedRun
 from vmapinfo._health.units import agent_axis
+from vmapinfo._isolate.copier import Copier
 from vmapinfo._resolve.describe import tensordict_keys
 from vmapinfo._resolve.tree import Node, Resolved
 from vmapinfo._summary.layer import Stack
@@ -34,7 +35,9 @@ class Subject(NamedTuple):
     tree: Resolved
     trace: Trace
 
-    def with_arguments(self, args: Any, kwargs: Any) -> Subject:
+    def changed(self, change: Callable[[Tensor], Tensor]) -> Subject:
+        """The same model, with each tensor of its arguments changed."""
+        args, kwargs = Copier(change).copy((self.call.args, self.call.kwargs))
         return self._replace(call=self.call._replace(args=args, kwargs=kwargs))
 
 

@@ -28,14 +28,19 @@ UNUSED = "no output depends on {}. Use it in the forward, or stop passing it."
 def unused_inputs(subject: Subject) -> Iterator[Note]:
     """Float arguments and declared keys that move no output. Raises CannotProbe."""
     suspects = _inputs(subject)
-    # A fresh net may ignore an input only since some weights start at zero.
-    for prepare in (None, partial(_add_noise, subject)):
+    # An input may be ignored only since some weights start at zero, or as a state is at a reset.
+    noise, flipped = partial(_add_noise, subject), subject.changed(_flipped)
+    for tried, prepare in ((subject, None), (subject, noise), (flipped, noise)):
         if not suspects:
             return
-        if not (runs := Runs(subject, prepare, most_rounding=0)).baseline:
+        if not (runs := Runs(tried, prepare, most_rounding=0)).baseline:
             raise CannotProbe("the forward returns no tensor")
         suspects = [(name, tensor) for name, tensor in suspects if not _moves(runs, tensor)]
     yield from (Note("unused-input", "", UNUSED.format(name)) for name, _ in suspects)
+
+
+def _flipped(tensor: Tensor) -> Tensor:
+    return ~tensor if tensor.dtype is torch.bool else tensor
 
 
 def _inputs(subject: Subject) -> Named:

@@ -108,7 +108,9 @@ def _is_batch_norm(module: Any) -> bool:
 def _keep_rows_apart(subject: Subject, run: IsolatedRun) -> None:
     """BatchNorm mixes the rows by design, which must not hide another layer that does."""
     for node in subject.tree.nodes:
-        if _is_batch_norm(node.module) and (norm := run.module(node)) is not None:
+        if node.module is not None and node.module.training and _is_batch_norm(node.module):
+            if (norm := run.module(node)) is None:
+                raise CannotProbe("a scripted BatchNorm mixes the rows")
             norm.training = False
 
 

@@ -19,7 +19,6 @@ from vmapinfo._compat.tensordicts import is_tensor_collection
 from vmapinfo._compat.tensors import hidden_dims_first, is_dense
 from vmapinfo._health.diagnosis.following import Follower, Subject
 from vmapinfo._health.running import IsolatedRun, rounding_of
-from vmapinfo._isolate.copier import Copier
 from vmapinfo._resolve.tree import Node
 from vmapinfo._trace.values import Named, survey
 from vmapinfo._values.progress import progress
@@ -102,15 +101,11 @@ class Runs:
                 raise CannotProbe("how many random numbers it draws depends on its inputs")
         return capture.values
 
-    def changed(self, change: Callable[[Tensor], Tensor]) -> Subject:
-        call = self.subject.call
-        return self.subject.with_arguments(*Copier(change).copy((call.args, call.kwargs)))
-
     def moved(
         self, change: Callable[[Tensor], Tensor] | None = None, prepare: Prepare | None = None
     ) -> Values:
         """Which elements differ in a run with each input changed, or with the copy prepared."""
-        subject = self.changed(change) if change else self.subject
+        subject = self.subject.changed(change) if change else self.subject
         values = self._values(subject, prepare or self.prepare)
         pairs = ((point, was, values.get(point)) for point, was in self.baseline.items())
         return {
@@ -182,6 +177,9 @@ class Probe:
         call, size = runs.subject.call, axis.size
         given = [t for _, t in survey((call.args, call.kwargs))[1] if is_dense(t) and t.numel()]
         given[1:] = [tensor for tensor in given[1:] if not _is_pair_mask(tensor, size)]
+        if axis.is_causal and any(map(is_tensor_collection, call.args)):
+            # Its flags cut it into episodes, and TorchRL keeps a state only at each one's end.
+            given = [tensor for tensor in given if tensor.dtype is not torch.bool]
         self._inputs = {id(t): (t, dim) for t in given if (dim := axis.dim_in(t)) is not None}
         if not self._inputs:
             raise CannotProbe(f"no input has {size} entries there")
@@ -208,7 +206,7 @@ class Probe:
         for shrunk in dict.fromkeys([tuple(keys), *but_one, (first,)]):
             inputs = {key: self._inputs[key] for key in shrunk}
             try:
-                subject = self._runs.changed(partial(_without_last_entry, inputs))
+                subject = self._runs.subject.changed(partial(_without_last_entry, inputs))
                 outputs = Runs(subject, self._runs.prepare).baseline
             except CannotProbe:
                 continue
