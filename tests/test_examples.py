@@ -1,5 +1,6 @@
 """Runs the examples, and every Python block in the README and the docs."""
 
+import doctest
 import re
 import runpy
 import sys
@@ -27,6 +28,31 @@ def test_each_page_prints_what_it_shows(page, capsys, tmp_path, monkeypatch):
     for code, shown in EXAMPLE.findall(text):
         exec(code, scope)
         assert capsys.readouterr().out == shown
+
+
+PUBLIC_CALLS = [
+    *(("vmapinfo", name) for name in vmapinfo.__all__ if name.islower() or name == "Summary"),
+    *(
+        (module.__name__, name)
+        for module in (vmapinfo.testing, vmapinfo.torchinfo, vmapinfo.callbacks)
+        for name in module.__all__
+    ),
+]
+NEEDS = {
+    "export_onnx": "onnxruntime",
+    "LightningCallback": "lightning",
+    "BenchMARLCallback": "benchmarl",
+}
+
+
+@pytest.mark.parametrize(("module", "name"), PUBLIC_CALLS)
+def test_each_public_call_has_an_example_that_runs(module, name, tmp_path, monkeypatch):
+    pytest.importorskip(NEEDS.get(name, "torch"))
+    monkeypatch.chdir(tmp_path)
+    call = getattr(sys.modules[module], name)
+    example = doctest.DocTestParser().get_doctest(call.__doc__, {name: call}, name, None, 0)
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
+    assert attempted > failed == 0
 
 
 def test_links_lead_somewhere():

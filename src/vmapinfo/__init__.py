@@ -38,7 +38,7 @@ if _TYPE_CHECKING:
     from vmapinfo._summary.summary import Summary
     from vmapinfo._summary.wiring import Step, Wiring
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Change",

@@ -95,6 +95,21 @@ def test_a_nan_in_one_agents_input(options):
     assert "the input of agent 1" in message
 
 
+def test_a_nan_is_followed_through_a_function_with_several_results():
+    x = torch.randn(16, 6)
+    x[3, 0] = math.nan
+    model = Holder(lambda m, x: -m.net(x).min(1).values, net=mlp(6, 2))
+    assert "in the input" in only(model, x)[2]
+
+
+def test_mixed_rows_beside_an_input_of_one_dimension():
+    class Chosen(nn.Linear):
+        def forward(self, x, action):
+            return super().forward(x).softmax(0).gather(1, action[:, None])
+
+    assert only(Chosen(6, 3), torch.randn(16, 6), torch.randint(3, (16,)))[0] == "mixed-rows"
+
+
 def test_a_mask_is_no_fault():
     def attend(m, x):
         return m.net(x).masked_fill(torch.arange(4) > 1, -math.inf).softmax(-1) * x[:, :4]
@@ -115,7 +130,7 @@ def test_weights_that_no_path_reaches():
 )
 def test_a_dead_layer_is_said_once(agents, path):
     net = relu_team()
-    net.params["0", "bias"].data[agents] = -50
+    net.params["0", "bias"].data[agents] = -500
     assert only(net, torch.randn(64, 3, 6))[:2] == ("dead-layer", path)
 
 

@@ -95,6 +95,13 @@ def summarize(
 
     Raises:
         TraceError: the forward, the backward pass or the optimizer's step failed.
+
+    Example:
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> summary = summarize(net, input_size=(4, 3, 6))
+        >>> summary.params, summary["agent_networks.*.0"].params_each, summary.macs
+        (222, 56, 768)
     """
     with sandbox(restore_generators=False):
         request = parse_request(
@@ -132,6 +139,11 @@ def largest_batch(
 
     Raises:
         ValueError: not even one row fits. The message says what takes the memory.
+
+    Example:
+        >>> from torch import nn
+        >>> largest_batch(nn.Linear(250, 250, bias=False), input_size=(1, 250), memory="1.25 MB")
+        500
     """
     from vmapinfo._api.batch_dims import find_batch_dims
     from vmapinfo._api.fitting import Budget

@@ -39,6 +39,14 @@ def summarize_checkpoint(
     Raises:
         FileNotFoundError: there is no such file.
         ValueError: it is damaged or no checkpoint.
+
+    Example:
+        >>> import torch
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> torch.save(net.state_dict(), "team.pt")
+        >>> summarize_checkpoint("team.pt", agents=3).teams[0].params_each
+        74
     """
     return summarize_saved(open_saved(file, agents), stats, members)
 

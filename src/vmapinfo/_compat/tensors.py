@@ -111,6 +111,10 @@ def view_base(tensor: Tensor) -> Tensor | None:
     return None if is_lazy(tensor) else tensor._base
 
 
+def count_of_writes(tensor: Tensor) -> int:
+    return tensor._version
+
+
 def negated_view(tensor: Tensor) -> Tensor:
     """A view of the same data whose ``is_neg()`` is flipped."""
     return tensor._neg_view()

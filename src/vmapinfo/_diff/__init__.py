@@ -46,6 +46,12 @@ def diff(a: Subject, b: Subject, *, stats: bool = False, agents: int | None = No
         b: likewise.
         stats: reads the values of models and checkpoints. A summary has its own, or none.
         agents: for checkpoints, as in ``summarize_checkpoint``.
+
+    Example:
+        >>> from torch import nn
+        >>> (change,) = diff(nn.Sequential(nn.ReLU()), nn.Sequential(nn.Tanh())).changes
+        >>> print(change)
+        ~ 0: type ReLU → Tanh
     """
     if agents is not None and not any(isinstance(side, (str, os.PathLike)) for side in (a, b)):
         raise TypeError("agents= is only for a checkpoint given by its path")

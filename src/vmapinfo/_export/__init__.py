@@ -92,6 +92,12 @@ def export_onnx(
     Raises:
         VmapinfoError: The model cannot be exported, or the file would not match it.
         ImportError: The ``onnx`` extra is not installed.
+
+    Example:
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> export_onnx(net, input_size=(4, 3, 6), agent=1, to="agent_1.onnx").name
+        'agent_1.onnx'
     """
     path, model = writable_path(to), _one_model(model)
     request = _Request(OnnxBackend(), parse_agent(agent, team), outputs, batch, transforms)
@@ -117,6 +123,14 @@ def export_torch(
     ``torch.export.load(file).module()`` takes a dict of tensors and returns one, under the names
     that the ONNX file would have. The arguments, the check, the returned path and the errors are
     those of :func:`export_onnx`.
+
+    Example:
+        >>> import torch
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> file = export_torch(net, input_size=(4, 3, 6), agent=1, to="agent_1.pt2")
+        >>> torch.export.load(file).module()({"input": torch.ones(5, 6)})["output"].shape
+        torch.Size([5, 2])
     """
     path, model = writable_path(to), _one_model(model)
     request = _Request(TorchBackend(), parse_agent(agent, team), outputs, batch, transforms)

@@ -77,6 +77,14 @@ def compare_members(
         ValueError: the model has no members, or their weights have no values.
         KeyError: ``path`` names no layer.
         TraceError: the forward failed, and no NaN explains it.
+
+    Example:
+        >>> import torch
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> members = compare_members(net, torch.randn(32, 3, 6))
+        >>> members.output_distance[0][1] > 0
+        True
     """
     if isinstance(model, (str, os.PathLike)):
         if inputs or any(option is not None for option in (env, input_kwargs, params)):

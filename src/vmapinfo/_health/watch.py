@@ -68,6 +68,17 @@ def watch(
     Raises:
         ValueError: no optimizer holds a weight of the model, the model is sharded, or ``every``
             is below 1.
+
+    Example:
+        >>> import torch
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> optimizer, logged = torch.optim.SGD(net.parameters(), lr=0.1), {}
+        >>> with watch(net, optimizer, log=lambda scalars, step: logged.update(scalars)):
+        ...     net(torch.randn(4, 3, 6)).sum().backward()
+        ...     optimizer.step()
+        >>> logged["agent_networks/agent_1/grad_norm"] > 0
+        True
     """
     require_count("every", every)
     given: Any = optimizer.values() if isinstance(optimizer, Mapping) else optimizer

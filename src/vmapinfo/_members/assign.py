@@ -55,6 +55,14 @@ def assign(
     Raises:
         IndexError: the stack has no such member.
         ValueError: the weights do not fit, or it is not sure which weights are the member's.
+
+    Example:
+        >>> from vmapinfo import extract
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> assign(net, 2, extract(net, 0))
+        >>> extract(net, 2)[0].weight.equal(extract(net, 0)[0].weight)
+        True
     """
     parts, doubts = Wanted(index, path, members, team).in_model(require_whole(model, params))
     if all(part.one_of_sharing for part in parts):

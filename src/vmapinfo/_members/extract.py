@@ -77,6 +77,12 @@ def extract(
     Raises:
         IndexError: the stack has no such member.
         ValueError: there is no stack, or ``team``, ``path`` or ``members`` must choose one.
+
+    Example:
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> list(extract(net, 1).state_dict())
+        ['0.weight', '0.bias', '2.weight', '2.bias']
     """
     wanted = Wanted(index, path, members, team)
     extracted: nn.Module | dict[str, Tensor]

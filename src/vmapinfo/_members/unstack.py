@@ -34,6 +34,12 @@ def unstack(model: nn.Module) -> nn.Module:
     Module names are the summary's paths. The weights are views: they follow the original's
     optimizer steps, but gradients do not flow back to it. A forward leaves the original's running
     statistics alone, while ``load_state_dict`` writes them to it, as it does the weights.
+
+    Example:
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> unstack(net).agent_networks[2][0]
+        Linear(in_features=6, out_features=8, bias=True)
     """
     unstacker = Unstacker()
     unstacked = unstacker.build(resolve(require_whole(model)).root)

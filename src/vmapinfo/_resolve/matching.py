@@ -75,6 +75,20 @@ def register_resolver(cls: type[nn.Module]) -> Callable[[Resolver], Resolver]:
     The decorated function takes the module and returns ``{name: (template, weights)}``, one entry
     per stack. ``weights`` maps the template's weight names to the stacked tensors, or to views of
     them, in any form that ``summarize(template, params=...)`` takes.
+
+    Example:
+        >>> import torch
+        >>> from vmapinfo import summarize
+        >>> class Population(torch.nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.genes = torch.nn.Parameter(torch.randn(50, 12))
+        ...         self.body = torch.nn.Linear(6, 2, bias=False, device="meta")
+        >>> @register_resolver(Population)
+        ... def stacks(module):
+        ...     return {"members": (module.body, {"weight": module.genes.view(50, 2, 6)})}
+        >>> summarize(Population())["members"].copies
+        50
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise TypeError(

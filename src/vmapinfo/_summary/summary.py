@@ -14,7 +14,15 @@ from vmapinfo._summary.report import Report
 
 @public
 class Summary(Report):
-    """A model's layers and figures. It is plain data, and holds no module or tensor."""
+    """A model's layers and figures. It is plain data, and holds no module or tensor.
+
+    Example:
+        >>> from torch import nn
+        >>> from vmapinfo import summarize
+        >>> summary = summarize(nn.Sequential(nn.Linear(6, 8), nn.ReLU()))
+        >>> summary["0"].params, [layer.type for layer in summary.layers()]
+        (56, ['Sequential', 'Linear', 'ReLU'])
+    """
 
     def __repr__(self) -> str:
         return self.table(compact=True)

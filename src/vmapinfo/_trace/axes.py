@@ -3,6 +3,19 @@
 An axis is known by the stride at which it lies in a storage, so views, reshapes and vmap need no
 rules. Where one index of it has been selected, as in a loop over members, the results carry that
 index instead. The modules of a list count as the indices of an axis too.
+
+For example, take ``w`` [5, 6, 8], ``v`` [5, 8, 2] and an input ``x`` [4, 6]:
+
+1. ``w`` has three axes, at the strides 48, 8 and 1 of its storage.
+2. ``h = x @ w`` sums over the axis of 6, and gives each of the 5 indices the same input. ``h`` is
+   [5, 4, 8], so the axis of 5 now lies at the stride 32 of its storage.
+3. ``h.relu()`` works entry by entry, so its result has the same axes.
+4. ``h @ v`` batches over the axis of 5 in ``h`` and over the first axis of ``v``. They have met, so
+   they are one axis, and each index's result has gone on into weights of its own.
+5. The output [5, 4, 2] keeps the indices apart.
+
+This module only records those facts, as the ``Use``s of that axis. From them, ``_members/find``
+judges that ``w`` and ``v`` hold a team of five.
 """
 
 from __future__ import annotations

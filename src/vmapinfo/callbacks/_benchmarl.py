@@ -23,6 +23,9 @@ class BenchMARLCallback(Callback):  # type: ignore[misc]
         every: how many of an optimizer's steps lie between two measurements.
         log: as for ``watch``. By default the experiment's own loggers get each iteration's last
             measurement, under ``members/GROUP/``.
+
+    Example:
+        >>> callbacks = [BenchMARLCallback(every=50)]  # for Experiment(..., callbacks=callbacks)
     """
 
     __module__ = "vmapinfo.callbacks"  # as pickles name it

@@ -37,6 +37,10 @@ class LightningCallback(*_bases()):  # type: ignore[misc]
         log: as for ``watch``. By default the trainer's own loggers, under ``members/``.
             The step is the one that Lightning logs at.
         members: how many members weights such as [E, in, out] have, if no example input shows it.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> trainer = Trainer(callbacks=[LightningCallback(every=50)], logger=False)
     """
 
     __module__ = "vmapinfo.callbacks"  # as pickles name it

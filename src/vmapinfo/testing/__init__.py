@@ -64,6 +64,13 @@ def assert_structure(model: nn.Module | Summary, expected_text: str) -> None:
 
     Indentation and line ends are ignored, counts are checked on the lines that have them, and a
     line of ``...`` skips any number of lines.
+
+    Example:
+        >>> from torch import nn
+        >>> assert_structure(nn.Sequential(nn.ReLU()), '''
+        ...     Sequential(
+        ...       (0): ReLU()
+        ...     )''')
     """
     if not isinstance(expected_text, str):
         raise TypeError(
@@ -93,6 +100,11 @@ def assert_layers(
 
     Name either a container or the layers in it. A layer as the overview prints it, such as
     ``"Linear(6, 64)"``, has its sizes and options checked too.
+
+    Example:
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> assert_layers(net, ["Linear(6, 8)", "Tanh", "Linear"])
     """
     is_list = isinstance(types, Sequence) and not isinstance(types, str)
     if not (is_list and all(isinstance(kind, (type, str)) for kind in types)):
@@ -156,6 +168,11 @@ def assert_params(
 
     ``members`` is the size of a team: the one that ``team`` names, or else the one under ``path``.
     With either of these, ``each`` is one member's params, however they are stacked.
+
+    Example:
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> assert_params(net, total=222, members=3, each=74)
     """
     given = {
         "total": total,
@@ -246,6 +263,10 @@ def assert_same_structure(a: nn.Module | Summary, b: nn.Module | Summary) -> Non
 
     Values, dtypes and what is frozen may differ; ``diff`` reports those too. Wiring is checked
     where both sides are summaries of a run.
+
+    Example:
+        >>> from torch import nn
+        >>> assert_same_structure(nn.Linear(6, 2), nn.Linear(6, 2).double())
     """
     if problem := _structure_mismatch(a, b):
         raise AssertionError(problem)
@@ -269,6 +290,13 @@ def assert_snapshot(model: nn.Module | Summary, file: str | os.PathLike[str]) ->
 
     ``pytest --vmapinfo-update`` writes the file where it is missing or differs, and nothing else
     does. A relative path starts at the working directory.
+
+    Example:
+        >>> from torch import nn
+        >>> from vmapinfo import summarize
+        >>> summary = summarize(nn.Linear(6, 2), input_size=(4, 6))
+        >>> _ = summary.save("linear.json")  # in a test, the flag writes it
+        >>> assert_snapshot(summary, "linear.json")
     """
     if not isinstance(file, (str, os.PathLike)):
         raise TypeError(f"file must be a path, such as 'net.json', not {type(file).__name__}")
@@ -315,6 +343,11 @@ def assert_cost(
     Raises:
         AssertionError: a figure is over its limit, or is not known to be within it.
         ValueError: there is no limit, or no figure to hold against one.
+
+    Example:
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> assert_cost(net, input_size=(400, 3, 6), backward=True, macs=1e5, memory="1 MB")
     """
     given = {"macs": macs, "backward_macs": backward_macs}
     limits = {

@@ -23,6 +23,12 @@ def assert_healthy(model: Model, *inputs: Any, ignore: Iterable[str] = (), **opt
         inputs: a real batch.
         ignore: the codes of notes that are no fault here, such as ``["mixed-rows"]``.
         options: any of ``diagnose``'s.
+
+    Example:
+        >>> import torch
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> assert_healthy(net, torch.randn(64, 3, 6))
     """
     from vmapinfo._health.diagnosis import diagnose
 
@@ -46,6 +52,13 @@ def assert_independent(model: Model, *inputs: Any, dim: int = 0, **options: Any)
         inputs: a real batch. The first tensor tells how many entries there are.
         dim: the dimension of the entries, in the inputs and the outputs.
         options: ``input_size``, ``input_kwargs``, ``env`` or ``params``, as for ``summarize``.
+
+    Example:
+        >>> import torch
+        >>> assert_independent(torch.nn.Softmax(dim=1), torch.randn(8, 4))
+        >>> assert_independent(torch.nn.Softmax(dim=0), torch.randn(8, 4))
+        Traceback (most recent call last):
+        AssertionError: entry ... of the output depends on entry ... through Softmax...
     """
     _assert_apart(model, inputs, options, "entry", lambda subject, _: [_along(subject, dim)])
 
@@ -55,6 +68,10 @@ def assert_causal(model: Model, *inputs: Any, dim: int, **options: Any) -> None:
 
     It takes a run for each entry, so give it a short sequence. The arguments are those of
     ``assert_independent``.
+
+    Example:
+        >>> import torch
+        >>> assert_causal(torch.nn.GRU(6, 4, batch_first=True), torch.randn(2, 10, 6), dim=1)
     """
     _assert_apart(model, inputs, options, "step", lambda subject, _: [_along(subject, dim, True)])
 
@@ -64,6 +81,12 @@ def assert_decentralized(policy: Model, *inputs: Any, **options: Any) -> None:
 
     It finds the agents by the policy's teams, or by the groups of a TensorDict. The arguments are
     those of ``assert_independent``.
+
+    Example:
+        >>> import torch
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> assert_decentralized(net, torch.randn(8, 3, 6))
     """
     from vmapinfo._health.diagnosis.mixing import agent_axes
 

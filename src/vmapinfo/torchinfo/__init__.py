@@ -56,6 +56,12 @@ def summary(
     """``torchinfo.summary``, with all its arguments, for any model. The model is not changed.
 
     A stacked model gets the table of its un-stacked form.
+
+    Example:
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> summary(net, input_size=(4, 3, 6), verbose=0).total_params
+        222
     """
     module = _stock_module()
     stock = module.summary
@@ -99,6 +105,14 @@ def install() -> _Installation:
     """Makes stock ``torchinfo.summary`` act as ours, also under a name imported earlier.
 
     Use the result as a context manager, or call its ``remove()``.
+
+    Example:
+        >>> import torchinfo
+        >>> from torchrl.modules import MultiAgentMLP
+        >>> net = MultiAgentMLP(6, 2, 3, centralized=False, share_params=False, num_cells=[8])
+        >>> with install():
+        ...     torchinfo.summary(net, verbose=0).total_params
+        222
     """
     module = _stock_module()
     with _lock:

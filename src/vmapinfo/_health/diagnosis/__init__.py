@@ -26,10 +26,8 @@ from vmapinfo._health.running import Call
 from vmapinfo._integrations import require_whole
 from vmapinfo._isolate.sandbox import sandbox
 from vmapinfo._members.health import target_nodes
-from vmapinfo._resolve.models import LooseStack
 from vmapinfo._summary.layer import CENTRALIZED, DECENTRALIZED, FAULTS, Layer, Note, OutputStats
 from vmapinfo._summary.summary import Summary
-from vmapinfo._trace.inputs import make_up
 from vmapinfo._trace.training import NothingToTrain, Training
 
 _THROUGH_A_TARGET = (
@@ -57,6 +55,13 @@ def diagnose(
 
     Raises:
         TraceError: the forward failed, and no NaN explains it.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(6, 2), torch.nn.Softmax(dim=0))
+        >>> note = diagnose(model, torch.randn(16, 6)).notes[0]
+        >>> note.code, note.path
+        ('mixed-rows', '1')
     """
     with sandbox():
         request, analysis, subject = examine(model, inputs, backward, options)
@@ -112,9 +117,7 @@ def examine(
     run = analysis.run
     assert run is not None
     module = request.model if run.grown is None else run.grown
-    made = [make_up(spec, seed) for seed, spec in enumerate(run.specs)]
-    taker = module.template if isinstance(module, LooseStack) else module
-    args, kwargs = given.arrange(taker, made, given.args, given.kwargs)
+    args, kwargs = given.for_real(module, run.specs)
     return request, analysis, Subject(Call(module, args, kwargs, run.with_grad), analysis.tree, run)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vmapinfo._compat.containers import tensors_in
 from vmapinfo._compat.tensordicts import is_instance
-from vmapinfo._compat.tensors import physical, storage_id
+from vmapinfo._compat.tensors import count_of_writes, physical, storage_id, view_base
 from vmapinfo._health.diagnosis.following import (
     Follower,
     Subject,
@@ -180,13 +180,13 @@ class FigureRecorder(Follower):
 
 def _on_gradient(tensor: Tensor, take: Callable[[Tensor], None]) -> None:
     """A write to a view, as by an in-place activation, sends its gradient straight to its base."""
-    base, shape, version = tensor._base, tensor.shape, tensor._version
+    base, shape, version = view_base(tensor), tensor.shape, count_of_writes(tensor)
     alias = None  # shares its version; the tensor itself would be kept alive by its own hook
     if base is not None and base.grad_fn is not None and base.numel() == tensor.numel():
         alias = tensor.detach() if base.is_contiguous() and tensor.is_contiguous() else None
 
     def hook(is_base: bool, gradient: Tensor | None) -> None:
-        is_written = alias is not None and alias._version != version
+        is_written = alias is not None and count_of_writes(alias) != version
         if gradient is not None and gradient.layout is torch.strided and is_base == is_written:
             take(gradient.reshape(shape))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -53,15 +53,9 @@ class Follower(TorchFunctionMode):
         self.results: Named = []  # what the model has made and returned
         self.gradients: dict[str, Tensor] = {}  # by the weight's path
         self._is_in_forward = True
-        # A module may have several places, as a template has. The trace has told its calls apart.
-        self._places: dict[int, deque[Node]] = defaultdict(deque)
-        nodes = {node.path: node for node in subject.tree.nodes}
-        pending = subject.trace.calls[::-1]
-        while pending:
-            pending += (call := pending.pop()).inner[::-1]
-            if node := nodes.get(call.node.path):
-                self._places[id(node.module)].append(node)
-        for node in {id(node.module): node for node in reversed(nodes.values())}.values():
+        places = subject.trace.places_in_order(subject.tree)
+        self._places = {key: deque(nodes) for key, nodes in places.items()}
+        for node in {id(node.module): node for node in reversed(subject.tree.nodes)}.values():
             self.run.wrap_forward(node, partial(self._layer, node))
 
     def enter(self, node: Node, inputs: Named) -> None:

@@ -19,6 +19,7 @@ from vmapinfo._members.team import LiveTeam
 from vmapinfo._resolve.describe import type_name
 from vmapinfo._resolve.tree import Node
 from vmapinfo._summary.layer import Note
+from vmapinfo._trace.values import survey
 
 _RESHAPE = "No layer combines them, so look for a reshape or a view where a transpose was meant"
 
@@ -68,7 +69,7 @@ def leak_text(leak: Leak, noun: str) -> str:
 
 def mixed_rows(subject: Subject) -> Iterator[Note]:
     """Raises CannotProbe."""
-    if not (batch := subject.trace.batch_size) or _may_be_time(subject):
+    if not (batch := subject.trace.batch_size or _first_size(subject)) or _may_be_time(subject):
         raise CannotProbe("the batch's dimension is not known")
     axis = declared_axis(batch[0], 0)._replace(is_declared=False)
     runs = Runs(subject, partial(_keep_rows_apart, subject))
@@ -90,6 +91,17 @@ def mixed_agents(subject: Subject, teams: list[LiveTeam]) -> Iterator[Note]:
 
 def _note(code: str, leak: Leak, noun: str) -> Note:
     return Note(code, (leak.through or leak.output.node).path, leak_text(leak, noun))
+
+
+def _first_size(subject: Subject) -> tuple[int, ...]:
+    """Inputs with one number for each row, such as discrete actions, may stand beside a batch."""
+    if any(
+        getattr(n.module, "__dict__", {}).get("batch_first") is False for n in subject.tree.nodes
+    ):
+        return ()
+    shapes = [shape for shape in survey((subject.call.args, subject.call.kwargs))[0] if shape]
+    is_batch = len({shape[0] for shape in shapes}) == 1 and max(map(len, shapes)) > 1
+    return shapes[0][:1] if is_batch else ()
 
 
 def _may_be_time(subject: Subject) -> bool:

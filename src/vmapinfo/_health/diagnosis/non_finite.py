@@ -30,7 +30,7 @@ from vmapinfo._members import health
 from vmapinfo._resolve.tree import Node, Slot
 from vmapinfo._summary.layer import Note, Stack, may_be_mask
 from vmapinfo._summary.member_names import member_name
-from vmapinfo._trace.values import Named
+from vmapinfo._trace.values import Named, survey
 
 _CURES = {
     "input": "Check what produced the batch",
@@ -148,7 +148,7 @@ class OriginFinder(Follower):
             given.append(self._latest)
         result = call()
         with unseen():
-            made = tensors_in([arguments[0] if name == "setitem" else result])
+            made = [t for _, t in survey(arguments[0] if name == "setitem" else result)[1]]
             self._pass_on(given, made, node, name + self._where)
             causes = (origin for origin in (*given, *self._origins_in(made)) if not origin.is_mask)
             self._first_nodes.append(first_node)

@@ -27,6 +27,7 @@ def member_notes(figures: FigureRecorder, teams: list[LiveTeam]) -> list[Note]:
             notes += [] if ("agents", agent) in blamed else [note]
             blamed.add(("agents", agent))
     dead = _dead_layers(figures, blamed)
+    dead_places = {note.path for note in dead}
     dead_paths = {node.path for (node, *_), members in figures.dead.items() if members}
     for team in teams:
         noun, size = team.stacks[-1].noun, team.stacks[-1].size
@@ -41,7 +42,8 @@ def member_notes(figures: FigureRecorder, teams: list[LiveTeam]) -> list[Note]:
             found = judge.outliers(team.path, "gradient", norms, _NARROW_RATIO) | found
             found = judge.without_gradient(readings) | found
         own = [note for member, note in found.items() if (noun, member % size) not in blamed]
-        notes += health.capped(own, team.path)
+        # The bias that kills a layer also makes its outputs large.
+        notes += health.capped([n for n in own if n.path not in dead_places], team.path)
     return notes + dead
 
 
