@@ -8,6 +8,7 @@ project, release = "vmapinfo", vmapinfo.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme, html_title = "furo", f"vmapinfo {release}"
 html_show_copyright = html_copy_source = False
+html_static_path, html_css_files = ["_static"], ["wide.css"]
 myst_heading_anchors = 3
 autodoc_default_options = {"members": True, "inherited-members": "tuple,BaseException,Callback"}
 autodoc_member_order = "bysource"
