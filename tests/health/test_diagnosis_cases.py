@@ -217,6 +217,7 @@ def test_a_recurrent_policy_is_causal():
         assert_causal(policy, batch, dim=1)
 
 
+@pytest.mark.skipif("torchscript" not in ZOO, reason="this torch cannot script")
 def test_a_scripted_batch_norm_is_no_fault():
     case = ZOO["torchscript"](16)
     notes = diagnose(case.model, *case.inputs).notes

@@ -39,14 +39,15 @@ def _set_default_device(device: torch.device | None) -> None:
 
 
 def _set_dispatch_modes(modes: list[Any]) -> None:
-    while _C._len_torch_dispatch_stack():
+    # The list keeps them alive. torch 2.7 crashes if it pops a mode that nothing else holds.
+    for _ in _python_dispatch._get_current_dispatch_mode_stack():
         _C._pop_torch_dispatch_stack(None)
     for mode in modes:
         _C._push_on_torch_dispatch_stack(mode)
 
 
 def _set_function_modes(modes: list[Any]) -> None:
-    while _C._len_torch_function_stack():
+    for _ in _get_current_function_mode_stack():
         _C._pop_torch_function_stack()
     for mode in modes:
         _C._push_on_torch_function_stack(mode)

@@ -36,7 +36,7 @@ _PARAMETER_NAMES = {
     "keepdims": "keepdim",
     "shape": "size",
     "train": "training",
-    "split_size_or_sections": "split_size",
+    **dict.fromkeys(("split_size_or_sections", "split_sizes"), "split_size"),
 }
 # These say where and how a result is stored, and not what it is.
 _STORAGE = frozenset(
