@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from vmapinfo._api.freeze import Measurements, freeze
+from vmapinfo._api.keywords import check_keywords, with_keyword_cures
 from vmapinfo._base.errors import InvalidInputError
 from vmapinfo._base.words import parse_bytes
 from vmapinfo._integrations import require_model
@@ -41,6 +41,7 @@ InputSize = Sequence[int] | Sequence[Sequence[int]] | Mapping[Any, Sequence[int]
 Dtypes = torch.dtype | Sequence[torch.dtype | None] | Mapping[Any, torch.dtype]
 
 
+@with_keyword_cures
 def summarize(
     model: Model,
     *inputs: Any,
@@ -137,7 +138,7 @@ def largest_batch(
     from vmapinfo._api.fitting import Budget
 
     limit = None if memory is None else parse_bytes(memory)
-    inspect.signature(summarize).bind(model, **options)  # raises for an unknown option
+    check_keywords(summarize, options, "largest_batch")
     compute = options.pop("compute", False)
     options = {
         name: value for name, value in options.items() if name not in ("stats", "members", "time")

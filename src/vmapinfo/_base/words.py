@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 
@@ -14,10 +15,11 @@ SMALLEST_ROUNDED = 10**6
 
 _AMOUNT = r"(\d+(?:_\d+)*\.?\d*(?:e\d{1,2})?)\s*(?:([kmgt])(i?))?b?"
 _ARGUMENT_BREAK = re.compile(r", (?![^(\[]*[)\]])")
-_ASCII = str.maketrans(
-    {"├": "|", "└": "`", "│": "|", "─": "-", "×": "x", "→": ">", "…": "~", "≥": ">", "·": "-"}
-    | {"\N{EN DASH}": "-", "≈": "~", "\N{MICRO SIGN}": "u"}
-)
+_STAND_INS = {
+    "├": "|", "└": "`", "│": "|", "─": "-", "×": "x", "·": "-", "\N{MICRO SIGN}": "u", "→": "->",
+    "≈": "~", "≥ ": ">=", "≥": ">=", " … ": "...", ", …": "...", "…": "..", "\N{EN DASH}": "..",
+}  # fmt: skip
+_SYMBOL_OR_GAP = re.compile(r"≥ | … |, …|\w…$|[^\x00-\x7f]| {2,}(?!…)")
 
 
 def printable(text: str) -> str:
@@ -146,10 +148,41 @@ def keys_text(in_keys: Sequence[str], out_keys: Sequence[str]) -> str:
 
 
 def encodable(text: str, encoding: str | None) -> str:
-    """The text for a console that may lack UTF-8. Stand-ins keep the columns aligned."""
+    """The text for a console that may lack UTF-8. No symbol becomes "?", which means unknown."""
+    if _can_encode(text, encoding or "utf-8"):
+        return text
+    return "\n".join(_with_stand_ins(line, encoding or "utf-8") for line in text.split("\n"))
+
+
+def for_stdout(text: str) -> str:
+    """The text in a form that ``print`` can write."""
+    return encodable(text, getattr(sys.stdout, "encoding", None))
+
+
+def _can_encode(text: str, encoding: str) -> bool:
     try:
-        text.encode(encoding or "utf-8")
+        text.encode(encoding)
     except UnicodeEncodeError:
-        text = text.replace("≥ ", ">=").translate(_ASCII)
-        return text.encode(encoding or "ascii", "replace").decode(encoding or "ascii")
-    return text
+        return False
+    return True
+
+
+def _with_stand_ins(line: str, encoding: str) -> str:
+    """A longer stand-in takes its room from the gaps after it, so that columns stay aligned."""
+    excess = 0
+
+    def replace(found: re.Match[str]) -> str:
+        nonlocal excess
+        old = found[0]
+        if not old.strip(" "):
+            new = " " * max(len(old) - excess, 1)
+        elif _can_encode(old, encoding):
+            new = old
+        elif old not in _STAND_INS and old.endswith("…"):  # a line that was cut to its room
+            new = _STAND_INS["…"]
+        else:
+            new = _STAND_INS.get(old) or old.encode("ascii", "backslashreplace").decode()
+        excess += len(new) - len(old)
+        return new
+
+    return _SYMBOL_OR_GAP.sub(replace, line)

@@ -9,12 +9,14 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from collections.abc import Mapping
 from functools import partial
 from importlib import import_module
 from itertools import islice
 from types import MethodType
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from vmapinfo._base.errors import InvalidInputError
 from vmapinfo._compat.containers import contents
@@ -79,7 +81,8 @@ def _cure_for(model: object) -> str:
         is_module = issubclass(model, nn.Module)
         return f" That is the class; build one first: {model.__name__}(...)." if is_module else ""
     if isinstance(model, (list, tuple)) or (isinstance(model, dict) and _has_module(model)):
-        return " A dict or list of models must hold one or more, and nothing else."
+        rule = " A dict or list of models must hold one or more, and nothing else."
+        return rule + _stray_item(model)
     if isinstance(model, (str, os.PathLike)):
         return " For a saved file, use summarize_checkpoint(file)."
     if isinstance(model, partial):
@@ -94,6 +97,25 @@ def _cure_for(model: object) -> str:
             "that holds its layers. If it builds the model, call it first."
         )
     return " An object that holds modules serves too, but this one holds none."
+
+
+def _stray_item(models: object) -> str:
+    """Names the first entry that is no model, at any depth."""
+    place, item, seen = "model", models, set()
+    while isinstance(item, (Mapping, list, tuple)) and id(item) not in seen:
+        seen.add(id(item))
+        entries = item.items() if isinstance(item, Mapping) else enumerate(item)
+        if (stray := next((e for e in entries if as_module(e[1]) is None), None)) is None:
+            break
+        place, item = f"{place}[{stray[0]!r}]", stray[1]
+    if item is models:
+        return ""
+    what = "None" if item is None else f"of type {type(item).__name__}"
+    if isinstance(item, type):
+        return f" {place} is the class {item.__name__}; build one first."
+    if isinstance(item, Optimizer):
+        return f" {place} is an optimizer; pass it as optimizer=."
+    return f" {place} is {what}; leave it out."
 
 
 def _has_module(value: object) -> bool:

@@ -19,3 +19,6 @@ adapter_for: Hook[[Unstacked], type[Adapter] | None] = Hook(None)
 # Modules, or ``module.function``, that read values only to validate them or to choose between
 # kernels of equal work. Their reads do not make a summary value-dependent.
 CHECKING_CODE: list[str] = ["torch.distributions", "torch.nn.modules.rnn"]  # cuDNN's seed
+# Each ``module.function`` under which a read decides only whether a tensor is clipped into its
+# bounds. No shape and no product depends on that.
+CLIPPING_CODE: list[str] = []

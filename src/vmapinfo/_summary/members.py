@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from vmapinfo._base.errors import UnknownPathError
 from vmapinfo._base.pickles import public
+from vmapinfo._base.words import for_stdout
 from vmapinfo._summary.comparison import Matrix, TeamComparison
 from vmapinfo._summary.layer import Note
 from vmapinfo._summary.paths import is_at_or_below
@@ -29,7 +30,7 @@ class Members:
     """What is wrong with which member, and what could not be compared."""
 
     def __repr__(self) -> str:
-        return self.table()
+        return for_stdout(self.table())
 
     def __getitem__(self, path: Team | str) -> TeamComparison:
         """The team of this name, or else the one at or below this path."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vmapinfo._base.pickles import public
+from vmapinfo._base.words import for_stdout
 from vmapinfo._summary.render.text import show, to_text
 from vmapinfo._summary.render.tree import to_tree
 from vmapinfo._summary.report import Report
@@ -17,7 +18,7 @@ class Summary(Report):
     """A model's layers and figures. It is plain data, and holds no module or tensor."""
 
     def __repr__(self) -> str:
-        return self.table(compact=True)
+        return for_stdout(self.table(compact=True))
 
     def table(
         self,

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
+from traceback import walk_stack
 from typing import Any, Literal
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 
 from vmapinfo._compat.dispatch import below_all_modes, current_reader
 from vmapinfo._compat.operators import Operator
+from vmapinfo._integrations.hooks import CLIPPING_CODE
 from vmapinfo._resolve.tree import Node, Slot
 from vmapinfo._summary.layer import Note
 from vmapinfo._trace.placeholder import Placeholder
@@ -47,6 +50,12 @@ def _effect_of(operator: Operator) -> Literal["draws", "ignores", "reads out", "
     return "reads out" if tags & _READING_TAGS or name == "_pack_padded_sequence" else "passes on"
 
 
+def _only_clips() -> bool:
+    """Whether the code that is reading a value was called to keep a tensor within bounds."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe()))
+    return any(f"{f.f_globals.get('__name__')}.{f.f_code.co_name}" in CLIPPING_CODE for f in frames)
+
+
 class Steering:
     """Follows made-up and random values, and notes where Python code reads them."""
 
@@ -55,6 +64,7 @@ class Steering:
         self._causes: dict[Storage, Cause] = storages.table()  # why values could as well be others
         self._reads: dict[str, tuple[str, Cause]] = {}  # the first reader in each layer
         self.fixed: dict[Storage, None] = storages.table()  # made without inputs, weights or luck
+        self._uniform: dict[Storage, None] = storages.table()  # as torch.rand left them
         self._is_checking = False
 
     def mark(self, storages: Sequence[Storage], cause: Cause) -> None:
@@ -70,6 +80,12 @@ class Steering:
     ) -> None:
         effect, fixed = _effect_of(operator), self.fixed
         takes_fixed = not given or (given[0] in fixed and all(map(fixed.__contains__, given)))
+        if operator.name == "rand":
+            self._uniform.update(dict.fromkeys(created))
+        elif self._uniform:
+            takes_fixed = takes_fixed or (not written and self._is_foregone(operator, args, given))
+            for storage in written:
+                self._uniform.pop(storage, None)
         if effect == "ignores" or (takes_fixed and effect != "draws"):
             fixed.update(dict.fromkeys(created))
             return
@@ -83,13 +99,19 @@ class Steering:
         if cause := Cause.RANDOM if effect == "draws" else self._cause_in(given):
             self.mark(created + written, cause)
 
+    def _is_foregone(self, operator: Operator, args: Sequence[Any], given: list[Storage]) -> bool:
+        """Whether every draw compares the same, as in LayerDrop's ``torch.rand([]) < 0.0``."""
+        if operator.name not in ("lt", "ge") or not all(map(self._uniform.__contains__, given)):
+            return False
+        return isinstance(args[1], (int, float)) and (args[1] <= 0 or args[1] >= 1)
+
     def read(self, storages: list[Storage]) -> None:
         if self._is_checking or all(map(self.fixed.__contains__, storages)):
             return
         if not only_checks(reader := current_reader()):
             if running := self._position.running():
                 running[-1].record.reads_values = True
-            if cause := self._cause_in(storages):
+            if (cause := self._cause_in(storages)) and not _only_clips():
                 self._reads.setdefault(self._position.path(), (reader, cause))
 
     def _cause_in(self, storages: list[Storage]) -> Cause | None:

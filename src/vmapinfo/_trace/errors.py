@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import linecache
+import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from traceback import extract_tb, walk_tb
+from types import CodeType
 from typing import Any, NoReturn
 
 import torch
@@ -85,6 +88,7 @@ def explain(
     hints = [hint for clue, hint in _HINTS.items() if clue in text]
     if not is_ours:
         found = _wrong_kind_of_input(error, failed, inputs) or _missing_keys(error, failed, inputs)
+        found = found or _missing_from_env(error, failed, inputs)
         hints = [found] if found else hints
     why = f"{type(cause).__name__}: {text.rstrip('.') or _origin(cause)}."
     return Failure(path, " ".join([f"the forward failed in {place}.", why, *hints[:1]]), error)
@@ -214,6 +218,40 @@ def _missing_keys(error: Exception, failed: list[FailedCall], inputs: Inputs) ->
             "Add a transform that writes it, or pass a batch instead of env=."
         )
     return f"{reads}, but was given only {given}. Add what is missing, or rename the keys."
+
+
+def _missing_from_env(error: Exception, failed: list[FailedCall], inputs: Inputs) -> str | None:
+    """For a module that does not declare what it reads, such as Dreamer's losses."""
+    if not (inputs.from_env and failed and is_tensordict(data := failed[-1].first_argument)):
+        return None
+    chain = chain_of(error)
+    if not any(isinstance(link, KeyError) or "NoneType" in str(link) for link in chain):
+        return None
+    given = [name for name, _ in tensordict_leaves(data)]
+    reader = failed[-1].call.module
+    code = getattr(inspect.unwrap(type(reader).forward), "__code__", None)
+    # A key is a literal in its forward, or one that ``set_keys`` knows and the forward names.
+    roles = getattr(vars(reader).get("_tensor_keys"), "__dict__", {})
+    keys = [key_text(roles[name]) for name in (code.co_names if code else ()) if roles.get(name)]
+    keys += [text for text in (code.co_consts if code else ()) if isinstance(text, str)]
+    said = set(re.findall(r"\w+", " ".join(_clues(chain, code))))
+    lacking = [k for k in keys if k in said and not {k, f"next.{k}"} & set(given)]
+    what = ", ".join(dict.fromkeys(lacking)) or "a key"
+    return (
+        f"{type(reader).__name__} seems to read {what}, which cannot be made up from the "
+        f"environment's step ({', '.join(given)}). Add a transform that writes it, such as "
+        "TensorDictPrimer, or pass a batch instead of env=."
+    )
+
+
+def _clues(chain: list[BaseException], code: CodeType | None) -> Iterator[str]:
+    """The errors' texts, and in that code the line that failed and the names that hold None."""
+    for link in chain:
+        yield str(link)
+        for frame, line in walk_tb(link.__traceback__):
+            if frame.f_code is code:
+                yield linecache.getline(code.co_filename, line)
+                yield from (name for name, value in frame.f_locals.items() if value is None)
 
 
 def _wrong_kind_of_input(error: Exception, failed: list[FailedCall], inputs: Inputs) -> str | None:

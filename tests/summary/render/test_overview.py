@@ -44,7 +44,7 @@ def test_a_policy_says_its_keys_and_distribution_once():
     assert cells(summary, "× MLP")[1:] == ["[4, 4]", "3 × 92", f"{4 * 3 * (48 + 32):,}", "100.0%"]
     assert cells(summary, "0: Linear")[-1] == f"{48 / (48 + 32):.1%}"
     assert "for a batch of 4" in str(summary)
-    assert re.search(r"Folded +\d+ wrappers.*table\(\)", str(summary))
+    assert re.search(r"Not shown +\d+ wrappers.*table\(\)", str(summary))
     assert "Linear(6, 8)" in re.sub("<.*?>", "", summary._repr_html_())
     assert "ModuleList" not in summary._repr_html_()
 
@@ -383,4 +383,4 @@ def test_no_name_is_cut(width, capsys, monkeypatch):
 )
 def test_a_folded_list_is_one_wrapper(wrap, folded):
     model = nn.ModuleDict({"fcs": nn.ModuleList(wrap(nn.Linear(6, 6)) for _ in range(12))})
-    assert f"Folded  {folded}" in str(summarize(model))
+    assert f"Not shown  {folded}" in str(summarize(model))

@@ -16,3 +16,5 @@ def register() -> None:
     # These check that an entropy, or the support of a distribution, is finite.
     hooks.CHECKING_CODE.append("torchrl.objectives.ppo._get_entropy")
     hooks.CHECKING_CODE.append("torchrl.objectives.dqn.forward")
+    hooks.CLIPPING_CODE.append("torchrl.data.tensor_specs.project")
+    hooks.CLIPPING_CODE.append("torchrl.modules.tensordict_module.common._forward_hook_safe_action")

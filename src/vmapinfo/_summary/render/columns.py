@@ -91,7 +91,7 @@ def _size(text: Callable[[int], str], row: Row, _: Report) -> str:
     each = bound + text(row.each)
     if count * row.each == params:
         return f"{count:,} × {each}"
-    return f"{each} of {text(params)}"  # the members share some of them
+    return f"{each} each, in all {text(params)}"  # the members share some of them
 
 
 def _total(key: str, header: str, text: Callable[[int], str], name: str, flag: str = "") -> Column:
@@ -178,6 +178,21 @@ COLUMNS = {
 # One column that says what "params_each" and "params" say, with exact or with shorter figures.
 SIZE = Column("params", "Params", _PARAMS, functools.partial(_size, _EXACT))
 ROUNDED_SIZE = SIZE._replace(cell=functools.partial(_size, rounded))
+
+
+DORMANT = "units that barely respond"
+_MEANINGS = {
+    "backward_macs": "Backward = MACs of the backward pass",
+    "saved_bytes": "Saved = activations kept for the backward pass",
+    "output_rms": "RMS = root mean square",
+    "grad_rms": "RMS = root mean square",
+    "dormant": f"Dormant = {DORMANT}",
+}
+
+
+def legend(keys: Sequence[str]) -> str:
+    """What the headers mean that do not say it themselves."""
+    return "; ".join(dict.fromkeys(_MEANINGS[key] for key in keys if key in _MEANINGS))
 
 
 def _saying(word: str, *keys: str) -> dict[str, Column]:

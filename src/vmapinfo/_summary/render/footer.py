@@ -28,6 +28,7 @@ from vmapinfo._summary.report import (
 )
 
 _PRESUMED = "(presumed)"
+_MACS_ARE = " (multiply-adds)"
 _INPUTS_SHOWN = 3
 _TEAMS_SHOWN, _TEAM_NAME_ROOM = 4, 40
 _NOTES_PER_CODE = 5
@@ -52,14 +53,15 @@ def total_lines(report: Report, room: int, is_overview: bool) -> Iterator[tuple[
         yield "Active", f"{bound}{active:,} params for each token ({share})"
     if is_overview:
         if besides := list(_besides(report)):
-            yield "Also", "; ".join(besides)
+            yield "Also has", "; ".join(besides)
     else:
         if report.target_params:
-            yield "Targets", f"{report.target_params:,}, not in params"
+            yield "Targets", f"{_targets(report)}, not counted above"
         if report.buffers:
             yield "Buffers", f"{report.buffers:,}"
     if report.macs is not None:
-        yield "MACs", _macs(report, teams, room)
+        text = _macs(report, teams, room)
+        yield "MACs", text + _MACS_ARE if len(text + _MACS_ARE) <= room else text
     if report.root.own_nanoseconds is not None:
         text = time_text(whole.nanoseconds)
         if report.root.own_backward_nanoseconds is not None:
@@ -110,12 +112,12 @@ def _trainable_and_size(report: Report, bound: str) -> str:
     trainable, params = whole.trainable, whole.params
     if not params:
         return ""
-    size = f", {bound}{bytes_text(whole.param_bytes)}"
+    size = f"{bound}{bytes_text(whole.param_bytes)}"
     if has_only_names(report):
-        return size
+        return f", stored in {size}"
     if trainable in (0, params):
-        return f", all {trainability(trainable, params)}{size}"
-    return f", {trainable:,} trainable ({percent(trainable, params)}){size}"
+        return f", all {trainability(trainable, params)}, {size}"
+    return f", of which {trainable:,} trainable ({percent(trainable, params)}), {size}"
 
 
 def _team_lines(report: Report, teams: list[Team], room: int) -> Iterator[tuple[str, str]]:
@@ -140,10 +142,14 @@ def _team_lines(report: Report, teams: list[Team], room: int) -> Iterator[tuple[
         yield "" if at else "Members", line
 
 
+def _targets(report: Report) -> str:
+    return f"{plural(report.target_params, 'params')} in target networks"
+
+
 def _besides(report: Report) -> Iterator[str]:
     """What the model holds that is not in its params. The full table has a note on each."""
     if report.target_params:
-        yield plural(report.target_params, "targets")
+        yield _targets(report)
     if report.buffers:
         yield plural(report.buffers, "buffer values")
     # Every loss keeps a template, which is no news. A file's weights are never left out silently.
@@ -194,11 +200,11 @@ def _memory_lines(memory: Memory, is_step: bool, room: int) -> list[str]:
 def _fit(memory: Memory) -> str:
     reserved = f"≈ {bytes_text(memory.reserved or 0)} reserved"
     if memory.room is None:
-        return f"{reserved}, besides the context"
+        return f"{reserved}, besides what CUDA itself takes"
     verdict = "does not fit"
     if (memory.reserved or 0) <= memory.room:
         verdict = "fits" if memory.exact else "may fit"
-    return f"{reserved}: {verdict} into the {bytes_text(memory.room)} that the context leaves"
+    return f"{reserved}: {verdict} into the {bytes_text(memory.room)} that CUDA leaves free"
 
 
 def _parts_text(memory: Memory, room: int) -> str:
@@ -209,10 +215,14 @@ def _parts_text(memory: Memory, room: int) -> str:
         shown = [part for at, part in enumerate(parts) if at < named or part[0] == "gradients"]
         if rest := sum(part[1] for part in parts if part not in shown):
             shown.append(("other", rest))
-        text = "= " + " + ".join(f"{bytes_text(size)} {printable(name)}" for name, size in shown)
+        text = "= " + " + ".join(f"{bytes_text(n)} {_part_name(name)}" for name, n in shown)
         if len(text) <= room:
             break
     return text
+
+
+def _part_name(name: str) -> str:
+    return "saved activations" if name == "saved" else printable(name)
 
 
 def note_lines(notes: Sequence[Note], more: str) -> Iterator[tuple[str, str]]:

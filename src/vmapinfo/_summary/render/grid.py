@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -121,6 +122,34 @@ def short_path(path: str, room: int) -> str:
                 return text
     end = _start(path[::-1], room // 3)[::-1]
     return clip(path, room - width_of(end)) + end
+
+
+def short_paths(paths: Sequence[str], room: int) -> list[str]:
+    """Like ``short_path`` for each, but different paths never get the same name."""
+    first = {path: short_path(path, room) for path in paths}
+    names = {}
+    for path, name in first.items():
+        rivals = [other for other in first if first[other] == name and other != path]
+        names[path] = _set_apart(path, rivals, room) if rivals and name != path else name
+    uses = Counter(names.values())
+    for at, path in enumerate([path for path in names if uses[names[path]] > 1], start=1):
+        names[path] = f"{short_path(path, room - len(f' #{at}'))} #{at}"
+    return [names[path] for path in paths]
+
+
+def _set_apart(path: str, rivals: list[str], room: int) -> str:
+    """Keeps the level at which each rival parts from the path, and as much of its end as fits."""
+    levels = path.split(".")
+    forks = set()
+    for rival in rivals:
+        pairs = enumerate(zip(levels, rival.split("."), strict=False))
+        forks.add(next((at for at, (own, other) in pairs if own != other), len(levels) - 1))
+    for end in range(1, len(levels)):
+        runs = groupby(enumerate(levels), lambda level: level[0] in forks or level[0] >= end)  # noqa: B023
+        text = ".".join(".".join(n for _, n in run) if kept else "**" for kept, run in runs)
+        if width_of(text) <= room:
+            return text
+    return short_path(".".join(levels[min(forks) :]), room)
 
 
 def wrap(text: str, room: int, most_lines: int) -> list[str]:

@@ -39,6 +39,7 @@ _WEIGHT_KINDS = {"param": "Parameter", "buffer": "buffer", "target": "target"}
 _BATCHED = attrgetter("batched")
 _FLAGS = ("lazy", "uncounted", "backward_uncounted", "params_uncounted")
 _TYPE_IN_FILES = "Module"
+_OWN_WORK = "(ops between layers)"
 _NOTABLE_TIME = 0.02
 
 
@@ -337,9 +338,7 @@ class _Builder:
         own_time = (layer.own_nanoseconds or 0) + (layer.own_backward_nanoseconds or 0)
         did_work = did_work or 0 < self._notable_time <= own_time
         if did_work or layer.uncounted_ops or layer.uncounted_backward_ops:
-            rows.append(
-                Row("", "(own operations)", layer.own_totals()._replace(params_uncounted=False), 0)
-            )
+            rows.append(Row("", _OWN_WORK, layer.own_totals()._replace(params_uncounted=False), 0))
         return rows
 
 

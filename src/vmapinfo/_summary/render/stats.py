@@ -86,10 +86,15 @@ def _standing_out(stats: Stats, sizes: list[int]) -> str:
         "grad": outliers(stats.grad_norm or ()),
     }
     return "; ".join(
-        f"{what}: {listed([index_text(sizes, at) for at in positions], 3)}" if sizes else what
+        f"{what}: {_members(sizes, positions)}" if sizes else what
         for what, positions in broken.items()
         if positions
     )
+
+
+def _members(sizes: list[int], positions: list[int]) -> str:
+    noun = "members" if positions[1:] else "member"
+    return f"{noun} {listed([index_text(sizes, at) for at in positions], 3)}"
 
 
 def outliers(values: Sequence[float]) -> list[int]:

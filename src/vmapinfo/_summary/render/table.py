@@ -15,6 +15,7 @@ from vmapinfo._summary.render.columns import (
     Column,
     check_columns,
     choose_columns,
+    legend,
     wanted_keys,
     with_one_size,
 )
@@ -29,7 +30,8 @@ WIDTH, _LINES = 100, 60
 FOOTER_INDENT = len("Optimizer  ")
 _NOTE_LINES, _LINES_PER_NOTE, _LONGEST_CODE = 12, 4, 24
 _FAULT_LINES, _CHECKED_LINES, _FEWEST_NOTE_LINES = 22, 8, 4
-_CHECKED = "checked"
+_CHECKED, LEGEND = "checked", "Legend"
+_LEGEND_LINES = 4
 _ROOM_FOR_REST = 70  # of the sentence that counts the notes that are left out
 _STATS_FRAME = 3  # a blank line, the header, and what was left out
 _HEALTHY_SAMPLE = 8
@@ -60,9 +62,16 @@ def full_table(
     top = full_rows(report, depth, shown, expand)
     columns = choose_columns(top.flat(), shown, by_default=keys is None)
     totals = [(label, [text]) for label, text in total_lines(report, footer_room, False)]
+    totals += legend_entries(shown, None)
     in_order = sorted(report.notes, key=lambda n: (n.code not in FAULTS, n.code == _CHECKED))
     notes = note_lines(in_order, "more like these, in summary.notes.")
     return Table(top, columns, totals, stats_rows(report), "", [(c, [text]) for c, text in notes])
+
+
+def legend_entries(keys: Sequence[str], room: int | None) -> list[Entry]:
+    """The legend of these columns, if they need one. Without ``room`` it is one line."""
+    text = legend(keys)
+    return [(LEGEND, wrap(text, room or len(text), _LEGEND_LINES))] if text else []
 
 
 class Overview:
@@ -78,6 +87,7 @@ class Overview:
         self._rows = OverviewRows(report, depth, self._keys)
         self._room = room = max(width - FOOTER_INDENT, 20)
         self._totals = [(x, wrap(text, room, 2)) for x, text in total_lines(report, room, True)]
+        self._totals += legend_entries(self._keys, room)
         self._notes = _short_notes(_warnings_by_code(report), width) if report.notes else []
         self._ranked = ranked = ranked_stats_rows(report)
         self._folded_lines = 1 if width >= WIDTH else 2
@@ -94,7 +104,7 @@ class Overview:
         if any(hidden.values()):
             what = ", ".join([plural(number, kind) for kind, number in hidden.items() if number])
             lines = wrap(f"{what}; {how_to_open}", self._room, self._folded_lines)
-            totals.append(("Folded", lines))
+            totals.append(("Not shown", lines))
         columns = choose_columns(rows, self._keys, self._by_default)
         if self._by_default:
             columns = with_one_size(columns)

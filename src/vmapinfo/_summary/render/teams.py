@@ -15,6 +15,7 @@ from vmapinfo._base.words import plural, printable, range_text
 from vmapinfo._summary.comparison import Matrix, PerMember, TeamComparison
 from vmapinfo._summary.layer import Note
 from vmapinfo._summary.member_names import member_name, stack_text
+from vmapinfo._summary.render.columns import DORMANT
 from vmapinfo._summary.render.footer import note_lines
 from vmapinfo._summary.render.grid import GAP, Cells, Grid, framed, plain, width_of
 from vmapinfo._summary.render.records import csv_text
@@ -26,9 +27,14 @@ HEADERS = {
     "grad_norm": "Grad norm",
     "dormant": "Dormant",
     "saturated": "Saturated",
-    "spread": "Spread",
+    "spread": "Output std",
 }
 SHARES = ("dormant", "saturated")
+_MEANINGS = {
+    "dormant": DORMANT,
+    "saturated": "tanh or sigmoid units stuck at a bound",
+    "spread": "how much a member's output varies with its input",
+}
 MORE_NOTES = "more, in members.notes."
 _ALL_ROWS, _STANDOUTS = 16, 8
 _SHARE_STANDS_OUT = 0.25  # above the team's median
@@ -122,14 +128,19 @@ def _span(name: str, values: Sequence[float]) -> str:
 
 
 def footer(team: TeamComparison) -> Iterator[tuple[str, str]]:
-    if team.size == 1:
-        return
+    if team.size > 1:
+        yield from _distances(team)
+    if explained := [name for name in columns_of(team) if name in _MEANINGS]:
+        yield "Legend", "; ".join(f"{HEADERS[name]} = {_MEANINGS[name]}" for name in explained)
+
+
+def _distances(team: TeamComparison) -> Iterator[tuple[str, str]]:
     if team.weight_distance:
         yield "Weights", f"{_span('', _pairs(team.weight_distance))} apart"
     if team.output_distance and (diversity := team.diversity) is not None:
         apart = _span("", _pairs(team.output_distance))
         yield "Behaviour", f"{apart} apart: {printable(team.compared)}"
-        yield "Diversity", figure_text("", diversity)
+        yield "Diversity", f"{figure_text('', diversity)}, the mean distance in behaviour"
 
 
 def _pairs(matrix: Matrix) -> list[float]:

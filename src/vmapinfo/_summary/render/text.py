@@ -22,18 +22,26 @@ from vmapinfo._summary.render.grid import (
     hanging,
     pad,
     plain,
-    short_path,
+    short_paths,
     width_of,
 )
 from vmapinfo._summary.render.labels import GUIDE, SHORTEST_LINE, Label
 from vmapinfo._summary.render.rows import Branch, Row
 from vmapinfo._summary.render.stats import STATS_HEADERS, StatsRow
-from vmapinfo._summary.render.table import FOOTER_INDENT, WIDTH, Overview, Table, full_table
+from vmapinfo._summary.render.table import (
+    FOOTER_INDENT,
+    LEGEND,
+    WIDTH,
+    Overview,
+    Table,
+    full_table,
+    legend_entries,
+)
 from vmapinfo._summary.report import Report
 
 # The columns that may be left out, in order. The shapes and the params always stay.
 _DROPS = (
-    "macs_share", "trainable", "targets", "dtype", "backward_macs", "macs", "saved_bytes",
+    "macs_share", "targets", "dtype", "backward_macs", "macs", "saved_bytes", "trainable",
     "output_max", "dormant", "grad_rms", "output_rms", "time_share", "backward_time", "time",
 )  # fmt: skip
 # The share of labels that may take a second line before such a column goes.
@@ -71,10 +79,9 @@ def show(
     lines = []
     for line in _lay_out(report, depth, keys, expand, compact, console.width):
         # Text is never read as markup, so brackets in names stay as they are.
-        pieces = (
-            (encodable(text, console.encoding), _STYLES.get(style, "")) for text, style in line
-        )
-        lines.append(Text.assemble(*pieces))
+        texts = encodable("\0".join([text for text, _ in line]), console.encoding).split("\0")
+        styles = [_STYLES.get(style, "") for _, style in line]
+        lines.append(Text.assemble(*zip(texts, styles, strict=False)))
         lines[-1].rstrip()
     console.print(Text("\n").join(lines), soft_wrap=True)
 
@@ -149,7 +156,7 @@ def _overview_layers(report: Report, table: Table, width: int, by_default: bool)
             needs = [indent + labels.needed_room(row) for indent, row in cramped]
             least = max([indent + labels.least_room(row) for indent, row in cramped])
             if left_out := _drop_columns(grid, width, needs, least):
-                table.totals.append((_NO_ROOM, [clip(left_out, width - FOOTER_INDENT)]))
+                _name_lost_columns(table, grid, left_out, max(width - FOOTER_INDENT, SHORTEST_LINE))
     room = max(width - grid.width, SHORTEST_LINE)
     fitted = []
     for (row, prefix, _), (line, used) in zip(tree, one_liners, strict=True):
@@ -158,6 +165,15 @@ def _overview_layers(report: Report, table: Table, width: int, by_default: bool)
         label = [(line, used)] if fits else labels.overview_label(row, left)
         fitted.append(labels.with_functions(label, row, left) if row.functions else label)
     return _draw(tree, fitted, grid)
+
+
+def _name_lost_columns(table: Table, grid: Grid, left_out: str, room: int | None) -> None:
+    """The legend then explains only the columns that are left."""
+    table.totals[:] = [
+        *(entry for entry in table.totals if entry[0] != LEGEND),
+        *legend_entries([column.key for column in grid.columns], room),
+        (_NO_ROOM, [clip(left_out, room) if room else left_out]),
+    ]
 
 
 def _deepest_indent(tree: list[Branch]) -> int:
@@ -172,12 +188,15 @@ def _drop_columns(grid: Grid, width: int, needs: list[int], least: int) -> str:
         tolerated = _WRAPPED_FOR_LAST if key in (spare[-1], *MEASURED_KEYS) else _WRAPPED
         if key == "macs_share":
             tolerated = _WRAPPED_FOR_SHARE
+        elif key == "trainable":  # it is there only if a part trains, and then matters most
+            tolerated = 1
         room = width - grid.width
         wrapped = sum([need > room for need in needs]) / (grid.height - 1)
         if wrapped > tolerated or room < least:
             grid.drop(key)
             left_out.append(headers[key].removesuffix(" all"))
-    return f"for {', '.join(left_out)}; see table()" if left_out else ""
+    what = "the columns" if left_out[1:] else "the column"
+    return f"for {what} {', '.join(left_out)}; see table()" if left_out else ""
 
 
 def _draw(tree: list[Branch], fitted: list[Label], grid: Grid) -> list[Line]:
@@ -204,8 +223,9 @@ def _overview_stats(rows: list[StatsRow], width: int) -> Iterator[Line]:
     while grid.columns and room - grid.width < min(longest, _SHORTEST_WEIGHT):
         grid.drop(grid.columns[0].key)
     path_width = min(room - grid.width, longest)
+    paths = short_paths(paths, path_width)
     for at, (path, figures, remark) in enumerate(zip(paths, grid.rows(), remarks, strict=True)):
-        text = pad(short_path(path, path_width), path_width) + figures + GAP
+        text = pad(path, path_width) + figures + GAP
         yield _stats_line(text, clip(remark, width - width_of(text)), is_header=at == 0)
 
 
@@ -220,7 +240,7 @@ def _full_layers(
         grid.drop("params_each")
         grid.replace(cells_of(SIZE, rows, report))
         if may_drop and (left_out := _drop_columns(grid, width, [], _SHORTEST_LABEL)):
-            table.totals.append((_NO_ROOM, [left_out]))
+            _name_lost_columns(table, grid, left_out, None)
     room = max(width - grid.width, _SHORTEST_LABEL)
     if _deepest_indent(tree) + SHORTEST_LINE + 3 > room:
         tree = table.top.walk(step=2)

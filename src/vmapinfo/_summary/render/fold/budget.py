@@ -1,4 +1,7 @@
-"""Marks rows as closed until the rest fit. Faults stay first, then stacks, then the largest."""
+"""Marks rows as closed until the rest fit. Faults stay first, then stacks, then the largest.
+
+Layers that did not run get only the lines that are left.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,13 @@ import heapq
 from itertools import count, groupby
 
 from vmapinfo._base.words import plural
+from vmapinfo._summary.layer import NOT_RUN
 from vmapinfo._summary.render.rows import Row, group, time_of
 
 # A row with up to this many children opens whole or not at all; a longer list opens in part.
 _SHORT_LIST = 10
 _ALL_CHILDREN = -1
-_STACK_FIRST, _FAULT_FIRST = 1e6, 1e9
+_STACK_FIRST, _IDLE_LAST, _FAULT_FIRST = 1e6, 1e7, 1e9
 
 
 def close_at(top: Row, depth: int) -> tuple[int, int]:
@@ -83,6 +87,10 @@ class _Chooser:
         self.queue: list[tuple[float, int, Row, int]] = []
         self.arrival = count()
         self.above_stacks: set[Row] = set()
+        self.idle: set[Row] = set()
+        for row in top.flat():
+            if row in self.idle or NOT_RUN in row.tags:
+                self.idle.update((row, *row.children))
         for row in reversed(top.flat()):
             if row.children and any(map(self._leads_to_stack, row.visible_children)):
                 self.above_stacks.add(row)
@@ -111,6 +119,8 @@ class _Chooser:
         )
 
     def _enqueue(self, worth: float, row: Row, position: int) -> None:
+        subject = row if position == _ALL_CHILDREN else row.children[position]
+        worth -= _IDLE_LAST * (subject in self.idle)
         heapq.heappush(self.queue, (-worth, next(self.arrival), row, position))
 
     def _enqueue_opening(self, row: Row) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from operator import attrgetter
 
-from vmapinfo._base.words import printable
+from vmapinfo._base.words import plural, printable
 from vmapinfo._summary.layer import NOT_RUN, RAW_WEIGHTS, TARGET, Layer, Stack
 from vmapinfo._summary.render.rows import CONTAINERS, SAME_AS, TIED_TO, Row, shapes_text
 
@@ -210,7 +210,7 @@ def _shorten_target(target: Row, siblings: list[Row]) -> None:
     name = target.name.removeprefix("target_")
     online = next((row for row in siblings if row.name == name and row is not target), None)
     tags = [tag for tag in target.tags if tag != TARGET]
-    target.tags = (f"{target.totals.targets:,} targets", *tags)
+    target.tags = (plural(target.totals.targets, "target params"), *tags)
     target.in_keys = target.out_keys = ()
     target.distribution = ""
     if online and (online.type, online.stacks) == (target.type, target.stacks):
