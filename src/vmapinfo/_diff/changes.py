@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from vmapinfo._base.pickles import public
-from vmapinfo._base.words import arguments, printable
+from vmapinfo._base.words import arguments, for_stdout, printable
 from vmapinfo._summary.layer import Layer, Stats, Weight, join_path, sizes_of
 
 _SIGNS = {"added": "+", "removed": "-", "changed": "~"}
@@ -57,7 +57,7 @@ class Diff:
         lines = [str(change) for change in self.changes[:_MAX_LINES]] or ["No differences."]
         if len(self.changes) > _MAX_LINES:
             lines.append(f"… and {len(self.changes) - _MAX_LINES:,} more, in .changes")
-        return "\n".join([*self._heading, *lines, *self._footer])
+        return for_stdout("\n".join([*self._heading, *lines, *self._footer]))
 
 
 class Aspect(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from vmapinfo._api import Analysis, Model, Request, analyze, parse_request, summarize
+from vmapinfo._api.keywords import check_keywords
 from vmapinfo._base.errors import InvalidInputError, VmapinfoError
 from vmapinfo._base.words import listed
 from vmapinfo._compat.tensordicts import is_loss
@@ -91,7 +91,7 @@ def examine(
     model: Any, inputs: tuple[Any, ...], backward: Any, options: Mapping[str, Any]
 ) -> tuple[Request, Analysis, Subject]:
     """Traces a model, and makes its real arguments. Must be called inside the sandbox."""
-    inspect.signature(summarize).bind(model, **options)  # raises for an unknown option
+    check_keywords(summarize, options, "diagnose")
     require_whole(model, options.get("params"))
     later = {name: options[name] for name in ("stats", "compute", "members") if name in options}
     first = {name: value for name, value in options.items() if name not in later}
