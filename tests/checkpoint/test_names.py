@@ -104,4 +104,5 @@ def test_pefts_named_adapters_count_and_its_snapshots_do_not(names, tmp_path):
         model.add_adapter(*other)
     model.save_pretrained(tmp_path)
     model.save_pretrained(tmp_path / "best")
-    assert f"Params  ≥ {len(names) * 2 * (6 + 8)}" in str(summarize_checkpoint(tmp_path))
+    text = " ".join(str(summarize_checkpoint(tmp_path)).split())
+    assert f"Params ≥ {len(names) * 2 * (6 + 8)}" in text

@@ -63,7 +63,7 @@ def test_the_table_stays_compact_and_names_who_stands_out():
     lines = str(summarize(net, stats=True)).splitlines()
     assert len(lines) < 25
     assert max(map(len, lines)) <= 100
-    assert "norm: 617" in next(line for line in lines if "0.weight" in line)
+    assert "norm: member 617" in next(line for line in lines if "0.weight" in line)
 
 
 def test_identical_members():

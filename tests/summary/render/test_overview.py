@@ -53,7 +53,7 @@ def test_a_healthy_loss_names_its_groups_and_prints_no_note():
     summary = summarize(team_sac())
     text = str(summary)
     assert "2 critics × 3 agents × MLP, centralized" in text
-    assert f"target_qvalue_network: as qvalue_network, {summary.target_params:,} targets" in text
+    assert f"target_qvalue_network: as qvalue_network, {summary.target_params:,} target" in text
     each = summary["qvalue_network.**.agent_networks"].params // 6
     assert f"qvalue_network: 2 critics × 3 agents × {each:,}" in text
     assert "template" not in text
@@ -268,7 +268,7 @@ def test_blocks_fold_although_the_first_is_charged_for_what_all_save():
     one = 2 * 4 * 4  # the bytes of each Linear's input, each tanh's output, and the one scale
     assert cells(summary, "0-5: 6 × ")[-1] == f"{13 * one} B"
     assert cells(summary, "fc: ")[-1] == f"{6 * one} B"
-    assert cells(summary, "Backward")[2:4] == ["Params", "MACs all"]
+    assert cells(summary, "Backward  ")[2:4] == ["Params", "MACs all"]
     assert "1-5: 5 × " in summary.table()
 
 
@@ -321,7 +321,7 @@ def test_a_long_label_wraps_and_leaves_the_shapes_alone(width, capsys, monkeypat
 def test_members_that_share_weights_are_not_multiplied():
     template = nn.Linear(2, 2)
     weights = {"weight": torch.randn(3, 2, 2), "bias": torch.zeros(2).expand(3, 2)}
-    assert cells(summarize(template, params=weights), "Linear")[1] == f"6 of {3 * 4 + 2}"
+    assert cells(summarize(template, params=weights), "Linear")[1] == f"6 each, in all {3 * 4 + 2}"
 
 
 def test_a_layers_own_weight_and_bias_are_in_its_row():
