@@ -102,7 +102,7 @@ def test_symbols_stay_apart_on_any_console(encoding):
 
 
 def test_stand_ins_keep_the_columns():
-    assert encodable("├ a → b    ≈ 3 µs  ≥ 10", "ascii") == "| a -> b   ~ 3 us  >=10"
+    assert encodable("├ a → b    ≈ 3 µs  ≥ 10", "ascii") == "+ a -> b   ~ 3 us  >=10"
     assert encodable("a long na…", "ascii") == "a long n.."
     assert encodable("x  0.1…2   7", "ascii") == "x  0.1..2  7"
 
