@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import prune
 from torchrl import modules, objectives
 from torchrl.data import OneHot
+from versions import skip_on_torch_2_7
 
 from vmapinfo import Summary, diff, summarize
 from vmapinfo.testing import assert_same_structure
@@ -79,6 +80,9 @@ def test_options_at_their_default_are_not_stored():
 
 @pytest.mark.parametrize("to", [torch.float64, torch.float16, torch.bfloat16, "meta"])
 def test_a_dtype_or_a_device_changes_no_setting(to):
+    if to == "meta":
+        skip_on_torch_2_7("comes with a TorchRL whose value estimator drops its settings there")
+
     def moved(**options):
         return ppo(**options).to(to)
 

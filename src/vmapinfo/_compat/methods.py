@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from types import MethodType
 from typing import Any
 
@@ -24,9 +25,15 @@ class MethodForward:
 
     def __init__(self, module: nn.Module, function: Any, owner: object = None) -> None:
         self.module, self.function = module, function
-        self.method_owner = module if owner is None else owner  # the method's ``self``
+        if owner is not None:
+            self.method_owner = owner
         self._parked = {"forward": self, **{name: OrderedDict[int, Any]() for name in _HOOKS}}
         self.swap()
+
+    @cached_property
+    def method_owner(self) -> object:
+        """The method's ``self``."""
+        return self.module
 
     @property
     def __wrapped__(self) -> MethodType:  # for inspect.signature
