@@ -77,6 +77,18 @@ _FAMILIES = (
     "reflection_pad",
     "replication_pad",
 )
+# Only a device's own kernel knows the results of these, and of their backward. Each works on so
+# many of the last dimensions, and passes the sizes of the others on as they are.
+_SIDES = {
+    name: sides
+    for sides, names in (
+        (0, "_prelu_kernel _weight_norm_interface mv dot roll normal nll_loss2d mse_loss"),
+        (0, "smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits"),
+        (2, "_adaptive_avg_pool2d reflection_pad2d replication_pad2d col2im"),
+        (3, "_adaptive_avg_pool3d avg_pool3d max_pool3d_with_indices replication_pad3d"),
+    )
+    for name in names.split()
+}
 # These change their lists in place, and return nothing.
 FUSED_OPTIMIZERS = ("_fused_adam", "_fused_sgd", "_fused_adagrad")
 _ALL = FACTORIES | ELEMENTWISE | REDUCTIONS | LOOKUPS | _OTHERS | RECURRENT_RULES.keys()
@@ -105,6 +117,10 @@ def ignores_values(operator: Operator) -> bool:
     return not operator.writes and (
         operator.name.endswith("_like") or operator.name.startswith("new_")
     )
+
+
+def sides_worked_on(name: str) -> int | None:
+    return _SIDES.get(name.removesuffix("_backward").removesuffix("_forward"))
 
 
 def has_static_shapes(operator: Operator) -> bool:

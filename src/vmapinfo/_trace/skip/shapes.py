@@ -53,6 +53,29 @@ def _layer_norm_backward(_: Tensor, source: Tensor, *rest: Any) -> tuple[Spec | 
     return _only_wanted(specs, wanted)
 
 
+def _group_norm(source: Tensor, weight: Any, bias: Any, *options: Any) -> tuple[Spec, ...]:
+    rows, channels, _, groups, _ = options
+    require(source.shape[:2] == (rows, channels) and groups > 0 and channels % groups == 0)
+    require(all(t is None or t.shape == (channels,) for t in (weight, bias)))
+    like = next(tensor for tensor in (weight, bias, source) if tensor is not None)
+    saved = contiguous((rows, groups), like.dtype, source.device)
+    return _in_its_format(source), saved, saved
+
+
+def _group_norm_backward(_: Tensor, source: Tensor, *rest: Any) -> tuple[Spec | None, ...]:
+    weight, wanted = rest[2], rest[-1]
+    dtype = (source if weight is None else weight).dtype
+    per_channel = contiguous(source.shape[1:2], dtype, source.device)
+    return _only_wanted((_in_its_format(source), per_channel, per_channel), wanted)
+
+
+def _in_its_format(source: Tensor) -> Spec:
+    if not is_channels_last(source):
+        return _contiguous_like(source)
+    order = (1, *range(source.dim() - 1, 1, -1), 0)
+    return packed(source.shape, order, source.dtype, source.device)
+
+
 def _contiguous_like(tensor: Tensor) -> Spec:
     return contiguous(tensor.shape, tensor.dtype, tensor.device)
 
@@ -147,6 +170,31 @@ def _max_pool(
     return out, out._replace(dtype=torch.int64)
 
 
+def _patches(source: Tensor, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Spec:
+    options = kernel, stride, padding, dilation
+    require(source.dim() in (3, 4) and source.is_floating_point())
+    require(all(len(option) == 2 for option in options))
+    places = 1
+    for size, width, step, pad, gap in zip(source.shape[-2:], *options, strict=True):
+        room = size + 2 * pad - gap * (width - 1) - 1
+        require(min(width, step, gap) > 0 and min(pad, room) >= 0)
+        places *= room // step + 1
+    shape = (*source.shape[:-3], source.shape[-3] * kernel[0] * kernel[1], places)
+    return contiguous(shape, source.dtype, source.device)
+
+
+def _channel_shuffle(source: Tensor, groups: int) -> Spec:
+    require(source.dim() > 2 and groups > 0 and source.shape[1] % groups == 0)
+    return _contiguous_like(source)
+
+
+def _repeat(source: Tensor, times: list[int]) -> Spec:
+    require(len(times) >= source.dim() and min(times, default=0) >= 0)
+    sizes = [1] * (len(times) - source.dim()) + list(source.shape)
+    shape = [size * count for size, count in zip(sizes, times, strict=True)]
+    return contiguous(shape, source.dtype, source.device)
+
+
 def _convolution_backward(grad: Tensor, source: Tensor, weight: Tensor, *options: Any) -> Any:
     specs = (
         _image(source.shape, source, weight),
@@ -190,11 +238,17 @@ RULES: dict[str, Callable[..., Any]] = {
     "convolution": _convolution,
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
+    "native_group_norm": _group_norm,
+    "native_group_norm_backward": _group_norm_backward,
     "glu_backward": lambda _, source, *__: _contiguous_like(source),
     "embedding": _embedding,
     "max_pool2d_with_indices": _max_pool,
     "max_pool2d_backward": lambda _, source, *__: _image(source.shape, source),  # MPS
     "convolution_backward": _convolution_backward,
+    "repeat": _repeat,
+    "im2col": _patches,
+    "channel_shuffle": _channel_shuffle,
+    "unfold_backward": lambda grad, shape, *_: contiguous(shape, grad.dtype, grad.device),
     "_grouped_mm": _grouped_product,
     "multinomial": _multinomial,
     "gather": _gather,

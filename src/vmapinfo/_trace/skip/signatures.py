@@ -1,12 +1,13 @@
 """What an operator does for arguments of certain shapes, worked out once and without running it.
 
 Meta kernels know nearly every operator, but most are slow Python that first imports torch._dynamo.
-So the common ones get their answer from a rule, or from a real run on a miniature.
+So they are the last resort, after a rule, a real run on a miniature, and torch's own C++ code.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from math import prod
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from vmapinfo._compat.containers import ATOMS, map_tensors, tensors_in
 from vmapinfo._compat.dispatch import named_arguments
+from vmapinfo._compat.native_shapes import native_meta_result
 from vmapinfo._compat.operators import BATCH_NORMS, Operator
 from vmapinfo._compat.tensors import HALVES, is_dense
 from vmapinfo._trace.macs import count_macs, formula_for, macs_go_by_shapes
@@ -30,6 +32,7 @@ from vmapinfo._trace.skip.operators import (
     ignores_values,
     reduced_dims,
     selects_by_mask,
+    sides_worked_on,
 )
 from vmapinfo._trace.skip.recipes import Signature
 from vmapinfo._trace.skip.recurrent import RECURRENT_RULES
@@ -54,6 +57,7 @@ _SHRINKING_CALLS = {
     "im2col": ([1, 1, 2, 2], [1, 1], [1, 1], [0, 0], [2, 2]),
     "col2im": ([1, 4, 4], [3, 3], [2, 2], [1, 1], [0, 0], [1, 1]),
 }
+_MAX_MINIATURE = 2**22  # elements, where some sides cannot be cut
 # What kernels raise for arguments that they do not take.
 _REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError, ArithmeticError)
 
@@ -192,8 +196,13 @@ def _result(
         return None
     if name in FACTORIES:
         return _factory(op, args, kwargs, len(tensors))
+    if name == "arange" and all(type(bound) is int for bound in args):
+        like = _run(op, [0, 1, 1][: len(args)], kwargs)
+        require(all(args[2:]) and (length := len(range(*args))))
+        return contiguous([length], like.dtype, like.device)
     require(all(tensor.numel() for tensor in tensors) or name == "cat" or "backward" in name)
-    if tensors and (operator.is_pointwise or name in ELEMENTWISE) and name != "normal":
+    is_elementwise = operator.is_pointwise or name in ELEMENTWISE
+    if tensors and is_elementwise and (name != "normal" or operator.writes):
         shape = broadcast(*(t.shape for t in tensors))
         return _enlarged(op, args, kwargs, shape)
     if name.endswith("_backward") and name.removesuffix("_backward") in (*_LOSSES, "log_sigmoid"):
@@ -212,6 +221,11 @@ def _result(
     rule = operator.rule or RULES.get(operator.name) or RECURRENT_RULES.get(operator.name)
     if rule and not tensors_in(kwargs.values()):
         return rule(*args)
+    if name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
+        return _attention(op, args, kwargs, name.endswith("_backward"))
+    if (sides := sides_worked_on(name)) is not None and tensors:
+        with suppress(_TooLarge):
+            return _relabelled(op, args, kwargs, tensors, sides)
     result = _meta_result(op, args, kwargs, kwargs.get("device") or device or _CPU)
     return _as_the_real_kernel(name, result, args, tensors)
 
@@ -224,14 +238,10 @@ def _as_the_real_kernel(name: str, result: Any, args: Sequence[Any], tensors: li
         return *result[:2], *(spec._replace(device=_CPU) for spec in result[2:])
     if name == "_scaled_dot_product_cudnn_attention" and not args[4]:  # no backward will follow
         return result[0], None, *result[2:]
-    if (name == "normal" and tensors) or (name.endswith("_scatter") and 0 in result.strides):
+    if name.endswith("_scatter") and 0 in result.strides:
         return contiguous(result.shape, tensors[0].dtype, result.device)
     if name == "_fused_rms_norm_backward":
         return tuple(spec and contiguous(spec.shape, spec.dtype, spec.device) for spec in result)
-    if name.startswith("native_group_norm"):  # in mixed precision, the rest is like the weights
-        dtypes = tensors[0].dtype, *[tensors[-1].dtype] * 2
-        pairs = zip(result, dtypes, strict=True)
-        return tuple(spec and spec._replace(dtype=dtype) for spec, dtype in pairs)
     return result
 
 
@@ -283,7 +293,10 @@ def _meta_result(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: A
     args, options = map_tensors(on_meta, (args, kwargs))
     if "device" in kwargs or not tensors_in(args):
         options["device"] = _META
-    out = _run(op, args, options)
+    try:
+        out = native_meta_result(op, args, options)
+    except _REFUSALS:
+        out = _run(op, args, options)
     return map_tensors(lambda t: Spec(tuple(t.shape), t.stride(), t.dtype, device), out)
 
 
@@ -301,9 +314,14 @@ def _miniature(tensor: Tensor) -> Tensor:
     """A real stand-in with sides of at most 2, so that the real kernel settles dtype and layout."""
     shape = [min(size, 2) for size in tensor.shape]
     require(sum(size > 1 for size in shape) <= 16)
+    return _stand_in(tensor, shape, 1)
+
+
+def _stand_in(tensor: Tensor, shape: list[int], value: int) -> Tensor:
+    """A real tensor of this shape, with the dtype and the layout of the other."""
     strides = list(packed(shape, _order(tensor), tensor.dtype, tensor.device).strides)
     strides = [small if large else 0 for small, large in zip(strides, tensor.stride(), strict=True)]
-    data = torch.ones(2 ** shape.count(2), dtype=tensor.dtype, device=tensor.device)
+    data = torch.full([prod(shape)], value, dtype=tensor.dtype, device=tensor.device)
     return data.as_strided(shape, strides)
 
 
@@ -323,6 +341,33 @@ def _enlarged(op: Any, args: Any, kwargs: Any, *shapes: Sequence[int]) -> Any:
     return map_tensors(enlarge, _run(op, *map_tensors(_miniature, (args, kwargs))))
 
 
+class _TooLarge(Exception):
+    """Even a miniature would take longer than the meta kernel's imports."""
+
+
+def _relabelled(op: Any, args: Any, kwargs: Any, tensors: list[Tensor], sides: int) -> Any:
+    """The results of a real run in which a small size stands for each that is only passed on.
+
+    Those are all but the last ``sides``. Equal sizes stay equal, so the kernel's checks still hold.
+    """
+    leading = tensors[0].dim() - sides if sides else max(tensor.dim() for tensor in tensors)
+    require(leading >= 0)
+    sizes = sorted({0, 1}.union(*(tensor.shape[:leading] for tensor in tensors)))
+
+    def shrink(tensor: Tensor) -> Tensor:
+        shape = [*map(sizes.index, tensor.shape[:leading]), *tensor.shape[leading:]]
+        if prod(shape) > _MAX_MINIATURE:
+            raise _TooLarge
+        return _stand_in(tensor, shape, 0)  # 0 is a valid index and a valid probability
+
+    def enlarge(small: Tensor) -> Spec:
+        require(all(label < len(sizes) for label in small.shape[:leading]))
+        shape = [*(sizes[label] for label in small.shape[:leading]), *small.shape[leading:]]
+        return packed(shape, _order(small), small.dtype, small.device)
+
+    return map_tensors(enlarge, _run(op, *map_tensors(shrink, (args, kwargs))))
+
+
 def _batch_norm(op: Any, args: Any, kwargs: Any) -> Any:
     """Devices differ in the layout, and in whether eval mode returns statistics."""
     named = named_arguments(op, args, kwargs)
@@ -333,6 +378,17 @@ def _batch_norm(op: Any, args: Any, kwargs: Any) -> Any:
     is_training = named.get("training") or named.get("train")
     require(is_training or (named["running_mean"] is not None and named["running_var"] is not None))
     return _enlarged(op, args, kwargs, source.shape, source.shape[1:2], [0])
+
+
+def _attention(op: Any, args: Any, kwargs: Any, is_backward: bool) -> tuple[Spec, ...]:
+    """Its sizes cannot be relabelled, since the keys' heads must divide those of the queries."""
+    query, key, value = args[1:4] if is_backward else args[:3]
+    require(query.shape[-1] == key.shape[-1] == value.shape[-1])
+    shapes = (
+        (query.shape, key.shape, value.shape) if is_backward else (query.shape, query.shape[:-1])
+    )
+    results = zip(shapes, _run(op, *map_tensors(_miniature, (args, kwargs))), strict=True)
+    return tuple(packed(shape, _order(t), t.dtype, t.device) for shape, t in results)
 
 
 def _reduction(op: Any, args: Any, kwargs: Any) -> Any:
