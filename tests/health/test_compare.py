@@ -627,3 +627,27 @@ def test_a_terminal_shows_progress_after_a_second(is_terminal, tick, monkeypatch
     compare_members(team(), torch.randn(8, 3, 6))
     shown = [text in screen.getvalue() for text in ("comparing members", "100%")]
     assert shown == [is_terminal and tick > 0] * 2 and sys.stderr is screen
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_list_runs_once_for_each_member_only_if_their_inputs_differ(is_shared, monkeypatch):
+    class Listed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.nets = nn.ModuleList(nn.Linear(4, 2) for _ in range(12))
+
+        def forward(self, x):
+            # The first and the last member's inputs are equal either way.
+            return torch.stack(
+                [net(x + (at == 5 and not is_shared)) for at, net in enumerate(self.nets)]
+            )
+
+    runs, run_as = [], behaviour.BehaviourProbe._all_as_member
+    monkeypatch.setattr(
+        behaviour.BehaviourProbe, "_all_as_member", lambda *a: runs.append(1) or run_as(*a)
+    )
+    model, x = Listed(), torch.randn(8, 4)
+    seen = x if is_shared else torch.cat([x] * 11 + [x + 1])
+    right = pairwise(torch.stack([net(seen) for net in model.nets]))
+    close(compare_members(model, x).output_distance, right)
+    assert len(runs) == (2 if is_shared else 12)

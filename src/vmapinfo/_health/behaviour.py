@@ -118,7 +118,8 @@ def capture_outputs(team: LiveTeam, run: IsolatedRun, until: Output | None = Non
 
 def _with_list_stacked(captured: Outputs, members: Sequence[Node]) -> Outputs:
     """Stacks the outputs of a list's modules, and files each stack under the first module."""
-    stacked = {o: values for o, values in captured.items() if o.node not in members}
+    listed = set(members)
+    stacked = {o: values for o, values in captured.items() if o.node not in listed}
     for output, first in captured.items():
         if output.node is members[0]:
             found = (captured.get(output._replace(node=member)) for member in members)
@@ -219,7 +220,8 @@ class BehaviourProbe:
             call = self._fewer_rows(len(baseline[chosen[0]]), most / (members * rows))
         outputs = own.transpose(0, 1)
         if members > 1:
-            outputs = self._on_every_observation(chosen, call, most)
+            shared = self._on_shared_observations(chosen, call, most)
+            outputs = self._on_every_observation(chosen, call, most) if shared is None else shared
         if not is_surely_finite(outputs):
             outputs = outputs[outputs.isfinite().all(2).any(1)]  # drops NaN observations
         if not len(outputs):
@@ -359,6 +361,30 @@ class BehaviourProbe:
                     slot.share(tensor.data).copy_(own)
         return run
 
+    def _on_shared_observations(self, chosen: list[Output], call: Call, most: int) -> Tensor | None:
+        """The same as a run for each member would give, if a list's modules all get one input."""
+        team = self._team
+        if team.kind != "list" or not _get_equal_inputs(team.entries, IsolatedRun(call)):
+            return None
+
+        def features(run: IsolatedRun) -> Tensor | None:
+            captured = capture_outputs(team, run, chosen[0])
+            return self._features(captured, chosen) if captured.keys() >= set(chosen) else None
+
+        if (own := features(IsolatedRun(call))) is None:
+            return None
+        for index in (0, team.size - 1):  # a member's place may matter beside its input
+            alike = features(self._all_as_member((index,), call))
+            if alike is None or alike.shape != own.shape or not is_surely_finite(alike):
+                return None
+            if not _is_constant(torch.cat([own[index, None], alike]), 0, rounding_of(own)):
+                return None
+        self._advance(1)
+        if own.shape[1] > most:
+            order = torch.randperm(own.shape[1], generator=self._generator, device="cpu")
+            own = own.index_select(1, order[:most])
+        return own.transpose(0, 1)
+
     def _on_every_observation(self, chosen: list[Output], call: Call, most: int) -> Tensor:
         """[observations, members, features] for ``most`` observations at most, in a run each."""
         outputs: Tensor | None = None
@@ -400,6 +426,26 @@ class BehaviourProbe:
             args=tuple(fewer[id(v)] for v in args),
             kwargs={k: fewer.get(id(v), v) for k, v in kwargs.items()},
         )
+
+
+def _get_equal_inputs(modules: Sequence[Node], run: IsolatedRun) -> bool:
+    """Whether each of them is called as often as the others, and on the same values."""
+    calls, firsts, unequal = Counter[Node](), list[list[Tensor]](), set[Node]()
+
+    def compare(node: Node, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        given = [physical(tensor).detach() for _, tensor in survey((args, kwargs))[1]]
+        if calls[node] == len(firsts):
+            firsts.append([tensor.clone() for tensor in given])
+        first = firsts[calls[node]]
+        calls[node] += 1
+        if len(first) != len(given) or not all(map(torch.equal, first, given)):
+            unequal.add(node)
+        return forward(*args, **kwargs)
+
+    for node in modules:
+        run.wrap_forward(node, partial(compare, node))
+    has_run = run.forward() is None and any(firsts)
+    return has_run and not unequal and all(calls[node] == len(firsts) for node in modules)
 
 
 def _with_equal_rows(tensor: Tensor) -> Tensor:
