@@ -10,7 +10,7 @@ import torch
 from nets import Holder, team
 from torch import nn
 
-from vmapinfo import summarize
+from vmapinfo import summarize, summarize_checkpoint
 from vmapinfo._resolve import resolve
 from vmapinfo._values import blocks
 from vmapinfo._values import stats as module
@@ -104,3 +104,13 @@ def test_blocks_cover_every_member_once(monkeypatch, most):
 def test_a_lazily_conjugated_weight_is_read_like_any():
     values = torch.randn(3, 5, dtype=torch.complex64).conj()
     assert stats(values) == stats(values.resolve_conj())
+
+
+def test_a_weight_that_is_expanded_beyond_reading_is_refused(tmp_path):
+    values = torch.ones(1).expand(10**6, 10**6)
+    torch.save({"weight": values}, tmp_path / "model.pt")
+    with pytest.raises(ValueError, match="'weight' is expanded to 1,000,000,000,000 elements"):
+        stats(values)
+    with pytest.raises(ValueError, match="'weight' is expanded"):
+        summarize_checkpoint(tmp_path / "model.pt", stats=True)
+    assert stats(values[:100, :100]).norm == (100,)

@@ -12,12 +12,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from vmapinfo._base.errors import InvalidInputError
 from vmapinfo._compat.tensors import FILE_READER, is_dense, is_lazy, view_base
 from vmapinfo._resolve.tree import Slot
 
 Reader = Callable[[Tensor], Tensor]
 
 BLOCK_ELEMENTS = 2**21
+_MAX_REPEATS = 2**32  # elements beyond those that are stored; reading so many takes half a minute
 _NO_ARITHMETIC = re.compile(r"torch\.(bits|float4|u?int[1-7]$)")
 
 
@@ -60,11 +62,25 @@ def fetch(tensor: Tensor) -> Tensor:
     return reader(tensor) if reader else tensor.cpu()
 
 
+def require_stored(tensor: Tensor, name: str) -> None:
+    """A view can repeat a few bytes so often that reading it would never end."""
+    if tensor.numel() <= _MAX_REPEATS or not is_dense(tensor):
+        return
+    sides = zip(tensor.shape, tensor.stride(), strict=True)
+    stored = 1 + sum((size - 1) * stride for size, stride in sides)
+    if tensor.numel() - stored > _MAX_REPEATS:
+        raise InvalidInputError(
+            f"{name} is expanded to {tensor.numel():,} elements from {stored:,}, which are too "
+            "many to read. Keep it unexpanded, or summarize without stats=True"
+        )
+
+
 def by_member(slot: Slot, tensor: Tensor | None = None) -> Tensor:
     """The slot's values, or ``tensor`` in their place, with a leading dimension for each stack."""
     if tensor is None:
         tensor = slot.tensor if slot.tensor.is_meta else slot.values()
     assert tensor is not None
+    require_stored(tensor, repr(slot.path))
     tensor = slot.share(tensor)
     for axis, present in enumerate(slot.axes):
         tensor = tensor if present else tensor.unsqueeze(axis)

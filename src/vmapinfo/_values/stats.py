@@ -16,7 +16,14 @@ from torch import Tensor
 from vmapinfo._compat.tensors import is_dense
 from vmapinfo._resolve.tree import Slot
 from vmapinfo._summary.layer import Stats
-from vmapinfo._values.blocks import Block, blocks, by_member, gradient_of, has_values
+from vmapinfo._values.blocks import (
+    Block,
+    blocks,
+    by_member,
+    gradient_of,
+    has_values,
+    require_stored,
+)
 from vmapinfo._values.fingerprints import (
     BUCKETS,
     PIECE,
@@ -76,6 +83,7 @@ def side_by_side(parts: Sequence[Stats]) -> Stats:
 
 def count_non_finite(tensor: Tensor, levels: int, advance: Advance = ignore) -> list[int]:
     """For each member, how many values are NaN or infinite."""
+    require_stored(tensor, "a tensor")
     return list(_Sums(tensor, levels, advance).non_finite.tolist())
 
 
