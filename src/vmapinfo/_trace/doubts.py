@@ -58,7 +58,8 @@ class Steering:
         self._is_checking = False
 
     def mark(self, storages: Sequence[Storage], cause: Cause) -> None:
-        self._causes.update(dict.fromkeys(storages, cause))
+        for storage in storages:
+            self._causes[storage] = cause
 
     def follow(
         self,
@@ -93,7 +94,10 @@ class Steering:
                 self._reads.setdefault(self._position.path(), (reader, cause))
 
     def _cause_in(self, storages: list[Storage]) -> Cause | None:
-        return next(filter(None, map(self._causes.get, storages)), None) if self._causes else None
+        for storage in storages:
+            if storage in self._causes:
+                return self._causes[storage]
+        return None
 
     def python_has_drawn(self) -> None:
         self._reads.setdefault("", ("the forward", Cause.PYTHON_RANDOM))

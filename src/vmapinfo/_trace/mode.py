@@ -140,7 +140,7 @@ class Tracer(Guard):
                 self.storages.allocate(storage, self.position.path())
             elif source.requires_grad:
                 self._meet(source, storage)
-        self._follow(operator, args, kwargs, tensors, out)
+        self._follow(operator, args, kwargs, tensors, [storage], out)
         return out
 
     def _operator(
@@ -179,7 +179,7 @@ class Tracer(Guard):
             macs = count_macs(operator, args, kwargs, tensors, out)
         if macs != 0 and (stage := self.position.stage).is_counted:
             recorder.records.at(self.position.path()).add(stage, operator.label, macs)
-        self._follow(operator, args, kwargs, tensors, out)
+        self._follow(operator, args, kwargs, tensors, given, out)
         return out
 
     def _follow(
@@ -188,6 +188,7 @@ class Tracer(Guard):
         args: Sequence[Any],
         kwargs: dict[str, Any],
         tensors: list[Tensor],
+        given: list[Storage],
         out: Any,
     ) -> None:
         """Shows an operator of the forward to what follows the data."""
@@ -196,7 +197,7 @@ class Tracer(Guard):
         call = running[-1]
         self.has_backward = self.has_backward or running_node_number() is not None
         if self.watcher:
-            self.watcher.operator(call.node.path, operator, args, kwargs, tensors, out)
+            self.watcher.operator(call.node.path, operator, args, kwargs, tensors, given, out)
         if operator.writes:
             call.wrote = True
         if call.node.children or call.inner:

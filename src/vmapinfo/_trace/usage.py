@@ -124,15 +124,16 @@ class UsageWatcher:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         tensors: list[Tensor],
+        storages: list[Storage],
         out: Any,
     ) -> None:
-        """``path`` is the layer that is running, and ``tensors`` are those among the arguments."""
+        """``path`` is the layer that is running, and ``storages`` are those of ``tensors``."""
         self._time += 1
         self._usage.first_time.setdefault(path, self._time)
         if operator.is_view or operator.rearranges or self._usage.error:
             return
         try:
-            self._operator(path, operator, args, kwargs, tensors, out)
+            self._operator(path, operator, args, kwargs, tensors, storages, out)
         except Exception as error:  # the counts do not depend on this
             self._usage = Usage(error=f"{type(error).__name__} at {operator.label}: {error}")
 
@@ -143,6 +144,7 @@ class UsageWatcher:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         tensors: list[Tensor],
+        storages: list[Storage],
         out: Any,
     ) -> None:
         if (name := operator.name) in _CHOICES:
@@ -151,7 +153,9 @@ class UsageWatcher:
             self._usage.selects_by_value = True
         elif ignores_values(operator):
             return
-        given, layout, joined = list(map(self._step_of, tensors)), None, None
+        given, layout, joined = list(map(self._steps.get, storages)), None, None
+        if self._sharing or not self._unread.keys().isdisjoint(storages):
+            given = list(map(self._step_of, tensors))
         if self._is_following:
             layout = self._follower.operator(operator, args, kwargs, tensors, out)
             joined = self._follower.joined
@@ -167,6 +171,11 @@ class UsageWatcher:
             self._lineage.mark_join(step, joined, given)
         if name in _JOINS and (joined or layout is None or name.endswith("mum")):
             self._join(name, joined, tensors, given)
+        is_plain = layout is None and not (joined or self._sharing)
+        if operator.is_in_place and is_plain and given[0] is not None:
+            if storages[0].allocation:  # the step already depends on what was there before
+                self._steps[storages[0]] = step
+            return
         for result in (out,) if isinstance(out, Tensor) else tensors_in([out]):
             storage = self._storages.of(result)
             if not operator.writes:

@@ -85,7 +85,7 @@ _SIDES = {
         (0, "_prelu_kernel _weight_norm_interface mv dot roll normal nll_loss2d mse_loss"),
         (0, "smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits"),
         (2, "_adaptive_avg_pool2d reflection_pad2d replication_pad2d col2im"),
-        (3, "_adaptive_avg_pool3d avg_pool3d max_pool3d_with_indices replication_pad3d"),
+        (3, "_adaptive_avg_pool3d max_pool3d_with_indices replication_pad3d"),
     )
     for name in names.split()
 }
