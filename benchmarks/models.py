@@ -173,6 +173,26 @@ def resnet50(rows):
     return Work(net, net, 25_557_032, rows * 4_089_184_256, (rows, 3, 224, 224))
 
 
+class BasicBlock(nn.Module):
+    def __init__(self, n_in, width):
+        super().__init__()
+        stride = width // n_in
+        first, second = _conv_and_norm(n_in, width, 3, stride), _conv_and_norm(width, width, 3)
+        self.body = nn.Sequential(*first, nn.ReLU(), *second)
+        self.shortcut = nn.Sequential(*_conv_and_norm(n_in, width, 1, 2) if stride > 1 else ())
+
+    def forward(self, x):
+        return (self.body(x) + self.shortcut(x)).relu()
+
+
+def resnet18():
+    stem = *_conv_and_norm(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    blocks = [BasicBlock(*pair) for pair in pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))]
+    return nn.Sequential(
+        *stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
+    )
+
+
 def gru(rows=32, steps=200):
     net, weights = nn.GRU(64, 256, batch_first=True), 3 * 256 * (64 + 256)
     return Work(net, net, weights + 6 * 256, rows * steps * weights, (rows, steps, 64))

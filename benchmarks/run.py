@@ -1,11 +1,9 @@
 """Measures vmapinfo beside other tools, and prints the tables of docs/performance.md.
 
-python benchmarks/run.py [summaries] [steps] [plans] [members] [checkpoints]
+python benchmarks/run.py [summaries] [speed] [steps] [plans] [members] [checkpoints]
 """
 
 import compileall
-import gc
-import importlib
 import os
 import platform
 import subprocess
@@ -18,11 +16,12 @@ from statistics import median
 import checkpoints
 import models
 import plans
+import speed
 import team
 import tools
 import torch
 import training
-from measuring import alone, best, ms, table, timed, with_peak
+from measuring import alone, best, ms, table, with_peak
 
 FRESH_PROCESSES = 5
 CONV_TEAM = "MultiAgentConvNet, 64 agents, batch 32 of 4×84×84"
@@ -77,13 +76,6 @@ def growth(build, small, large):
     for work in works:
         assert verdict(work, *tools.ours(work)) == "right"
     return best(*(partial(tools.ours, work) for work in works))
-
-
-def first_call(tool):
-    work = models.resnet50(1)
-    importlib.import_module(tool)
-    gc.collect()  # else the full collection that importing torch has made due hits at random
-    return timed(partial(TOOLS[tool], work))
 
 
 def peak_at_1024_agents():
@@ -144,17 +136,6 @@ def summaries():
     ):
         few, many = alone(growth, build, small, large)
         rows.append([label, f"{many / few:.2f}× ({ms(many)} against {ms(few)})"])
-    cold = [
-        [alone(first_call, tool) for tool in ("vmapinfo", "torchinfo")]
-        for _ in range(FRESH_PROCESSES)
-    ]
-    ours, theirs = map(median, zip(*cold, strict=True))
-    rows.append(
-        [
-            "First call in a new process, ResNet-50, batch 1",
-            f"{ours / theirs:.2f}× torchinfo ({ms(ours)} against {ms(theirs)})",
-        ]
-    )
     rows.append(["Extra peak memory at 1,024 agents", f"{alone(peak_at_1024_agents):.0f} MB"])
     rows.append(["`import vmapinfo` after torch", f"{import_ratio():.2g}× `import torch`"])
     table(["Work", "Measured"], rows)
@@ -167,6 +148,7 @@ def steps():
 
 PARTS = {
     "summaries": summaries,
+    "speed": lambda: table(speed.HEADERS, speed.rows()),
     "steps": steps,
     "plans": lambda: table(plans.HEADERS, plans.rows()),
     "members": lambda: table(["Work", "Measured"], team.rows()),
