@@ -7,6 +7,7 @@ calls other operators to fill them. On meta tensors, and without that filling, i
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,8 +19,16 @@ _FILLING = ("copy_", "fill_", "zero_", "_index_put_impl_")
 _ALLOCATING = ("empty", "empty_strided")
 
 
-def native_meta_result(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The result for meta tensors. Raises NotImplementedError if only a device's kernel knows."""
+def meta_result(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An operator's result for meta tensors."""
+    if op.namespace == "aten":  # another library's kernel for any device is its real one
+        with suppress(NotImplementedError):
+            return _native_result(op, args, kwargs)
+    return op(*args, **kwargs)
+
+
+def _native_result(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Raises NotImplementedError if only a device's kernel knows."""
     has_kernel = op.has_kernel_for_dispatch_key
     key = _KEYS.CompositeExplicitAutogradNonFunctional
     if not has_kernel(key):
@@ -43,7 +52,7 @@ class _WithoutFilling(OperatorMode):
             return op(*args, **kwargs)
         outs = tuple(kwargs[each.name] for each in op._schema.arguments if each.is_out)
         if not outs:
-            return native_meta_result(op, args, kwargs)
+            return _native_result(op, args, kwargs)
         if name != self._name or not all(out.numel() for out in outs):  # it would resize them
             raise NotImplementedError
         return outs if len(outs) > 1 else outs[0]

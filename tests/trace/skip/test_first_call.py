@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from vmapinfo import summarize
+from vmapinfo import TraceError, summarize
 from vmapinfo._trace.placeholder import Placeholder
 
 SEEN = []
@@ -75,6 +75,21 @@ def test_the_same_as_a_real_run(channels_last):
         assert SEEN[0][0] or channels_last, layer  # some kernels are then run for real
         assert SEEN[0][1:] == SEEN[-1][1:], layer
         assert (str(got), got.memory) == (str(right), right.memory), layer
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.slice_scatter(x, x[:, :3], 1, 0, 2),
+        lambda x: functional.avg_pool2d(x, 50),
+        lambda x: functional.pad(x, (40, 0, 0, 0), "reflect"),
+        lambda x: functional.unfold(x, 50),
+        lambda x: x.topk(99).values,
+    ],
+)
+def test_what_a_kernel_refuses_still_fails(function):
+    with pytest.raises(TraceError):
+        summarize(Applied(function), input_size=(3, 12, 34, 36))
 
 
 if __name__ == "__main__":

@@ -64,6 +64,7 @@ def _group_norm(source: Tensor, weight: Any, bias: Any, *options: Any) -> tuple[
 
 def _group_norm_backward(_: Tensor, source: Tensor, *rest: Any) -> tuple[Spec | None, ...]:
     weight, wanted = rest[2], rest[-1]
+    require(weight is not None or not any(wanted[1:]))  # the kernel fails on a lone bias
     dtype = (source if weight is None else weight).dtype
     per_channel = contiguous(source.shape[1:2], dtype, source.device)
     return _only_wanted((_in_its_format(source), per_channel, per_channel), wanted)

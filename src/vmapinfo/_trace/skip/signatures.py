@@ -16,7 +16,7 @@ from torch import Tensor
 
 from vmapinfo._compat.containers import ATOMS, map_tensors, tensors_in
 from vmapinfo._compat.dispatch import named_arguments
-from vmapinfo._compat.native_shapes import native_meta_result
+from vmapinfo._compat.native_shapes import meta_result
 from vmapinfo._compat.operators import BATCH_NORMS, Operator
 from vmapinfo._compat.tensors import HALVES, is_dense
 from vmapinfo._trace.macs import count_macs, formula_for, macs_go_by_shapes
@@ -293,10 +293,7 @@ def _meta_result(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: A
     args, options = map_tensors(on_meta, (args, kwargs))
     if "device" in kwargs or not tensors_in(args):
         options["device"] = _META
-    try:
-        out = native_meta_result(op, args, options)
-    except _REFUSALS:
-        out = _run(op, args, options)
+    out = _run(meta_result, (op, args, options), {})
     return map_tensors(lambda t: Spec(tuple(t.shape), t.stride(), t.dtype, device), out)
 
 
