@@ -6,12 +6,10 @@ python benchmarks/run.py [summaries] [speed] [steps] [plans] [members] [checkpoi
 import compileall
 import os
 import platform
-import subprocess
 import sys
 import sysconfig
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import checkpoints
 import models
@@ -23,7 +21,6 @@ import torch
 import training
 from measuring import alone, best, ms, table, with_peak
 
-FRESH_PROCESSES = 5
 CONV_TEAM = "MultiAgentConvNet, 64 agents, batch 32 of 4×84×84"
 WORK = {
     CONV_TEAM: partial(models.conv_team, 64, 32),
@@ -31,7 +28,7 @@ WORK = {
     "ResNet-50, batch 32": partial(models.resnet50, 32),
     "MultiAgentMLP, 3 agents, batch 1": models.mlp_team,
     "MultiAgentMLP, 3 agents of 5-16-2, batch 1": models.tiny_team,
-    "Its plain twin": partial(models.tiny_team, is_plain=True),
+    "Three tiny MLPs in a list": partial(models.tiny_team, is_plain=True),
     "Transformer, 6 × 512, batch 8 of 128": models.transformer,
     "GRU, 200 steps, batch 32": models.gru,
     "TanhNormal policy, 3 agents, batch 16,384": models.tanh_normal_policy,
@@ -82,15 +79,6 @@ def peak_at_1024_agents():
     return with_peak(partial(tools.ours, models.conv_team(1024, 32, with_twin=False)))[1]
 
 
-def import_ratio():
-    clock = "time.perf_counter()"
-    code = f"import time; a = {clock}; import torch; b = {clock}; import vmapinfo; "
-    code += f"print(({clock} - b) / (b - a))"
-    return median(
-        float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(FRESH_PROCESSES)
-    )
-
-
 def summaries():
     found = {name: alone(compare, name) for name in WORK}
     others = list(TOOLS)[1:]
@@ -137,7 +125,6 @@ def summaries():
         few, many = alone(growth, build, small, large)
         rows.append([label, f"{many / few:.2f}× ({ms(many)} against {ms(few)})"])
     rows.append(["Extra peak memory at 1,024 agents", f"{alone(peak_at_1024_agents):.0f} MB"])
-    rows.append(["`import vmapinfo` after torch", f"{import_ratio():.2g}× `import torch`"])
     table(["Work", "Measured"], rows)
 
 
