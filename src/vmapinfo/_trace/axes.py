@@ -77,12 +77,12 @@ class Use(IntEnum):  # which is quicker to hash than an Enum
     PARTED = auto()  # any operator took only some of its indices
     # As an axis of the data:
     SCALED = auto()  # a weight multiplied the data entry by entry along it
-    FANNED = auto()  # such a weight gave it to data that was the same along it
+    BROADCAST = auto()  # such a weight gave it to data that was the same along it
     ROWS = auto()  # it went through a product with a shared weight
-    DEEP = auto()  # each index's result went on into a product with its own weights
+    INTO_OWN_WEIGHTS = auto()  # each index's result went on into a product with its own weights
     CHAINED = auto()  # one index's result went on to another's weights
     ATTENDED = auto()  # data was multiplied with data along it, as in attention
-    DOTTED = auto()  # a product of data with data summed over it
+    SUMMED_WITH_DATA = auto()  # a product of data with data summed over it
     ADDED = auto()  # the results of its indices were added up
     MERGED = auto()  # or combined in another way than by pooling
     FOLDED = auto()  # the output has it in one dimension with the features
@@ -368,7 +368,7 @@ class AxisFollower:
                 scales = [o.dims[at] for o in operands if o.weight and len(o.dims) >= -at]
                 self._mark([pair for dim in scales for pair in dim], Use.SCALED)
                 if all(_is_constant_along(tensor, at) for tensor in data):
-                    self._mark(dims[at], Use.FANNED)
+                    self._mark(dims[at], Use.BROADCAST)
         return dims
 
     def _product(self, operands: list[_Operand], out: Tensor) -> list[_Dim]:
@@ -417,7 +417,7 @@ class AxisFollower:
                 if factor.tensor.is_complex():  # frequencies, which an inverse transform will mix
                     self._mark(dim, Use.MERGED)
                 if other.is_data:
-                    self._mark(in_other, Use.DEEP)
+                    self._mark(in_other, Use.INTO_OWN_WEIGHTS)
             elif factor.is_data and other.is_data:
                 self._mark(dim, Use.ATTENDED)
             elif other.weight:
@@ -431,7 +431,7 @@ class AxisFollower:
                 self._mark(dim, Use.SUMMED)
                 self._multiply_slice(factor, other)
             elif factor.is_data and other.is_data:
-                self._mark(dim, Use.DOTTED)
+                self._mark(dim, Use.SUMMED_WITH_DATA)
                 self._mark(factor.selected.items(), Use.ATTENDED)
 
     def _multiply_slice(self, weight: _Operand, other: _Operand) -> None:
@@ -439,7 +439,7 @@ class AxisFollower:
             self.uses[axis].add(Use.SLICED if type(index) is int else Use.GATHERED)
             self._sliced[axis].add(index)
             if any((a.size, i) == (axis.size, index) for a, i in other.selected.items()):
-                self.uses[axis].add(Use.DEEP)
+                self.uses[axis].add(Use.INTO_OWN_WEIGHTS)
 
     def _pass_through(self, factor: _Operand, dims: list[_Dim], other: _Operand) -> None:
         if factor.weight or other.weight:

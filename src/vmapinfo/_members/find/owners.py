@@ -104,7 +104,9 @@ def joined_members(
     is_listed = all(map(_is_listed, parts))
     if link and join.how != "return":
         is_weights = bool(link.all_uses & {*APART, Use.KEPT})  # which were joined before their use
-        link.uses[next(iter(link.uses))] |= {Use.DEEP} if depth > 1 and not is_weights else set()
+        link.uses[next(iter(link.uses))] |= (
+            {Use.INTO_OWN_WEIGHTS} if depth > 1 and not is_weights else set()
+        )
         has_met_data = usage.lineage.fed_by().issuperset(join.weights[0])
         if not (has_met_data and work_side_by_side(link, is_batched=Use.BATCH in link.all_uses)):
             return []

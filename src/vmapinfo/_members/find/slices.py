@@ -57,7 +57,9 @@ def work_side_by_side(followed: Followed, is_batched: bool) -> bool:
     is_combined = Use.MERGED in uses or (Use.ADDED in uses and not is_batched)
     # One product after a scale for each index is how a table's features are embedded.
     products = sum(bool(own & {*APART, Use.KEPT}) for own in followed.uses.values())
-    is_deep = Use.DEEP in uses and (products > 1 or Use.FANNED in uses or not is_batched)
+    is_deep = Use.INTO_OWN_WEIGHTS in uses and (
+        products > 1 or Use.BROADCAST in uses or not is_batched
+    )
     return is_deep or not is_combined
 
 
@@ -78,7 +80,9 @@ def member_axes(
     mixed: list[Followed] = []  # a layer combines their results, as it would those of features
     others: list[Followed] = []
     uses_of = {axis: uses for followed in axes for axis, uses in followed.uses.items()}
-    dotted = {a for followed in axes if Use.DOTTED in followed.all_uses for a in followed.uses}
+    dotted = {
+        a for followed in axes if Use.SUMMED_WITH_DATA in followed.all_uses for a in followed.uses
+    }
     kept = {(a.owner, a.dim) for a, uses in uses_of.items() if Use.KEPT in uses and a not in dotted}
     for followed in axes:
         size, all_uses = followed.size, followed.all_uses
@@ -103,7 +107,7 @@ def member_axes(
         elif not all_uses & {*_COMBINED, Use.SLICED}:
             # BatchEnsemble scales a shared layer's input, and also its output.
             scales = sum(Use.SCALED in uses for uses in followed.uses.values())
-            is_fanned = Use.ROWS in all_uses and (Use.FANNED in all_uses or scales > 1)
+            is_fanned = Use.ROWS in all_uses and (Use.BROADCAST in all_uses or scales > 1)
             is_fanned = is_fanned and any(is_raw(slot, 2) for slot, _ in whole)
             if is_fanned or any(_has_outputs_after(s, dim, kept) for s, dim in matrices):
                 others.append(followed)
