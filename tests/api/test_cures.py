@@ -9,6 +9,7 @@ from torch import nn
 from torchrl.envs import PendulumEnv
 from torchrl.modules import Actor, AdditiveGaussianModule, WorldModelWrapper
 from torchrl.objectives import DreamerActorLoss, DreamerModelLoss, DreamerValueLoss
+from versions import skip_on_torch_2_7
 
 import vmapinfo
 from vmapinfo import TraceError, diagnose, largest_batch, summarize
@@ -61,6 +62,8 @@ def test_the_item_that_is_no_module_is_named():
     ],
 )
 def test_a_dreamer_loss_names_the_key_that_env_lacks(make, key):
+    if key == "prior_mean":
+        skip_on_torch_2_7("comes with a TorchRL whose failing line does not name that key")
     net = TensorDictModule(nn.Linear(1, 1), ["action"], ["state_value"])
     with pytest.raises(TraceError, match=f"read ({key}).*pass a batch instead of env="):
         summarize(make(net), env=PendulumEnv())

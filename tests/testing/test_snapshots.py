@@ -103,3 +103,9 @@ def test_another_file_is_never_replaced(tmp_path, updating):
 def test_the_plugin_imports_no_torch():
     code = "import sys, vmapinfo._pytest_plugin; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_snapshot_without_a_run_does_not_pass_for_one_with_wiring(tmp_path):
+    summarize(mlp(2, 3)).save(file := tmp_path / "net.json")
+    with pytest.raises(AssertionError, match="taken without inputs"):
+        assert_snapshot(summarize(mlp(2, 3), input_size=(4, 2)), file)

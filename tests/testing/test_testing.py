@@ -200,5 +200,5 @@ def test_layers_as_the_overview_prints_them():
 def test_a_failure_says_what_was_not_compared(tmp_path):
     torch.save(mlp(2, 2).state_dict(), tmp_path / "a.pt")
     message = failure_of(assert_same_structure, tmp_path / "a.pt", mlp(2, 3))
-    assert "Values were not compared" in message
+    assert "Only names, shapes and dtypes of weights were compared" in message
     assert "one side is a checkpoint" in message

@@ -40,7 +40,6 @@ def check_keywords(function: Callable[..., Any], given: Iterable[str], caller: s
     raise TypeError(f"{caller}() got an unexpected keyword argument {name!r}. {cure}")
 
 
-@functools.cache
 def _keywords_of(function: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
     return [each.name for each in parameters if each.kind is not each.VAR_POSITIONAL]
@@ -49,9 +48,12 @@ def _keywords_of(function: Callable[..., Any]) -> list[str]:
 def with_keyword_cures(function: Callable[P, R]) -> Callable[P, R]:
     """Checks the keywords before Python does, whose error names no cure."""
 
+    known = _keywords_of(function)
+
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        check_keywords(function, kwargs, function.__name__)
+        if any(name not in known for name in kwargs):
+            check_keywords(function, kwargs, function.__name__)
         return function(*args, **kwargs)
 
     return checked

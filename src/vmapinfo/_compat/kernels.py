@@ -60,8 +60,8 @@ def find_operator(name: str) -> Any:
 
 
 def attention_priority() -> list[SDPBackend]:
-    """The order in which CUDA tries its attention kernels."""
-    return [SDPBackend(number) for number in _C._get_sdp_priority_order()]
+    """The order in which CUDA tries its attention kernels. torch 2.7 lists one twice."""
+    return [SDPBackend(number) for number in dict.fromkeys(_C._get_sdp_priority_order())]
 
 
 def cpu_autocast_operators() -> list[str]:

@@ -72,18 +72,18 @@ class sandbox(Restoring):
     """Without ``restore_generators``, each part that may draw numbers has to restore them."""
 
     def __init__(self, restore_generators: bool = True) -> None:
-        super().__init__()
-        self._restores_generators = restore_generators
-        self._has_lost_interrupt = False
-        self._callers_error = sys.exc_info()[1]  # we may be called from an except block
-
-    def __enter__(self) -> None:
         if is_inside_compile():
             raise InvalidInputError(
                 "vmapinfo was called inside torch.compile. Call it outside the compiled function, "
                 "or from a function decorated with torch.compiler.disable; the model may be a "
                 "compiled one"
             )
+        super().__init__()
+        self._restores_generators = restore_generators
+        self._has_lost_interrupt = False
+        self._callers_error = sys.exc_info()[1]  # we may be called from an except block
+
+    def __enter__(self) -> None:
         undo = self.undo.append
         if not _LOCK._is_owned():
             undo(lambda: _LOCK._is_owned() and _LOCK.release())

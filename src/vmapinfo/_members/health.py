@@ -127,7 +127,7 @@ class Judge(NamedTuple):
         if len(usual) < 2:
             return {}
         median, notes = usual[(len(usual) - 1) // 2], {}
-        cure = "Scale its observations as the others'" if what == "input" else _OUTLIER_CURE
+        cure = "Bring its observations to the same scale" if what == "input" else _OUTLIER_CURE
         for member, size in enumerate(sizes):
             if inf > size >= ratio * median or (what == "input" and 0 < size * ratio <= median):
                 whose = f"the {what} of {member_name(self.stacks, member)}"

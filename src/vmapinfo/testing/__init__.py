@@ -282,7 +282,7 @@ def _structure_mismatch(a: nn.Module | Summary, b: nn.Module | Summary) -> str |
     if not changes:
         return None
     where = changes[0].path or "the model"
-    return f"structures differ at {where} (expected → found)\n{replace(found, changes=changes)}"
+    return f"structures differ at {where} (expected → found)\n{replace(found, changes=changes, _heading=())}"
 
 
 def assert_snapshot(model: nn.Module | Summary, file: str | os.PathLike[str]) -> None:
@@ -303,6 +303,8 @@ def assert_snapshot(model: nn.Module | Summary, file: str | os.PathLike[str]) ->
     summary, path = _summary_of(model), Path(file).expanduser()
     stored = read_snapshot(path)
     problem = stored if isinstance(stored, str) else _structure_mismatch(stored, summary)
+    if isinstance(stored, Summary) and stored.macs is None and summary.macs is not None:
+        problem = problem or f"{path} was taken without inputs, so it has no wiring"
     if problem is None:
         return
     if not _pytest_plugin.is_updating():

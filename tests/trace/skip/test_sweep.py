@@ -65,7 +65,9 @@ def outcome(function, sample, **options):
     except ValueError:  # backward=True on a result that needs no gradient
         return None
     memory = summary.memory
-    if DEVICE != "cpu" and getattr(sample.input, "shape", None) == (1,):
+    if (DEVICE != "cpu" or torch.__version__ < "2.8") and getattr(sample.input, "shape", None) == (
+        1,
+    ):
         memory = memory.peak  # the stride of a lone element decides on a copy of 4 bytes
     return Seen.results, summary.macs, summary.backward_macs, memory
 

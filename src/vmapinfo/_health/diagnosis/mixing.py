@@ -53,17 +53,18 @@ def agent_axes(subject: Subject, teams: list[LiveTeam]) -> list[Axis]:
     return [Axis(n, partial(dim_in, n, dim), is_declared=True) for n, dim in found.items() if n > 1]
 
 
-def leak_text(leak: Leak, noun: str) -> str:
-    """Which entry depends on which, and through which layer."""
+def leak_text(leak: Leak, noun: str, with_path: bool = True) -> str:
+    """Which entry depends on which, and through which layer. A note has the path already."""
     point, through = leak.output, leak.through
-    output = point.name or (f"the output of {point.node.path}" if point.node.path else "the output")
+    is_elsewhere = point.node.path and (with_path or through not in (None, point.node))
+    output = point.name or (f"the output of {point.node.path}" if is_elsewhere else "the output")
     others = listed(list(map(str, leak.on)), 3)
     text = f"{noun} {leak.entry} of {output} depends on {noun} {others} of the input"
     if through is None:
         return f"{text}. {_RESHAPE}."
     kind = type_name(through.module) if through.module is not None else through.container
     own = "the forward of " if through.children else ""
-    where = f"{through.path} ({kind})" if through.path else kind
+    where = f"{through.path} ({kind})" if through.path and with_path else kind
     return f"{text}, through {own}{where}. Check the dimension that it works along."
 
 
@@ -90,7 +91,9 @@ def mixed_agents(subject: Subject, teams: list[LiveTeam]) -> Iterator[Note]:
 
 
 def _note(code: str, leak: Leak, noun: str) -> Note:
-    return Note(code, (leak.through or leak.output.node).path, leak_text(leak, noun))
+    return Note(
+        code, (leak.through or leak.output.node).path, leak_text(leak, noun, with_path=False)
+    )
 
 
 def _first_size(subject: Subject) -> tuple[int, ...]:
