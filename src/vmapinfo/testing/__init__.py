@@ -282,7 +282,8 @@ def _structure_mismatch(a: nn.Module | Summary, b: nn.Module | Summary) -> str |
     if not changes:
         return None
     where = changes[0].path or "the model"
-    return f"structures differ at {where} (expected → found)\n{replace(found, changes=changes, _heading=())}"
+    shown = replace(found, changes=changes, _heading=())  # the heading is about values
+    return f"structures differ at {where} (expected → found)\n{shown}"
 
 
 def assert_snapshot(model: nn.Module | Summary, file: str | os.PathLike[str]) -> None:
