@@ -53,6 +53,18 @@ def test_the_steps_of_a_forward():
     )
 
 
+def test_no_grad_is_a_step():
+    def frozen(m, x):
+        with torch.no_grad():
+            return m.a(x)
+
+    assert changes(lambda m, x: m.a(x), frozen) == ["no_grad added"]
+
+
+def test_how_often_a_tensor_is_joined_counts():
+    assert changes(lambda m, x: torch.cat([x, x, -x]), lambda m, x: torch.cat([x, -x]))
+
+
 def test_a_loop_is_stored_once():
     def forward(m, x):
         for _ in range(300):

@@ -19,6 +19,7 @@ Sizes = set[tuple[int, int]]  # those of the inputs that differ, each as it was 
 
 _NUMBER = re.compile(r"(?<![\w.#])(-?\d+(?:\.\d+)?(?:e[-+]\d+)?)(?![\w.]|-d)")
 _NUMBERS = re.compile(r"\[[-+\d.e, …]+\]")
+_REPEATS = re.compile(r" × \d+")
 _PIECE = re.compile(r"\w+(?:#\d+)?\[\d+\]")
 _MOST_SAID = 3
 _SHORT_DECIMAL = 4  # digits. A longer number was computed, and not typed.
@@ -126,6 +127,7 @@ def _are_alike(was: str, now: str, sizes: Sizes) -> bool:
     """Whether two texts are equal but for numbers that follow the sizes of the inputs."""
     if was == now or not sizes:
         return was == now
+    was, now = _REPEATS.sub("", was), _REPEATS.sub("", now)
     if _PIECE.search(was) and _without_pieces(was) == _without_pieces(now):
         return True  # those of a batch that was taken apart are as many as it is long
     before, after = _NUMBER.split(was), _NUMBER.split(now)

@@ -7,13 +7,13 @@ from typing import Literal
 
 from vmapinfo._base.pickles import public
 
-RETURN = "return"
+RETURN, NO_GRAD = "return", "no_grad"
 # These only rearrange a tensor or make a constant, which the shapes in a table already show.
 QUIET = frozenset(
     """reshape flatten unflatten squeeze unsqueeze transpose permute movedim t T mT expand expand_as
     reshape_as index setitem select narrow chunk split unbind tensor as_tensor arange zeros ones
     full empty zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty
-    new_tensor""".split()
+    new_tensor no_grad""".split()
 )
 
 

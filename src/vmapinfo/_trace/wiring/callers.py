@@ -33,6 +33,7 @@ _KINDS = {
     PLUMBING: "tensordict. torch._ torch.func. torch.utils. torch.autograd. torch.amp.",
     LIBRARY: "torch. torchrl.",
 }
+_NO_GRAD: Any = torch.no_grad.__enter__
 Site = tuple[int, ...]  # a place in the user's code, which is the same in each turn of a loop
 
 
@@ -82,6 +83,15 @@ def asks_for_grad_mode(frame: FrameType | None, outermost: CodeType) -> bool:
             if "is_grad_enabled" in frame.f_code.co_names:
                 return True
         frame = frame.f_back
+    return False
+
+
+def enters_no_grad(frame: FrameType | None) -> bool:
+    """Whether this is the start of the user's own ``with torch.no_grad()``, and no library's."""
+    while frame is not None and frame.f_globals is _NO_GRAD.__globals__:
+        code, frame = frame.f_code, frame.f_back
+        if code is _NO_GRAD.__code__:
+            return frame is not None and _kinds[frame.f_globals.get("__name__")] is USER
     return False
 
 

@@ -18,7 +18,7 @@ from vmapinfo._compat.containers import ATOMS, contents, tensors_in
 from vmapinfo._compat.functions import pop_function_mode, push_function_mode
 from vmapinfo._compat.modules import class_method, registered_modules
 from vmapinfo._compat.tensors import physical, view_base
-from vmapinfo._summary.wiring import RETURN, Step, Wiring
+from vmapinfo._summary.wiring import NO_GRAD, RETURN, Step, Wiring
 from vmapinfo._trace.position import Call, Position
 from vmapinfo._trace.values import Named, survey
 from vmapinfo._trace.wiring.callers import (
@@ -30,6 +30,7 @@ from vmapinfo._trace.wiring.callers import (
     Site,
     asks_for_grad_mode,
     caller_at,
+    enters_no_grad,
 )
 from vmapinfo._trace.wiring.spelling import (
     Arguments,
@@ -52,7 +53,7 @@ _QUESTIONS: dict[Any, Callable[[Any], object]] = {
 }
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _UNKNOWN = "tensor"
-_SPELLED_TURNS = 4  # of a loop. Later ones are only counted, which is much faster.
+_SPELLED_TURNS = 16  # of a loop. Later ones are only counted, which is much faster.
 _shared_step = lru_cache(maxsize=1024)(Step)
 
 
@@ -193,6 +194,9 @@ class WiringRecorder(TorchFunctionMode):
             elif func in _QUESTIONS and (learned := _QUESTIONS[func](result)):
                 if caller_at(sys._getframe(1), _RUN)[0] is USER:
                     self._reads.add(learned)
+            elif function.name == "set_grad_enabled" and enters_no_grad(sys._getframe(1)):
+                entry = self._entry(caller_at(sys._getframe(1), _RUN)[1], NO_GRAD, NO_GRAD)
+                entry.spelled = [((), ())]
         except Exception as bug:
             self.bug = self.bug or bug
         return result

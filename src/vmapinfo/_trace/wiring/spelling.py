@@ -242,7 +242,8 @@ class Speller:
     def _items(self, items: Sequence[Any], depth: int) -> str:
         texts = [self.text(item, depth) for item in items]
         if self.has_tensors and all(isinstance(item, Tensor) for item in items):
-            texts = [text for text, _ in groupby(texts)]  # a loop's results, however many
+            runs = ((text, len(list(run))) for text, run in groupby(texts))  # as a loop leaves
+            texts = [text if count == 1 else f"{text} × {count}" for text, count in runs]
         if len(texts) > _MOST_ITEMS:
             texts[_MOST_ITEMS - 1 : -1] = ["…"]
         return texts[0] if len(texts) == 1 else f"[{', '.join(texts)}]"
