@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from vmapinfo._base.errors import InvalidInputError
 from vmapinfo._compat.dispatch import next_node_number, nodes_behind, number_of
-from vmapinfo._compat.tensors import is_dense, retype
+from vmapinfo._compat.tensors import has_inner_tensors, is_dense, retype
 from vmapinfo._isolate.copier import Copier
 from vmapinfo._isolate.generators import generators_restored
 from vmapinfo._isolate.guard import Guard
@@ -86,7 +86,7 @@ class _WholeCopy(Isolation):
 
     def copy_tensor(self, tensor: Tensor) -> Tensor:
         duplicate = super().copy_tensor(tensor)
-        if duplicate is not tensor and (is_dense(tensor) or hasattr(tensor, "__tensor_flatten__")):
+        if duplicate is not tensor and (is_dense(tensor) or has_inner_tensors(tensor)):
             self.before_write(duplicate)
             if is_dense(tensor):
                 duplicate.data = self.redirect(duplicate)
@@ -109,11 +109,7 @@ class _Stopwatch:
         run: Trace,
         training: Training | None,
     ) -> None:
-        needed: Any = chain(
-            (node.module for node in tree.nodes if node.module is not None),
-            (slot.tensor for slot in tree.slots),
-        )
-        self._model, self._run = copy.copy_model(model, needed), run
+        self._model, self._run = copy.copy_model(model, tree.modules_and_weights()), run
         self._objective = training and (copy.copier.copy(training.objective) or default_objective)
         trained = (copy.copier.copy(trained_tensor(s)) for s in tree.slots if s.trainable)
         self._weights = [weight for weight in trained if weight.is_leaf]

@@ -339,11 +339,15 @@ def target_nodes(root: Node, run: Trace) -> list[Node]:
     return [*(node for node in nodes if TARGET in node.tags), *made]
 
 
+def nodes_in_targets(root: Node, run: Trace) -> set[Node]:
+    return {node for target in target_nodes(root, run) for node in target.walk()}
+
+
 def unreached_notes(root: Node, run: Trace) -> list[Note]:
     """The largest parts to whose trainable weights no path leads from the loss."""
     if not run.unreached:
         return []
-    excused = {node for target in target_nodes(root, run) for node in target.walk()}
+    excused = nodes_in_targets(root, run)
     # A loss or a method is one part of training, and may only consult what others train.
     is_partial = root.module is not None and (is_loss(root.module) or method_of(root.module))
 

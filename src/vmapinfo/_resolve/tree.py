@@ -272,6 +272,11 @@ class Resolved:
     def lazy(self) -> bool:
         return any(is_lazy(slot.tensor) for slot in self.slots)
 
+    def modules_and_weights(self) -> Iterator[nn.Module | Tensor]:
+        """What a copy of the model must have from the start."""
+        yield from (node.module for node in self.nodes if node.module is not None)
+        yield from (slot.tensor for slot in self.slots)
+
     def release(self) -> None:
         """Breaks the tree's cycles: the garbage collector is slow to free a large one."""
         for node in self.nodes:

@@ -67,12 +67,8 @@ class RunCopy(Isolation):
         return self.model.template if isinstance(self.model, LooseStack) else self.model
 
     def make(self, model: nn.Module) -> None:
-        nodes, slots = self.resolved.nodes, self.resolved.slots
-        needed: Any = chain(
-            (n.module for n in nodes if n.module is not None), (s.tensor for s in slots)
-        )
-        self.model = self.copy_model(model, needed)
-        for slot in slots:  # packed weights are copied out of our sight
+        self.model = self.copy_model(model, self.resolved.modules_and_weights())
+        for slot in self.resolved.slots:  # packed weights are copied out of our sight
             if (duplicate := self.copy_of(slot.tensor)) is not slot.tensor:
                 if not is_lazy(duplicate):
                     self.weights[slot] = self._claim(duplicate, Origin.COUNTED)

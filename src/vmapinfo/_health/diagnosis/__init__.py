@@ -25,7 +25,7 @@ from vmapinfo._health.diagnosis.teams import member_notes
 from vmapinfo._health.running import Call
 from vmapinfo._integrations import require_whole
 from vmapinfo._isolate.sandbox import sandbox
-from vmapinfo._members.health import target_nodes
+from vmapinfo._members.health import nodes_in_targets, target_nodes
 from vmapinfo._summary.layer import CENTRALIZED, DECENTRALIZED, FAULTS, Layer, Note, OutputStats
 from vmapinfo._summary.summary import Summary
 from vmapinfo._trace.training import NothingToTrain, Training
@@ -203,9 +203,7 @@ def _unused_inputs(figures: FigureRecorder) -> Iterator[Note]:
     """Names the module that never reads a key, and then neither its target nor the model."""
     unread = [(node, key) for node, keys in figures.unread.items() for key in sorted(keys)]
     subject = figures.subject
-    targets = {
-        node for top in target_nodes(subject.tree.root, subject.trace) for node in top.walk()
-    }
+    targets = nodes_in_targets(subject.tree.root, subject.trace)
     for node, key in [pair for pair in unread if pair[0] not in targets] or unread:
         yield Note("unused-input", node.path, influence.UNUSED.format(key))
     said = {influence.UNUSED.format(key) for _, key in unread}

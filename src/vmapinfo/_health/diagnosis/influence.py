@@ -15,7 +15,7 @@ from vmapinfo._compat.tensors import is_dense
 from vmapinfo._health.diagnosis.following import Subject
 from vmapinfo._health.diagnosis.probe import CannotProbe, Runs, other_values
 from vmapinfo._health.running import IsolatedRun
-from vmapinfo._members.health import target_nodes
+from vmapinfo._members.health import nodes_in_targets
 from vmapinfo._resolve.describe import tensordict_keys, type_name
 from vmapinfo._resolve.tree import Node
 from vmapinfo._summary.layer import Note
@@ -90,7 +90,7 @@ def _add_noise(subject: Subject, run: IsolatedRun) -> None:
 def mixed_modes(subject: Subject) -> Iterator[Note]:
     """The first layer that gives other results in the model's mode. Raises CannotProbe."""
     root = subject.tree.root
-    targets = {node for top in target_nodes(root, subject.trace) for node in top.walk()}
+    targets = nodes_in_targets(root, subject.trace)
     trains = any(slot.trainable for slot in subject.tree.slots)
     odd = {
         node: mode
