@@ -268,6 +268,11 @@ def test_no_assertion_passes_without_evidence(function, rows):
         assert_independent(applying(function), torch.randn(rows, 4))
 
 
+def test_a_diagnosis_takes_time_as_a_summary_does():
+    root = diagnose(mlp(6, 2), torch.randn(4, 6), time=True).root
+    assert min(root.seconds, root.backward_seconds, root.output_stats.rms[0]) > 0
+
+
 def test_bad_input():
     with pytest.raises(ValueError, match="needs a batch"):
         diagnose(mlp(6, 2))

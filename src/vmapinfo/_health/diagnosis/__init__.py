@@ -96,7 +96,7 @@ def examine(
     """Traces a model, and makes its real arguments. Must be called inside the sandbox."""
     check_keywords(summarize, options, "diagnose")
     require_whole(model, options.get("params"))
-    later = {name: options[name] for name in ("stats", "compute", "members") if name in options}
+    later = {name: options[name] for name in Request._field_defaults if name in options}
     first = {name: value for name, value in options.items() if name not in later}
     request = parse_request(
         model, inputs, **first, backward=backward if _has_inputs(inputs, options) else False
