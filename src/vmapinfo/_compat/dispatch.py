@@ -25,6 +25,8 @@ _OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd")
 
 CAN_SKIP = hasattr(Tensor, "_make_wrapper_subclass") and hasattr(_C, "_DisableTorchDispatch")
 no_torch_function = _C._disabled_torch_function_impl
+without_subclass_functions = _C.DisableTorchFunctionSubclass
+running_node = _C._current_autograd_node
 next_node_number = _C._autograd._get_sequence_nr
 current_mode = _get_current_dispatch_mode
 active_modes = _get_current_dispatch_mode_stack
@@ -154,7 +156,7 @@ def remove_step_hooks(optimizer: torch.optim.Optimizer) -> None:
 
 def running_node_number() -> int | None:
     """The number of the node whose backward is running. Nodes are numbered as they are made."""
-    node = _C._current_autograd_node()
+    node = running_node()
     return None if node is None else int(node._sequence_nr())
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo._compat.containers import map_tensors, tensors_in
-from vmapinfo._compat.dispatch import current_mode, in_this_thread, running_node_number
+from vmapinfo._compat.dispatch import without_subclass_functions, current_mode, in_this_thread, running_node
 from vmapinfo._compat.operators import Operator
 from vmapinfo._compat.switches import is_saving_on_cpu
 from vmapinfo._compat.tensors import inner_tensors, is_dense
@@ -36,7 +36,7 @@ from vmapinfo._trace.skip.verifier import fail_on_the_host
 from vmapinfo._trace.storages import Origin, Storage
 from vmapinfo._trace.usage import UsageWatcher
 
-_STRIDED = torch.strided
+_STRIDED, _FORWARD = torch.strided, Stage.FORWARD
 
 
 @dataclass
@@ -107,6 +107,9 @@ class Tracer(Guard):
             try:
                 if operator.is_view:
                     return self._view(operator, args, kwargs, tensors)
+                if tensors and type(tensors[0]) is Placeholder:
+                    with without_subclass_functions():
+                        return self._operator(operator, args, kwargs, tensors)
                 return self._operator(operator, args, kwargs, tensors)
             except Exception as error:
                 if error is not self._kernel_error and not isinstance(error, CannotSkip):
@@ -192,10 +195,11 @@ class Tracer(Guard):
         out: Any,
     ) -> None:
         """Shows an operator of the forward to what follows the data."""
-        if not (running := self.position.running()) or self.position.stage is not Stage.FORWARD:
+        if not (running := self.position.running()) or self.position.stage is not _FORWARD:
             return
         call = running[-1]
-        self.has_backward = self.has_backward or running_node_number() is not None
+        if running_node() is not None:
+            self.has_backward = True
         if self.watcher:
             self.watcher.operator(call.node.path, operator, args, kwargs, tensors, given, out)
         if operator.writes:

@@ -89,7 +89,8 @@ class Storages:
             if storage.allocation:
                 self.meter.free(storage.allocation)
             for table in self._tables:
-                table.pop(storage, None)
+                if storage in table:
+                    del table[storage]
 
     def close(self) -> None:
         """Breaks the cycles through the callbacks."""

@@ -6,7 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import cycle
 from typing import Any, NamedTuple
 
@@ -129,53 +129,37 @@ class UsageWatcher:
     ) -> None:
         """``path`` is the layer that is running, and ``storages`` are those of ``tensors``."""
         self._time += 1
-        self._usage.first_time.setdefault(path, self._time)
-        if operator.is_view or operator.rearranges or self._usage.error:
+        if path not in self._usage.first_time:
+            self._usage.first_time[path] = self._time
+        if operator.is_view or self._usage.error:
             return
         try:
-            self._operator(path, operator, args, kwargs, tensors, storages, out)
+            if (role := _role_of(operator)) == "nothing":
+                return
+            for storage in storages if self._unread else ():
+                if storage in self._unread:
+                    self._first_use(storage, self._unread.pop(storage))
+            if role == "computes" and not (self._is_following or self._sharing):
+                self._pass_on(operator, storages, out)
+            else:
+                self._look_closely(path, operator, args, kwargs, tensors, out)
         except Exception as error:  # the counts do not depend on this
             self._usage = Usage(error=f"{type(error).__name__} at {operator.label}: {error}")
 
-    def _operator(
-        self,
-        path: str,
-        operator: Operator,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        tensors: list[Tensor],
-        storages: list[Storage],
-        out: Any,
-    ) -> None:
-        if (name := operator.name) in _CHOICES:
-            self._choice(path, name, args, out)
-        elif name == "nonzero":
-            self._usage.selects_by_value = True
-        elif ignores_values(operator):
-            return
-        given, layout, joined = list(map(self._steps.get, storages)), None, None
-        if self._sharing or not self._unread.keys().isdisjoint(storages):
-            given = list(map(self._step_of, tensors))
-        if self._is_following:
-            layout = self._follower.operator(operator, args, kwargs, tensors, out)
-            joined = self._follower.joined
-            self._stop_following_chains()
-        parents: list[Any] = (
-            [step for step in given if step is not None] if None in given else given
-        )
+    def _pass_on(self, operator: Operator, storages: list[Storage], out: Any) -> None:
+        steps, parents = self._steps, []
+        for storage in storages:
+            if storage in steps:
+                parents.append(steps[storage])
         if not parents:
             return
-        is_new = len(parents) > 1 or layout is not None  # else it depends on just the same
-        step = self._lineage.add(parents, layout) if is_new else parents[0]
-        if joined:
-            self._lineage.mark_join(step, joined, given)
-        if name in _JOINS and (joined or layout is None or name.endswith("mum")):
-            self._join(name, joined, tensors, given)
-        is_plain = layout is None and not (joined or self._sharing)
-        if operator.is_in_place and is_plain and given[0] is not None:
-            if storages[0].allocation:  # the step already depends on what was there before
-                self._steps[storages[0]] = step
-            return
+        step = parents[0] if len(parents) == 1 else self._lineage.add(parents)
+        if operator.is_in_place and storages[0].allocation:
+            steps[storages[0]] = step
+        else:
+            self._store(operator, out, step, None)
+
+    def _store(self, operator: Operator, out: Any, step: int, layout: Layout | None) -> None:
         for result in (out,) if isinstance(out, Tensor) else tensors_in([out]):
             storage = self._storages.of(result)
             if not operator.writes:
@@ -184,6 +168,34 @@ class UsageWatcher:
                 before = self._steps.get(storage, step)
                 whole = self._follower.layout_of(result) if layout else None
                 self._steps[storage] = self._lineage.add((before, step), whole)
+
+    def _look_closely(
+        self,
+        path: str,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        tensors: list[Tensor],
+        out: Any,
+    ) -> None:
+        if (name := operator.name) in _CHOICES:
+            self._choice(path, name, args, out)
+        elif name == "nonzero":
+            self._usage.selects_by_value = True
+        given, layout, joined = list(map(self._step_of, tensors)), None, None
+        if self._is_following:
+            layout = self._follower.operator(operator, args, kwargs, tensors, out)
+            joined = self._follower.joined
+            self._stop_following_chains()
+        if not (parents := [step for step in given if step is not None]):
+            return
+        is_new = len(parents) > 1 or layout is not None  # else it depends on just the same
+        step = self._lineage.add(parents, layout) if is_new else parents[0]
+        if joined:
+            self._lineage.mark_join(step, joined, given)
+        if name in _JOINS and (joined or layout is None or name.endswith("mum")):
+            self._join(name, joined, tensors, given)
+        self._store(operator, out, step, layout)
 
     def _step_of(self, tensor: Tensor) -> int | None:
         storage = self._storages.of(tensor)
@@ -282,6 +294,13 @@ class UsageWatcher:
         if not self._usage.error:
             self._usage.axes = self._follower.finish()
         return self._usage
+
+
+@cache
+def _role_of(operator: Operator) -> str:
+    if operator.rearranges or ignores_values(operator):
+        return "nothing"
+    return "special" if operator.name in {*_JOINS, *_CHOICES, "nonzero"} else "computes"
 
 
 def _fits(tensor: Tensor, result: Tensor) -> bool:

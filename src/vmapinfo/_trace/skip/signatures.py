@@ -94,13 +94,13 @@ def _key(values: Any) -> tuple[Any, ...]:
     parts: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind is list or kind is tuple:
-            parts.append(tuple(value) if value and type(value[0]) is int else _key(value))
-        elif kind in ATOMS:
-            parts.append((kind, value))  # 1, 1.0 and True are equal, but lead to other dtypes
+        if kind in ATOMS:
+            parts += kind, value  # 1, 1.0 and True are equal, but lead to other dtypes
         elif kind is Placeholder or (isinstance(value, Tensor) and is_dense(value)):
             # A device is slow to make, to hash and to compare.
-            parts.append((value.shape, value.stride(), value.dtype, value.is_cpu or value.device))
+            parts += value.dtype, value.shape, value.stride(), value.is_cpu or value.device
+        elif kind is list or kind is tuple:
+            parts.append(tuple(value) if value and type(value[0]) is int else _key(value))
         else:
             raise Unpredictable
     return tuple(parts)
