@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,21 +19,18 @@ from vmapinfo._isolate.plain import PlainCopy
 from vmapinfo._isolate.sandbox import sandbox
 from vmapinfo._members.find.experts import Routing
 from vmapinfo._members.find.finder import Found, find_teams
-from vmapinfo._members.health import health_notes, moment_notes, unreached_notes
 from vmapinfo._resolve import resolve
 from vmapinfo._resolve.exported import example_of
 from vmapinfo._resolve.models import with_a_forward
 from vmapinfo._resolve.notes import guess_notes
 from vmapinfo._resolve.optimizer import inspect_optimizer
 from vmapinfo._resolve.tree import Node, Resolved
-from vmapinfo._summary.layer import Note
+from vmapinfo._summary.layer import Layer, Note
 from vmapinfo._summary.summary import Summary
 from vmapinfo._trace import Trace, trace
 from vmapinfo._trace.gpu import Gpu, find_gpu
 from vmapinfo._trace.inputs import Inputs, parse_inputs
 from vmapinfo._trace.training import Training, instances_in, parse_training
-from vmapinfo._values.moments import broken_live_moments
-from vmapinfo._values.stats import measure
 
 Runnable = nn.Module | Callable[..., Any]  # a module, or a bound method of one
 Model = Runnable | Mapping[Any, Runnable] | Sequence[Runnable] | torch.export.ExportedProgram
@@ -269,14 +266,13 @@ def analyze(request: Request) -> Analysis:
         times = measure_times(model, given, shown, run, request.training)
         found = found._replace(times=times.forward, backward_times=times.backward)
     if request.stats:
+        from vmapinfo._values.stats import measure
+
         sliced = teams.member_slots(resolved.slots)
         found = found._replace(stats=measure(resolved.slots), batched_stats=measure(sliced))
-        notes[:0] = moment_notes(broken_live_moments(request.optimizers, resolved.slots), sliced)
     root = freeze(shown.root, found)
-    unreached = unreached_notes(shown.root, run) if run else []
     notes = [
-        *teams.routing.without_idle_experts(unreached),
-        *(health_notes(root, teams.teams) if request.stats else ()),
+        *_judged(request, root, shown, resolved, run, teams),
         *notes,
         *shown.notes,
         *guess_notes(shown.guesses, run.settled if run else None),
@@ -296,6 +292,23 @@ def analyze(request: Request) -> Analysis:
         teams=tuple([team.frozen() for team in teams.teams]),
     )
     return Analysis(summary, shown, run, teams)
+
+
+def _judged(
+    request: Request, root: Layer, shown: Resolved, tree: Resolved, run: Trace | None, teams: Found
+) -> Iterator[Note]:
+    """The notes on health. Their judge is imported only where there is evidence for it."""
+    if run and run.unreached:
+        from vmapinfo._members.health import unreached_notes
+
+        yield from teams.routing.without_idle_experts(unreached_notes(shown.root, run))
+    if request.stats:
+        from vmapinfo._members.health import health_notes, moment_notes
+        from vmapinfo._values.moments import broken_live_moments
+
+        yield from health_notes(root, teams.teams)
+        broken = broken_live_moments(request.optimizers, tree.slots)
+        yield from moment_notes(broken, teams.member_slots(tree.slots))
 
 
 def _teams_or_why_not(

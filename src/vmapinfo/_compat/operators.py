@@ -25,7 +25,7 @@ SEEDS_RNN_DROPOUT = "_cudnn_init_dropout_state"
 _BUILT_IN = ("aten", "prim", "profiler")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Operator:
     """One overload of an operator. ``writes`` has the position and name of what it writes to."""
 

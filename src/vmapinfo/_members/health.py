@@ -345,8 +345,6 @@ def nodes_in_targets(root: Node, run: Trace) -> set[Node]:
 
 def unreached_notes(root: Node, run: Trace) -> list[Note]:
     """The largest parts to whose trainable weights no path leads from the loss."""
-    if not run.unreached:
-        return []
     excused = nodes_in_targets(root, run)
     # A loss or a method is one part of training, and may only consult what others train.
     is_partial = root.module is not None and (is_loss(root.module) or method_of(root.module))

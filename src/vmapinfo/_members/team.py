@@ -24,7 +24,7 @@ Kind = Literal["stack", "batched", "list", "weights"]
 Parts = tuple[Slot, ...]  # one weight of all members: one stacked slot, or a slot for each
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LiveTeam:
     """A ``Team`` with its live weights. It is joined from ``parts``, which have one holder each."""
 

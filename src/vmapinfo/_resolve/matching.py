@@ -135,7 +135,7 @@ def _loose_stack(module: LooseStack) -> dict[str, tuple[nn.Module, Any]]:
     return {"params": (module.template, module.store)}
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _Candidate:
     """A module that may turn out to be a template."""
 
@@ -164,7 +164,7 @@ class _Candidate:
         return spelled if len(spelled) == len(self.tensors) else {}
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _Store:
     """Tensors that may be the stacked weights of a template.
 
@@ -247,7 +247,7 @@ def _may_be_template(value: object) -> bool:
     return is_layer(value) and not isinstance(value, _PARAMETER_CONTAINERS)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _Match:
     """A store that fits a candidate. An emptied candidate has meta tensors for weights."""
 

@@ -43,7 +43,7 @@ def is_trained_kind(tensor: Tensor) -> bool:
     return (tensor.requires_grad and tensor.is_leaf) or isinstance(tensor, nn.Parameter)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Binding:
     """A template and the weights that it runs with. This is what a resolver finds.
 
@@ -77,7 +77,7 @@ class StoredTensor(NamedTuple):
         return self.tensor.detach()[index] if index else self.tensor.detach()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Scope:
     """Maps a template's own tensors to the stored ones, by (layer's id, name) and by id."""
 
@@ -96,7 +96,7 @@ class Scope:
         return found
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Slot:
     """One weight of a node. The ledger fills in what it counts for."""
 
@@ -169,7 +169,7 @@ class Slot:
         return self.role == "param" and self.tensor.requires_grad and not self.packed
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Node:
     """One place in the un-stacked model. Stacks and plain containers have no ``module``."""
 
@@ -243,7 +243,7 @@ class TemplateGuess(NamedTuple):
         return True if ran and any(map(has_read, self.stored)) else None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Resolved:
     """What ``resolve`` returns: the tree, with its nodes and counted slots also as flat lists."""
 

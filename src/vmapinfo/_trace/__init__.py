@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import replace
 
 from torch import nn
 
@@ -67,4 +66,4 @@ def _with_skipped(real: Trace, skipped: Trace | None) -> Trace:
         return real
     if real.failure and any(slot.tensor.is_meta for slot in real.resolved.slots):
         return skipped  # on meta weights a real run gets no further, and says less
-    return replace(real, fallback_reason=skipped.fallback_reason)
+    return real._replace(fallback_reason=skipped.fallback_reason)

@@ -7,11 +7,10 @@ import linecache
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from traceback import extract_tb, walk_tb
 from types import CodeType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -49,8 +48,7 @@ _HINTS = {
 }
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     """A forward that raised ``error`` in the layer at ``path``."""
 
     path: str

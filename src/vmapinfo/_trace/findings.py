@@ -17,8 +17,6 @@ from vmapinfo._summary.layer import TARGET, Note, Shape
 from vmapinfo._summary.report import Flow, Memory
 from vmapinfo._trace.copying import RunCopy
 from vmapinfo._trace.errors import Failure
-from vmapinfo._trace.gpu.allocator import estimate
-from vmapinfo._trace.gpu.gaps import plan_notes
 from vmapinfo._trace.memory import Meter, Steady, held_bytes
 from vmapinfo._trace.mode import Tracer
 from vmapinfo._trace.placeholder import Spec
@@ -154,7 +152,10 @@ class Findings:
             names = ", ".join(dict.fromkeys(skipper.verifier.unchecked))
             message = f"the batch is too large to compute, so checks on values ({names}) were"
             yield Note("unchecked", "", f"{message} skipped.")
-        yield from self._gaps_in_the_plan()
+        if plan := self._tracer.plan:
+            layers = [node.module for node in self._resolved.nodes if node.module is not None]
+            ran = [layer for layer in layers if self._has_run(layer) or _is_script(layer)]
+            yield from plan.notes(ran, self._is_training)
         yield from self._tracer.steering.notes()
         yield from self._recorder.places.notes()
 
@@ -233,18 +234,11 @@ class Findings:
         return dict(sorted(found.items(), key=lambda pair: (pair[0] == "cpu", -pair[1].peak)))
 
     def _reported(self, known: Memory, meter: Meter, steady: Steady) -> Memory:
-        memory, gpu = meter.report(known, steady), self._tracer.gpu
-        if gpu is None or known.device not in (self._copy.device.type, "meta"):
+        memory, plan = meter.report(known, steady), self._tracer.plan
+        if plan is None or known.device not in (self._copy.device.type, "meta"):
             return memory
         on_it = (s for s in self._resolved.slots if s.tensor.device.type in (known.device, "meta"))
-        return estimate(memory, meter, steady, [slot.nbytes for slot in on_it], gpu)
-
-    def _gaps_in_the_plan(self) -> Iterator[Note]:
-        """Names what a real run allocates and a plan does not, and the reverse."""
-        if (tracer := self._tracer).gpu:
-            layers = [node.module for node in self._resolved.nodes if node.module is not None]
-            ran = [layer for layer in layers if self._has_run(layer) or _is_script(layer)]
-            yield from plan_notes(tracer.planned, ran, self._is_training, tracer.emulates_cuda)
+        return plan.estimate(memory, meter, steady, [slot.nbytes for slot in on_it])
 
     def _weight_bytes(self) -> Counter[torch.device]:
         """The counted weights, the lazy ones that the run has made, and templates' own."""

@@ -24,7 +24,7 @@ class HostReads(CudaAutocasts):
     """
 
     def __init__(self, tracer: Tracer) -> None:
-        super().__init__(tracer.emulates_cuda, tracer.is_on_cuda)
+        super().__init__(bool(tracer.plan and tracer.plan.emulates_cuda), tracer.is_on_cuda)
         self._tracer, self._skipper, self._storages = tracer, tracer.skipper, tracer.storages
 
     def address(self, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -37,7 +37,7 @@ _SIZE_FORMS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Inputs:
     """Real arguments, or sizes to make some from. ``keys`` name the sizes, if anything does."""
 

@@ -18,7 +18,7 @@ Kind = Literal["saved", "gradients", "optimizer", "temporary"]
 _MAX_MOMENTS = 200
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Allocation:
     """Memory that an operator took. It is alive from moment ``born`` until before ``died``."""
 
@@ -33,7 +33,7 @@ class Allocation:
         return self.born <= moment and (self.died is None or moment < self.died)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Steady:
     """How a later step of a training loop differs from the one that was run."""
 

@@ -15,17 +15,20 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo._compat.containers import map_tensors, tensors_in
-from vmapinfo._compat.dispatch import without_subclass_functions, current_mode, in_this_thread, running_node
+from vmapinfo._compat.dispatch import (
+    current_mode,
+    in_this_thread,
+    running_node,
+    without_subclass_functions,
+)
 from vmapinfo._compat.operators import Operator
-from vmapinfo._compat.switches import is_saving_on_cpu
 from vmapinfo._compat.tensors import inner_tensors, is_dense
 from vmapinfo._isolate.guard import Guard
 from vmapinfo._trace.calls import Recorder
 from vmapinfo._trace.copying import RunCopy
 from vmapinfo._trace.doubts import BLANKS, Steering, UnseenWork
 from vmapinfo._trace.flow import FlowRecorder
-from vmapinfo._trace.gpu import Event, Gpu
-from vmapinfo._trace.gpu.kernels import as_on_cuda, as_planned, scratch_bytes
+from vmapinfo._trace.gpu import Gpu
 from vmapinfo._trace.macs import count_macs
 from vmapinfo._trace.placeholder import CannotSkip, Placeholder, view_of_placeholder
 from vmapinfo._trace.places import PlaceFinder
@@ -39,7 +42,7 @@ from vmapinfo._trace.usage import UsageWatcher
 _STRIDED, _FORWARD = torch.strided, Stage.FORWARD
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Outside:
     """The tensors that a run has used, which are no counted weight, no input and no result."""
 
@@ -71,10 +74,12 @@ class Tracer(Guard):
         self.steering = Steering(self.position, copy.storages)
         self.read: set[Storage] = set()  # that an operator has computed with
         self.viewed: set[Storage] = set()
-        self.gpu = gpu  # that the run is a plan for
         self.is_on_cuda = copy.device.type == "cuda"
-        self.emulates_cuda = gpu is not None and not self.is_on_cuda
-        self.planned: set[str] = set()  # the operators of a plan, and its other events, by name
+        self.plan = None
+        if gpu:
+            from vmapinfo._trace.gpu.plan import Plan
+
+            self.plan = Plan(gpu, emulates_cuda=not self.is_on_cuda)
         self.outside: Outside = earlier.outside if earlier else Outside()
         self.may_lack_a_gradient = False  # of a frozen convolution, which a CPU kernel makes anyway
         self.has_backward = False  # inside the forward
@@ -154,8 +159,8 @@ class Tracer(Guard):
             # An import leaves cycles that hold the callers' frames, and so their tensors.
             gc.collect(0)
             self._imported = len(sys.modules)
-        if self.gpu:
-            operator = as_planned(operator, self.emulates_cuda)
+        if self.plan:
+            operator = self.plan.operator_for(operator)
         given = list(map(storage_of, tensors))
         written = given[:1] if operator.is_in_place else []
         if operator.writes and not written:
@@ -171,9 +176,9 @@ class Tracer(Guard):
         created = [] if signature and not signature.created else self._measure(operator, given, out)
         if signature and operator.name == "convolution_backward" and args[0].is_cpu:
             _, for_weight, for_bias = args[-1]
-            self.may_lack_a_gradient |= for_bias and not (for_weight or self.gpu)
-        if self.gpu:
-            self._plan(operator, args)
+            self.may_lack_a_gradient |= for_bias and not (for_weight or self.plan)
+        if self.plan:
+            self.plan.follow(operator, args, self.storages.meter, self.position)
         if recorder.places.has_rivals:
             recorder.places.follow(operator, given, created)
         self.steering.follow(operator, args, given, created, written)
@@ -230,22 +235,9 @@ class Tracer(Guard):
             return skipper.skip(signature, tensors, given), signature
         return skipper.compute(operator, args, kwargs, tensors, given, self._compute), None
 
-    def _plan(self, operator: Operator, args: Sequence[Any]) -> None:
-        self.planned.add(operator.name)
-        if is_saving_on_cpu():
-            self.planned.add(Event.MOVE_TO_HOST)
-        if sizes := scratch_bytes(operator, args):
-            meter, path = self.storages.meter, self.position.path()
-            scratch = [meter.allocate(nbytes, path, args[0].device) for nbytes in sizes]
-            meter.end_moment(self.position.stage.phase, path)
-            for made in scratch:
-                meter.free(made)
-
     def on_its_device(self) -> AbstractContextManager[None]:
         """For each thread of the run."""
-        return (
-            as_on_cuda(self.gpu, self.planned) if self.gpu and self.emulates_cuda else nullcontext()
-        )
+        return self.plan.on_its_device() if self.plan else nullcontext()
 
     def _meet(self, tensor: Tensor, storage: Storage) -> None:
         """The first use of a storage that the run did not make, and that is not counted."""

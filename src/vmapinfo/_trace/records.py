@@ -24,7 +24,7 @@ class Stage(Enum):
         self.is_counted = is_counted  # whether its MACs are the model's
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Record:
     """One layer's figures over a run. The shapes are those of its first call."""
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from torch import nn
 
@@ -29,8 +29,7 @@ class Retry(Enum):
     NEEDS_AXES = auto()  # it joined what may be members, whose axes were not being followed
 
 
-@dataclass(frozen=True)
-class Trace:
+class Trace(NamedTuple):
     """The figures and notes of one run, for a summary. It holds no tensor that the run made."""
 
     resolved: Resolved  # the tree that the paths refer to

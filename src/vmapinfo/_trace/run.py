@@ -81,20 +81,20 @@ def run_once(
             copy.release()
             is_filled = skipper is None or skipper.replay.fill_escaped()
             storages.close()
-    result = replace(result, with_grad=attempt.with_grad)
+    result = result._replace(with_grad=attempt.with_grad)
     if not is_filled:
         result.notes.append(Note("kept-result", "", _KEPT))
     if skipper and (operator := skipper.verifier.computed_for):
-        result = replace(result, fallback_reason=f"{operator} needs values")
+        result = result._replace(fallback_reason=f"{operator} needs values")
     failure = result.failure
     if attempt.resolved.has_wrong_guess(result.settled):
-        return replace(result, retry=Retry.WRONG_TEMPLATE)
+        return result._replace(retry=Retry.WRONG_TEMPLATE)
     if failure and not attempt.with_grad and is_from_autograd(failure.error):
-        return replace(result, retry=Retry.NEEDS_GRAD)
+        return result._replace(retry=Retry.NEEDS_GRAD)
     if failure and skipper and skipper.has_skipped and not result.retry:
         return _failed_after_skipping(result, failure, skipper, copy)
     if result.usage and result.usage.lacks_axes:
-        return replace(result, retry=Retry.NEEDS_AXES)
+        return result._replace(retry=Retry.NEEDS_AXES)
     return result
 
 
@@ -105,10 +105,10 @@ def _failed_after_skipping(
     reason = skipper.verifier.gave_up or failure.message
     obstacle = None if copy.is_all_meta else skipper.replay.obstacle_to_real_run(copy.device)
     if obstacle is None:
-        return replace(result, retry=Retry.NEEDS_VALUES, fallback_reason=reason)
+        return result._replace(retry=Retry.NEEDS_VALUES, fallback_reason=reason)
     said = "" if obstacle in reason else f" It cannot be run for real: {obstacle}."
     message = f"{failure.message}{said} Use a smaller batch, or compute=True to try it anyway."
-    return replace(result, failure=replace(failure, message=message))
+    return result._replace(failure=failure._replace(message=message))
 
 
 def _clear_frames(error: BaseException) -> None:
@@ -151,7 +151,7 @@ def _run(
     if doubt:
         first.notes.append(Note("uncounted-memory", "", f"{doubt}, so the peak is a lower bound."))
     is_exact = first.memory.exact and memory.exact and not doubt
-    return replace(first, memory=replace(memory, exact=is_exact))
+    return first._replace(memory=replace(memory, exact=is_exact))
 
 
 def _kept(copy: RunCopy, cost: StepCost) -> set[Allocation]:
@@ -217,8 +217,8 @@ def _step(
         result = Findings(copy, tracer, step, failure).trace(flow, specs, batch_size, input_bytes)
         result.notes.extend(handlers.notes())
         lacks_values = copy.skipper and copy.skipper.verifier.gave_up
-        if failure and Event.GPU_BRANCH in tracer.planned and not lacks_values:
-            result = replace(result, retry=Retry.NEEDS_A_GPU)
+        if failure and tracer.plan and Event.GPU_BRANCH in tracer.plan.events and not lacks_values:
+            result = result._replace(retry=Retry.NEEDS_A_GPU)
         return result, step.cost if step else StepCost(), tracer
     finally:
         error = None  # its traceback holds this frame

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,6 @@ from vmapinfo._integrations.hooks import inner_optimizer
 from vmapinfo._summary.report import OptimizerState
 from vmapinfo._trace.copying import RunCopy
 from vmapinfo._trace.gpu.autocast import forget_casts
-from vmapinfo._trace.gpu.kernels import with_cuda_defaults
 from vmapinfo._trace.memory import Allocation, Kind, Steady, held_bytes
 from vmapinfo._trace.mode import Tracer
 from vmapinfo._trace.records import Stage
@@ -44,8 +43,7 @@ class NothingToTrain(InvalidInputError):
     """No output requires grad."""
 
 
-@dataclass(frozen=True)
-class Training:
+class Training(NamedTuple):
     """What the user asked a training step to be."""
 
     objective: Callable[[Any], Tensor] | None = None  # None: chosen from the output
@@ -53,7 +51,7 @@ class Training:
     accumulates: bool = False  # whether the gradients of earlier batches are there from the start
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class StepCost:
     """The memory of a training step's parts, from which ``Findings`` makes its ``Memory``."""
 
@@ -278,8 +276,8 @@ class Step:
             # Its hooks and its scheduler's wrapper belong to the user's training.
             vars(optimizer).pop("step", None)
             remove_step_hooks(optimizer)
-            if self.tracer.emulates_cuda:
-                with_cuda_defaults(optimizer)
+            if self.tracer.plan:
+                self.tracer.plan.prepare(optimizer)
             held = [tensor for group in optimizer.param_groups for tensor in group["params"]]
             if not isinstance(given, Optimizer) and not set(map(id, held)) <= set(map(id, weights)):
                 raise InvalidInputError(

@@ -53,7 +53,7 @@ class Join(NamedTuple):
     weights: list[list[str]]  # of each, by their paths
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Usage:
     """The evidence for the team finder. Layers go by their paths; time counts operators."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from fractions import Fraction
+from math import lcm
 
 from vmapinfo._resolve.candidates import is_list, is_raw, member_slots
 from vmapinfo._resolve.tree import Node, Slot
@@ -13,6 +13,8 @@ from vmapinfo._summary.layer import Note, Stack
 from vmapinfo._summary.paths import is_at_or_below
 from vmapinfo._trace.axes import APART, SPARSE, Use
 from vmapinfo._trace.usage import Choice, Usage
+
+Share = tuple[int, int]  # a token uses so many of so many. ``fractions`` is slow to import.
 
 _EXPERT_WORDS = re.compile(r"(?i:expert|router)|Mo[Ee]|MOE|(^|_)moe")
 _GATE_WORDS = re.compile("gate|gating|router")
@@ -45,7 +47,7 @@ class Routing:
         gates = (node for node in nodes if self._matrices and _GATE_WORDS.search(node.name))
         self._gated = {node.parent for node in gates}  # layers with a router, to go by its name
         self._is_unknown = False  # whether something may be routed in a way that was not seen
-        self._used_share: dict[Slot, Fraction] = {}  # of the weights in lists of experts
+        self._shares: dict[Slot, Share] = {}  # of the weights in lists of experts
         self.experts = self._find_matrices()  # the weights whose first dimension lists experts
         self._lists = [node for node in nodes if is_list(node) and self._add_list(node)]
 
@@ -67,13 +69,19 @@ class Routing:
             return None
         for node in self._nodes:  # such a layer may keep all of its experts in one matrix
             if node.name == "experts" and not is_list(node) and (slots := list(node.all_slots())):
-                if not any(slot in stacks or slot in self._used_share for slot in slots):
+                if not any(slot in stacks or slot in self._shares for slot in slots):
                     return None
-        shares = dict(self._used_share)
+        shares = dict(self._shares)
         for slot, stack in stacks.items():
             if stack.active:
-                shares[slot] = shares.get(slot, 1) * Fraction(stack.active, stack.size)
-        return int(sum(s.count * (1 - share) for s, share in shares.items() if s.role == "param"))
+                _narrow(shares, slot, stack.active, stack.size)
+        whole = lcm(*(size for _, size in shares.values()))
+        idle = (
+            slot.count * (size - active) * (whole // size)
+            for slot, (active, size) in shares.items()
+            if slot.role == "param"
+        )
+        return sum(idle) // whole
 
     def _find_matrices(self) -> dict[Slot, Stack]:
         layers = {slot.node.path for slot in self._matrices if self._uses[slot.path]}
@@ -164,8 +172,13 @@ class Routing:
         own = [[s for s in child.all_slots() if s not in shared] for child in node.entries]
         self._is_unknown |= len({sum(slot.count for slot in slots) for slots in own}) > 1
         for slot in (slot for slots in own for slot in slots):
-            self._used_share[slot] = self._used_share.get(slot, 1) * Fraction(active, size)
+            _narrow(self._shares, slot, active, size)
         return True
+
+
+def _narrow(shares: dict[Slot, Share], slot: Slot, active: int, size: int) -> None:
+    before = shares.get(slot, (1, 1))
+    shares[slot] = before[0] * active, before[1] * size
 
 
 def _size(slot: Slot) -> int:

@@ -43,7 +43,7 @@ _OWN_WORK = "(ops between layers)"
 _NOTABLE_TIME = 0.02
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Row:
     """One line of a table, with those indented below it. Its text is already printable."""
 

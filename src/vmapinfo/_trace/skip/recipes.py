@@ -17,7 +17,7 @@ from vmapinfo._trace.placeholder import Given, Spec
 _serials = itertools.count()
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Signature:
     """An operator with arguments of certain shapes, and what it returns for them."""
 
