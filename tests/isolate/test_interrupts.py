@@ -4,6 +4,7 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -33,6 +34,7 @@ def process():
         "overrides": torch._C._is_torch_function_enabled(),
         "in a mode": _python_dispatch.is_in_torch_dispatch_mode(),
         "grad": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        "autocasts": (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()),
         "threaded backward": torch.autograd.is_multithreading_enabled(),
         "keys": str(torch._C._dispatch_tls_local_include_set()),
         "no keys": str(torch._C._dispatch_tls_local_exclude_set()),
@@ -103,6 +105,20 @@ def test_ctrl_c_leaves_the_process_as_it_was(options, only):
         assert process() == before, at
     assert raised > POINTS // 2
     assert call().macs == 256 * 128 * 128
+
+
+def test_ctrl_c_at_each_line_that_counts_autocasts():
+    def forward(m, x):
+        with torch.autocast("cpu"):
+            return m.fc(x)
+
+    call = partial(summarize, Holder(forward, fc=nn.Linear(4, 4)), torch.ones(2, 4))
+    only = ("autocast_depth", "enter_autocast", "exit_autocast")
+    (total, _), before = interrupted(call, 0, only), process()
+    assert total > 20
+    for at in range(1, total + 1):
+        assert interrupted(call, at, only)[1] is not None
+        assert process() == before, at
 
 
 def test_a_summary_while_ctrl_c_is_handled_keeps_its_own_error():

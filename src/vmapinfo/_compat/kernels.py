@@ -72,9 +72,3 @@ def cpu_autocast_operators() -> list[str]:
 def autocast_settings(autocast: torch.autocast) -> tuple[str, torch.dtype, bool, bool]:
     """Its device and dtype, whether it is enabled, and whether it caches casts."""
     return autocast.device, autocast.fast_dtype, autocast._enabled, autocast._cache_enabled
-
-
-def is_inside_autocast() -> bool:
-    """Also true in one that is disabled."""
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting() > 0

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.machinery import ModuleSpec
+from operator import methodcaller
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -36,6 +37,18 @@ def _set_default_device(device: torch.device | None) -> None:
     torch.set_default_device(device)
     if device is None:  # torch 2.7 leaves a None there, on which get_default_device fails
         del torch._GLOBAL_DEVICE_CONTEXT.device_context
+
+
+def autocast_depth() -> int:
+    """How many autocasts are entered, also disabled ones. The last to leave drops the casts."""
+    steps = torch.autocast_increment_nesting, torch.autocast_decrement_nesting
+    _, depth = map(methodcaller("__call__"), steps)  # all in C, so Ctrl-C cannot come between
+    return int(depth)
+
+
+def _leave_autocasts(depth: int) -> None:
+    while autocast_depth() > depth:
+        torch.autocast_decrement_nesting()
 
 
 def _set_dispatch_modes(modes: list[Any]) -> None:
@@ -90,6 +103,7 @@ _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (_matmul_precision, lambda old: torch.set_float32_matmul_precision(old) if old else None),
     (partial(torch.is_autocast_enabled, "cpu"), partial(torch.set_autocast_enabled, "cpu")),
     (partial(torch.get_autocast_dtype, "cpu"), partial(torch.set_autocast_dtype, "cpu")),
+    (autocast_depth, _leave_autocasts),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (
         torch.get_deterministic_debug_mode,  # 0 is off, 1 warns and 2 raises

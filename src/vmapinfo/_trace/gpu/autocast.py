@@ -20,10 +20,10 @@ from vmapinfo._compat.kernels import (
     autocast_settings,
     cpu_autocast_operators,
     find_operator,
-    is_inside_autocast,
     without_autocast,
     without_function_modes,
 )
+from vmapinfo._compat.switches import autocast_depth
 from vmapinfo._compat.tensors import view_base
 from vmapinfo._summary.layer import Note
 
@@ -150,7 +150,7 @@ class CudaAutocasts:
         """What stands in a plan for an autocast that our caller is in."""
         is_on = torch.is_autocast_enabled("cuda")
         if not (is_on or torch.is_autocast_enabled("cpu") or torch.cuda.is_available()):
-            is_on = is_inside_autocast()
+            is_on = autocast_depth() > 0
             if is_on and self._is_plan:
                 self._messages[_UNKNOWN.format("on")] = None
         if is_on and not (self._is_plan or self._is_on_cuda):
@@ -197,7 +197,7 @@ class CudaAutocasts:
         stand_ins = self._entered.get(autocast)
         with without_function_modes():
             result = original(stand_ins.pop() if stand_ins else autocast, *error)
-        if _casts and not is_inside_autocast():
+        if _casts and not autocast_depth():
             forget_casts()
         return result
 
