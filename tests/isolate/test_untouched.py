@@ -1,22 +1,25 @@
-"""What a forward does to iterators, helpers, classes and copies of its own layers."""
+"""What a forward does to iterators, helpers, classes, memory and copies of its own layers."""
 
 import copy
 import gc
 import itertools
 import pickle
 import random
+import threading
 from abc import ABC
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from nets import Holder
-from oracles import codes
+from oracles import codes, snapshot
 from torch import nn
 from torch.utils.data import DataLoader
 
-from vmapinfo import TraceError, summarize
+from vmapinfo import TraceError, compare_members, diagnose, export_torch, summarize, torchinfo
 
 X = torch.ones(1, 4)
 ITERATORS = {
@@ -165,17 +168,66 @@ def test_a_forward_sees_the_last_gradients_and_leaves_them(width):
     assert model.fc.weight.grad.eq(1).all()
 
 
-def test_writes_to_a_class_are_undone():
-    class Counting(nn.Module):
+class Pair(nn.ModuleList):
+    def forward(self, x):
+        return torch.stack([member(x) for member in self], 1)
+
+
+LOOKS = {
+    "summarize": summarize,
+    "time": partial(summarize, time=True, backward=True),
+    "diagnose": diagnose,
+    "compare_members": compare_members,
+    "torchinfo": lambda model, x: torchinfo.summary(model, input_data=x, verbose=0),
+}
+
+
+@pytest.mark.parametrize("look", [*LOOKS, "export"])
+def test_writes_to_a_class_are_undone(look, tmp_path):
+    class Counting(nn.Linear):
         calls, cache = 0, {"old": 1}
 
         def forward(self, x):
             Counting.calls += 1
-            Counting.last = self.cache["new"] = x.shape
-            return x
+            Counting.last = self.cache["new"] = x.dim()
+            return super().forward(x)
 
-    summarize(Counting(), X)
+    export = partial(export_torch, to=tmp_path / "pair.pt2")
+    LOOKS.get(look, export)(Pair([Counting(4, 4), Counting(4, 4)]), torch.randn(8, 4))
     assert (Counting.calls, Counting.cache, hasattr(Counting, "last")) == (0, {"old": 1}, False)
+
+
+def in_a_thread(tensor):
+    (thread := threading.Thread(target=tensor.zero_)).start()
+    thread.join()
+
+
+def in_a_pool(tensor):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(tensor.zero_).result()
+
+
+WRITES = {
+    "numpy": lambda tensor: tensor.numpy().fill(0),
+    "apply_": lambda tensor: tensor[0].apply_(lambda _: 0),
+    "thread": in_a_thread,
+    "pool": in_a_pool,
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("look", LOOKS)
+def test_a_write_past_the_operators_goes_to_a_copy(look, write):
+    def forward(m, x):
+        for tensor in (m.net.weight, x):
+            WRITES[write](tensor.detach())
+            assert not tensor[0].any()
+        return m.net(x + 1)
+
+    model, x = Pair(Holder(forward, net=nn.Linear(64, 64)) for _ in range(2)), torch.randn(32, 64)
+    before = snapshot(model, x)
+    LOOKS[look](model, x)
+    assert snapshot(model, x) == before
 
 
 @pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])

@@ -6,7 +6,6 @@ import bisect
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from itertools import chain, pairwise, repeat
 from statistics import median
@@ -18,15 +17,16 @@ from torch import Tensor, nn
 
 from vmapinfo._base.errors import InvalidInputError
 from vmapinfo._compat.dispatch import next_node_number, nodes_behind, number_of
-from vmapinfo._compat.tensors import has_inner_tensors, is_dense, retype
+from vmapinfo._compat.tensors import is_dense, retype
+from vmapinfo._isolate.classes import classes_restored
 from vmapinfo._isolate.copier import Copier
 from vmapinfo._isolate.generators import generators_restored
-from vmapinfo._isolate.guard import Guard
-from vmapinfo._isolate.isolation import Isolation
+from vmapinfo._isolate.guarding import guarded
+from vmapinfo._isolate.isolation import Isolation, WholeCopy
 from vmapinfo._resolve.tree import Resolved
 from vmapinfo._trace import Trace
 from vmapinfo._trace.inputs import Arguments
-from vmapinfo._trace.training import Training, default_objective
+from vmapinfo._trace.training import Training, run_backward
 from vmapinfo._values.blocks import trained_tensor
 
 _MOST_RUNS, _USUAL_RUNS = 31, 5
@@ -46,19 +46,18 @@ def measure_times(
     """The median of several runs after a warm-up. Must be called inside the sandbox."""
     if any(slot.tensor.is_meta for slot in tree.slots):
         raise InvalidInputError("time=True runs the model for real, so load its meta weights first")
-    copy = _WholeCopy()
+    copy = WholeCopy()
     try:
         with generators_restored(), torch.set_grad_enabled(run.with_grad):
             watch = _Stopwatch(copy, model, tree, run, training)
-            with Guard(copy):  # which refuses what no copy can contain, such as a CUDA graph
+            with guarded(copy):  # which refuses what no copy can contain, such as a CUDA graph
                 watch.step(given)
-            with Guard(copy) if _shares_dropout_state(tree) else nullcontext():
+            needs_guard = _shares_dropout_state(tree)
+            with guarded(copy) if needs_guard else classes_restored(copy.copier.modules):
                 steps, start = list[Times](), perf_counter_ns()
                 while not _is_enough(len(steps), perf_counter_ns() - start):
                     steps.append(watch.step(given))
     finally:
-        for module in copy.copier.modules:
-            vars(module).pop("forward", None)
         copy.release()
     forward = _medians([step.forward for step in steps])
     backward = [step.backward for step in steps if step.backward is not None]
@@ -81,18 +80,6 @@ def _shares_dropout_state(tree: Resolved) -> bool:
     return any(slot.tensor.is_cuda for node in dropping for slot in node.slots)
 
 
-class _WholeCopy(Isolation):
-    """It borrows no memory, so that it needs no guard."""
-
-    def copy_tensor(self, tensor: Tensor) -> Tensor:
-        duplicate = super().copy_tensor(tensor)
-        if duplicate is not tensor and (is_dense(tensor) or has_inner_tensors(tensor)):
-            self.before_write(duplicate)
-            if is_dense(tensor):
-                duplicate.data = self.redirect(duplicate)
-        return duplicate
-
-
 def _fresh(tensor: Tensor) -> Tensor:
     duplicate = tensor.detach().clone()
     return retype(duplicate, tensor) if is_dense(tensor) else duplicate
@@ -110,7 +97,7 @@ class _Stopwatch:
         training: Training | None,
     ) -> None:
         self._model, self._run = copy.copy_model(model, tree.modules_and_weights()), run
-        self._objective = training and (copy.copier.copy(training.objective) or default_objective)
+        self._objective = training and copy.copier.copy(training.objective)
         trained = (copy.copier.copy(trained_tensor(s)) for s in tree.slots if s.trainable)
         self._weights = [weight for weight in trained if weight.is_leaf]
         self._device = next((s.tensor.device for s in tree.slots if not s.tensor.is_cpu), None)
@@ -122,9 +109,7 @@ class _Stopwatch:
         self._places = run.places_in_order(tree)
         self._next_place: dict[int, Iterator[str]] = {}
         for key, (first, *_) in self._places.items():
-            module = copy.copier.copy_of(first.module)
-            if module is not None and not isinstance(module, torch.jit.ScriptModule):
-                vars(module)["forward"] = partial(self._layer, key, module.forward)
+            copy.wrap_forward(first.module, partial(self._layer, key))
 
     def _event(self) -> Any:
         event = torch.Event(self._device, enable_timing=True)
@@ -167,9 +152,8 @@ class _Stopwatch:
                 at = bisect.bisect_right(numbers, number_of(node))
                 path = self._moments[at][1] if at < len(numbers) else None  # or the objective's
                 node.register_hook(lambda *_, path=path: ends.append((self._now(), path)))
-        with torch.autograd.set_multithreading_enabled(False):
-            ends.append((self._now(), None))
-            loss.backward(inputs=self._weights if self._run.takes_outside_gradients else None)
+        ends.append((self._now(), None))
+        run_backward(loss, self._weights, self._run.takes_outside_gradients)
         return self._add_up(ends)
 
     def _add_up(self, ends: list[tuple[Any, Any]]) -> Counter[str]:

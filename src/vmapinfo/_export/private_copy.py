@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo._compat.tensors import is_dense, is_lazy, on_storage, retype, storage_id
-from vmapinfo._isolate.guard import Guard
-from vmapinfo._isolate.isolation import Isolation
+from vmapinfo._isolate.classes import classes_restored
+from vmapinfo._isolate.guarding import guarded
+from vmapinfo._isolate.isolation import Isolation, WholeCopy
 from vmapinfo._isolate.on_cpu import StayOnCpu, is_accelerator
 from vmapinfo._isolate.plain import wrap_like
 
@@ -27,23 +28,23 @@ def private_copy(model: nn.Module, others: T) -> Iterator[tuple[Isolation, nn.Mo
     """The copies of a model and of its inputs and transforms, for use inside the block."""
     isolation = _CpuIsolation()
     model, others = isolation.copy_model(model), isolation.copier.copy(others)
-    for views in list(isolation.borrowed.values()):  # train() and exporters may write to them
-        if views:
-            isolation.before_write(views[0])
-    with ExitStack() as modes:
+    with classes_restored(isolation.copier.modules), ExitStack() as modes:
         if isolation.has_moved or is_accelerator(torch.get_default_device()):
             modes.enter_context(torch.device("cpu"))
             modes.enter_context(StayOnCpu())
         if model.training:
-            with Guard(isolation):
+            with guarded(isolation):
                 model.eval()
         for module in isolation.copier.modules:
             module.training = False
         yield isolation, model, others
 
 
-class _CpuIsolation(Isolation):
-    """Brings each storage of a device to the CPU once, so that ties and views stay."""
+class _CpuIsolation(WholeCopy):
+    """Brings each storage of a device to the CPU once, so that ties and views stay.
+
+    It borrows nothing, since ``train()`` and the exporters may write to the weights.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from vmapinfo._compat.tensordicts import deterministic
 from vmapinfo._compat.tensors import physical, storage_id
-from vmapinfo._isolate.guard import Guard
+from vmapinfo._isolate.guarding import guarded
 from vmapinfo._isolate.isolation import Isolation
 from vmapinfo._isolate.sandbox import sandbox
 from vmapinfo._resolve.tree import Node, Slot
@@ -66,9 +66,9 @@ class IsolatedRun:
         return self._isolation.copier.copy(value)
 
     def wrap_forward(self, node: Node, wrapper: ForwardWrapper) -> None:
-        if (module := self.module(node)) is not None:
-            forward = module.forward  # hooks would miss the code that calls this directly
-            vars(module)["forward"] = lambda *args, **kwargs: wrapper(forward, args, kwargs)
+        self._isolation.wrap_forward(
+            node.module, lambda forward, /, *args, **kwargs: wrapper(forward, args, kwargs)
+        )
 
     def is_next_step(self, arguments: Any) -> bool:
         """Whether a layer's arguments come from the batch's next step, as a TD target's do."""
@@ -85,7 +85,7 @@ class IsolatedRun:
         # Exploration noise is not part of a member's behaviour.
         quiet = deterministic() if "tensordict.nn" in sys.modules else nullcontext()
         try:
-            with sandbox(), quiet, torch.set_grad_enabled(with_grad), Guard(self._isolation):
+            with sandbox(), quiet, torch.set_grad_enabled(with_grad), guarded(self._isolation):
                 self.result = self._model(*args, **kwargs)
                 self.drawn = torch.get_rng_state()
                 if then:
@@ -95,8 +95,6 @@ class IsolatedRun:
         except Exception as error:
             return error
         finally:
-            for module in self._isolation.copier.modules:  # the wrappers hold what they captured
-                vars(module).pop("forward", None)
             self._isolation.release()
         return None
 

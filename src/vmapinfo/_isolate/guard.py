@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vmapinfo._compat.containers import map_tensors, tensors_in, tree_leaves
-from vmapinfo._compat.dispatch import OperatorMode
+from vmapinfo._compat.dispatch import OperatorMode, active_modes, current_mode, in_this_thread
 from vmapinfo._compat.operators import SEEDS_RNN_DROPOUT, Operator, describe
 from vmapinfo._compat.tensors import is_dense
 from vmapinfo._isolate.generators import generators_restored
@@ -39,6 +40,11 @@ class Guard(OperatorMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.isolation, self._is_alone = isolation, _IS_ALONE.get()
         self._dropout_states: dict[torch.device, Tensor] = {}  # our copies of cuDNN's
+        self._is_open = True
+
+    def close(self) -> None:
+        """From now on, threads that have outlived the run are left alone."""
+        self._is_open = False
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -86,3 +92,39 @@ class Guard(OperatorMode):
         if isolation.moved and isolation.needs_redirect(operator, tensors):
             args, kwargs = map_tensors(isolation.redirect, (args, kwargs))
         return operator.overload(*args, **kwargs)
+
+    def has_this_thread(self) -> bool:
+        return self in active_modes()
+
+    def joining(self, work: Callable[..., Any]) -> Callable[..., Any]:
+        """``work``, to be run once by another thread as a part of this run."""
+        contexts = self._for_another_thread()
+
+        def joined(*args: Any, **kwargs: Any) -> Any:
+            if not self._is_open or self.has_this_thread():
+                return work(*args, **kwargs)
+            with ExitStack() as membership:
+                for context in (*contexts, in_this_thread(self)):
+                    membership.enter_context(context)
+                self._leave_after_the_run(membership)
+                return work(*args, **kwargs)
+
+        return joined
+
+    def _for_another_thread(self) -> list[AbstractContextManager[None]]:
+        """What a thread of the run has to be in, besides this mode."""
+        return []
+
+    def _leave_after_the_run(self, membership: ExitStack) -> None:
+        """Work may outlast the run, and only its own thread can take the mode off that thread.
+
+        So the thread checks at each call and return, unless a profiler already has that hook.
+        """
+
+        def check(*_: object) -> None:
+            if not self._is_open and current_mode() is self:
+                membership.close()
+
+        if sys.getprofile() is None:
+            membership.callback(sys.setprofile, None)
+            sys.setprofile(check)

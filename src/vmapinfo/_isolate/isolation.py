@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import cache, partial
+from collections.abc import Callable, Iterable
+from functools import cache, partial, update_wrapper
 from typing import Any
 
 import torch
@@ -43,6 +43,7 @@ class Isolation:
         self.moved: dict[int, torch.UntypedStorage] = {}  # storage → the copy that replaces it
         self._small_copies: dict[int, torch.UntypedStorage] = {}
         self._deferred: list[DeferredName] = []
+        self._wrapped: list[nn.Module] = []
 
     def copy_model(
         self, model: nn.Module, needed: Iterable[nn.Module | Tensor] | None = None
@@ -64,9 +65,23 @@ class Isolation:
         base = view_base(part) if isinstance(part, Tensor) else None
         return any(self.copier.copy_of(value) is not None for value in (part, base))
 
+    def wrap_forward(self, original: nn.Module | None, wrapper: Callable[..., Any]) -> None:
+        """Has the layer's copy call ``wrapper`` with its forward, and then with the arguments.
+
+        Hooks would miss the code that calls a forward directly. A scripted layer cannot be wrapped.
+        """
+        module = self.copier.copy_of(original)
+        if module is not None and not isinstance(module, torch.jit.ScriptModule):
+            vars(module)["forward"] = update_wrapper(
+                partial(wrapper, module.forward), module.forward
+            )
+            self._wrapped.append(module)
+
     def release(self) -> None:
-        """Breaks the cycle through the copier, so that the copy is freed at once."""
+        """Breaks the cycles through the copier and the wrappers, so the copy is freed at once."""
         del self.copier
+        for module in self._wrapped:
+            vars(module).pop("forward", None)
         for name in self._deferred:  # from here on the copy is only read
             name.fill(with_copy=False)
 
@@ -132,6 +147,18 @@ class Isolation:
         """An operator's argument, on the copy of its storage if there is one."""
         storage = self.moved.get(storage_id(tensor))
         return tensor if storage is None else on_storage(tensor, storage)
+
+
+class WholeCopy(Isolation):
+    """It borrows no memory, so that even code that no guard sees cannot write to the user's."""
+
+    def copy_tensor(self, tensor: Tensor) -> Tensor:
+        duplicate = super().copy_tensor(tensor)
+        if duplicate is not tensor and (is_dense(tensor) or has_inner_tensors(tensor)):
+            self.before_write(duplicate)
+            if is_dense(tensor):
+                duplicate.data = self.redirect(duplicate)
+        return duplicate
 
 
 def _is_wrapper(tensor: Tensor) -> bool:

@@ -4,7 +4,7 @@
 recursion limit, runs compiled code eagerly, keeps TorchScript from optimizing, replaces the
 ``dispatch`` of torch's control flow, and keeps a run from replaying CUDA graphs. Afterwards it also
 puts back the random generators, and the settings of torch that the forward has changed.
-``intercepting`` holds for one traced run. Ctrl-C can cut any clean-up inside the sandbox short, so
+``intercepting`` holds for one run. Ctrl-C can cut any clean-up inside the sandbox short, so
 the sandbox relies on none: it ends by comparing the process with what it was at entry.
 
 A plan for a GPU registers kernels that only its own threads reach, as ``_compat/kernels`` explains.
@@ -154,11 +154,12 @@ def _refuse_replay(*_: object) -> None:
 
 
 def intercepting(handlers: object, is_in_run: Callable[[], bool]) -> AbstractContextManager[None]:
-    """Sends the intercepted functions to ``handlers``, but only in the threads of the run."""
+    """In the threads of the run, sends each intercepted function to its handler, if it has one."""
     return _patched(
         [
             (owner, name, _diverted(getattr(owner, name), getattr(handlers, handler), is_in_run))
             for owner, name, handler in _INTERCEPTED
+            if hasattr(handlers, handler)
         ]
     )
 

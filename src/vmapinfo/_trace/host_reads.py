@@ -1,8 +1,7 @@
-"""Handles what passes by the operators: reads of a tensor's memory, and work handed to threads."""
+"""Handles what passes by the operators: reads of a tensor's memory, and autocast."""
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 import torch
@@ -11,20 +10,20 @@ from torch import Tensor
 from vmapinfo._compat.containers import tensors_in
 from vmapinfo._compat.dispatch import active_modes, below_all_modes
 from vmapinfo._compat.tensors import is_dense, physical
+from vmapinfo._isolate.guarding import HostWrites
 from vmapinfo._trace.gpu.autocast import CudaAutocasts
 from vmapinfo._trace.mode import Tracer
 from vmapinfo._trace.placeholder import Placeholder
 from vmapinfo._trace.skip.operators import Demand
 
 
-class HostReads(CudaAutocasts):
-    """The handlers of the functions that the sandbox intercepts for a run.
-
-    Each gets the function that it stands in for, and then that one's arguments.
-    """
+class HostReads(HostWrites, CudaAutocasts):
+    """The handlers of all the functions that the sandbox intercepts for a traced run."""
 
     def __init__(self, tracer: Tracer) -> None:
-        super().__init__(bool(tracer.plan and tracer.plan.emulates_cuda), tracer.is_on_cuda)
+        HostWrites.__init__(self, tracer)
+        is_plan = bool(tracer.plan and tracer.plan.emulates_cuda)
+        CudaAutocasts.__init__(self, is_plan, tracer.is_on_cuda)
         self._tracer, self._skipper, self._storages = tracer, tracer.skipper, tracer.storages
 
     def address(self, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -33,21 +32,15 @@ class HostReads(CudaAutocasts):
         return original(tensor, *args, **kwargs)
 
     def share(self, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Like ``address``, for ways that are sure to read the memory, and may write to it."""
         for shared in (*tensors_in(args), tensor):
             self._give_out_memory(shared)
         self._give_out_values(tensor)
-        if is_dense(tensor) and not (tensor.requires_grad and torch.is_grad_enabled()):
-            with below_all_modes():
-                if self._skipper:
-                    self._skipper.before_real_writes([tensor])
-                self._tracer.isolation.before_write(tensor)
-                tensor = self._tracer.isolation.redirect(tensor)
-        return original(tensor, *args, **kwargs)
+        return super().share(original, tensor, *args, **kwargs)
 
-    def share_on_cuda(self, original: Any, tensor: Tensor) -> Any:
-        """CuPy's and Numba's way. Any other tensor refuses it."""
-        return self.share(original, tensor) if tensor.is_cuda else original(tensor)
+    def _writable(self, tensor: Tensor) -> Tensor:
+        if self._skipper:
+            self._skipper.before_real_writes([tensor])
+        return super()._writable(tensor)
 
     def replay_graph(self, _original: Any, _graph: torch.cuda.CUDAGraph) -> None:
         """Its kernels would write to the user's own tensors, so it is only noted."""
@@ -98,19 +91,3 @@ class HostReads(CudaAutocasts):
             return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor[..., None], 1)
         with self._tracer.steering.only_checking():
             return original(tensor, num_classes)
-
-    def start_thread(self, original: Any, thread: threading.Thread) -> None:
-        # A pool's worker outlives its task, so there the task joins the run, not the thread.
-        if getattr(vars(thread).get("_target"), "__module__", "") != "concurrent.futures.thread":
-            work, own = self._tracer.joining(thread.run), vars(thread).get("run")
-
-            def run() -> None:
-                vars(thread).pop("run")
-                vars(thread).update({"run": own} if own else {})
-                work()
-
-            vars(thread)["run"] = run
-        original(thread)
-
-    def submit(self, original: Any, pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return original(pool, self._tracer.joining(task), *args, **kwargs)

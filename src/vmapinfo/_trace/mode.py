@@ -6,8 +6,8 @@ import gc
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +16,6 @@ from torch import Tensor, nn
 
 from vmapinfo._compat.containers import map_tensors, tensors_in
 from vmapinfo._compat.dispatch import (
-    current_mode,
-    in_this_thread,
     running_node,
     without_subclass_functions,
 )
@@ -86,14 +84,12 @@ class Tracer(Guard):
         self.unmeasured: list[str] = []  # operators whose results' memory is not known
         self.bug: Exception | None = None  # raised by our own code, not by the forward
         self.lock = threading.RLock()
-        self._is_open = True
         self._kernel_error: Exception | None = None
         self._imported = len(sys.modules)
 
     def close(self) -> None:
-        """From now on, threads that have outlived the run are left alone."""
         with self.lock:
-            self._is_open = False
+            super().close()
         self.position.close()
 
     def release(self) -> None:
@@ -301,36 +297,12 @@ class Tracer(Guard):
         if self.watcher:
             self.watcher.returned([tensor for tensor in tensors if self.is_ordinary(tensor)])
 
-    def joining(self, work: Callable[..., Any]) -> Callable[..., Any]:
-        """``work``, to be run by another thread as a part of this run."""
-        position = self.position
-        callers = list(position.running())
+    def has_this_thread(self) -> bool:
+        return self.position.has_this_thread()
 
-        def joined(*args: Any, **kwargs: Any) -> Any:
-            if not self._is_open or position.has_this_thread():
-                return work(*args, **kwargs)
-            with ExitStack() as membership:
-                membership.enter_context(position.adding_this_thread(callers))
-                membership.enter_context(self.on_its_device())
-                membership.enter_context(in_this_thread(self))
-                self._leave_after_the_run(membership)
-                return work(*args, **kwargs)
-
-        return joined
-
-    def _leave_after_the_run(self, membership: ExitStack) -> None:
-        """Work may outlast the run, and only its own thread can take the mode off that thread.
-
-        So the thread checks at each call and return, unless a profiler already has that hook.
-        """
-
-        def check(*_: object) -> None:
-            if not self._is_open and current_mode() is self:
-                membership.close()
-
-        if sys.getprofile() is None:
-            membership.callback(sys.setprofile, None)
-            sys.setprofile(check)
+    def _for_another_thread(self) -> list[AbstractContextManager[None]]:
+        callers = list(self.position.running())
+        return [self.position.adding_this_thread(callers), self.on_its_device()]
 
     def observe(self, *args: Any, **kwargs: Any) -> Any:
         """Records a layer's call, also from a thread that was running before the forward."""

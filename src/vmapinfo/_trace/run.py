@@ -187,7 +187,7 @@ def _step(
         try:
             with (
                 handlers.around_the_call(),
-                intercepting(handlers, position.has_this_thread),
+                intercepting(handlers, tracer.has_this_thread),
                 tracer.on_its_device(),
                 tracer,
             ):

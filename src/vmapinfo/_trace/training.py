@@ -43,10 +43,29 @@ class NothingToTrain(InvalidInputError):
     """No output requires grad."""
 
 
+def default_objective(output: Any) -> Tensor:
+    """The sum of a TorchRL loss's ``loss*`` keys, the output's ``loss``, or all its floats."""
+    parts = output if isinstance(output, (tuple, list)) else [output]
+    named = survey([part for part in parts if is_tensor_collection(part)])[1]
+    terms = [tensor for key, tensor in named if key.rpartition(".")[2].startswith("loss")]
+    own = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", None)
+    terms = terms or ([own] if isinstance(own, Tensor) else [t for _, t in survey(output)[1]])
+    terms = [term for term in map(physical, terms) if term.requires_grad]
+    if not terms:
+        raise NothingToTrain(
+            "backward=True, but nothing that the model returns requires grad. Unfreeze some "
+            "weights, or pass backward= a function from the output to a scalar"
+        )
+    sums = [
+        torch.view_as_real(t).sum() if t.is_complex() else t.sum() if t.dim() else t for t in terms
+    ]
+    return sum(sums[1:], sums[0])
+
+
 class Training(NamedTuple):
     """What the user asked a training step to be."""
 
-    objective: Callable[[Any], Tensor] | None = None  # None: chosen from the output
+    objective: Callable[[Any], Tensor] = default_objective
     optimizers: tuple[Any, ...] = ()  # instances, or functions of the parameters
     accumulates: bool = False  # whether the gradients of earlier batches are there from the start
 
@@ -94,7 +113,7 @@ def parse_training(
         return None
     if not has_inputs:
         raise InvalidInputError("backward needs a batch to trace: pass inputs, input_size= or env=")
-    return Training(None if backward is True else backward, optimizers, accumulates)
+    return Training(default_objective if backward is True else backward, optimizers, accumulates)
 
 
 def instances_in(optimizer: Any) -> list[Optimizer]:
@@ -103,23 +122,10 @@ def instances_in(optimizer: Any) -> list[Optimizer]:
     return given if all(isinstance(one, Optimizer) for one in given) else []
 
 
-def default_objective(output: Any) -> Tensor:
-    """The sum of a TorchRL loss's ``loss*`` keys, the output's ``loss``, or all its floats."""
-    parts = output if isinstance(output, (tuple, list)) else [output]
-    named = survey([part for part in parts if is_tensor_collection(part)])[1]
-    terms = [tensor for key, tensor in named if key.rpartition(".")[2].startswith("loss")]
-    own = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", None)
-    terms = terms or ([own] if isinstance(own, Tensor) else [t for _, t in survey(output)[1]])
-    terms = [term for term in map(physical, terms) if term.requires_grad]
-    if not terms:
-        raise NothingToTrain(
-            "backward=True, but nothing that the model returns requires grad. Unfreeze some "
-            "weights, or pass backward= a function from the output to a scalar"
-        )
-    sums = [
-        torch.view_as_real(t).sum() if t.is_complex() else t.sum() if t.dim() else t for t in terms
-    ]
-    return sum(sums[1:], sums[0])
+def run_backward(loss: Tensor, leaves: list[Tensor], reaches_outside: bool) -> None:
+    """In this thread. A weight outside the model is the user's own, and must get no gradient."""
+    with torch.autograd.set_multithreading_enabled(False):
+        loss.backward(inputs=leaves if reaches_outside else None)
 
 
 class Step:
@@ -133,7 +139,7 @@ class Step:
 
     def loss_of(self, output: Any) -> Tensor:
         self.tracer.position.stage = Stage.OBJECTIVE
-        loss = (self._copy(self.training.objective) or default_objective)(output)
+        loss = self._copy(self.training.objective)(output)
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
             what = type(loss).__name__
             if isinstance(loss, Tensor):
@@ -154,6 +160,7 @@ class Step:
                 if torch.is_autocast_enabled(device):
                     stack.enter_context(torch.autocast(device, enabled=False))
             forget_casts()
+            # An optimizer may differentiate too.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             for weight in weights:
                 if id(weight) in hooked or self.training.accumulates:
@@ -210,9 +217,8 @@ class Step:
             node.register_hook(self._in_new_memory)
         held = storages.meter.alive()
         position.stage = Stage.BACKWARD
-        # A weight from outside the model is the user's own, whose gradient must stay as it is.
         self.cost.lacks_outside_gradients = self.tracer.outside.takes_gradients
-        loss.backward(inputs=leaves if self.cost.lacks_outside_gradients else None)
+        run_backward(loss, leaves, self.cost.lacks_outside_gradients)
         # Checkpoints and custom functions keep tensors out of sight, but let go of them now.
         for made in held:
             if made in savers or made.died is not None:

@@ -22,7 +22,7 @@ from vmapinfo._resolve.describe import tensordict_keys
 from vmapinfo._resolve.tree import Node, Resolved
 from vmapinfo._summary.layer import Stack
 from vmapinfo._trace import Trace
-from vmapinfo._trace.training import Training, default_objective
+from vmapinfo._trace.training import Training, default_objective, run_backward
 from vmapinfo._trace.values import Named, survey
 from vmapinfo._trace.wiring.spelling import function_for
 from vmapinfo._values.blocks import trained_tensor
@@ -77,7 +77,7 @@ class Follower(TorchFunctionMode):
             for slot in (self.subject.tree.slots if training else ())
             if slot.trainable
         }
-        objective = training and (self.run.copy(training.objective) or default_objective)
+        objective = training and self.run.copy(training.objective)
 
         def finish(result: Any) -> None:
             self._is_in_forward = False
@@ -88,9 +88,7 @@ class Follower(TorchFunctionMode):
                 if objective is not default_objective:  # a mere sum may overflow
                     self.results = [*self.results, ("", loss)]
                 leaves = [weight for weight in weights.values() if weight.is_leaf]
-                is_limited = self.subject.trace.takes_outside_gradients
-                with torch.autograd.set_multithreading_enabled(False):
-                    loss.backward(inputs=leaves if is_limited else None)
+                run_backward(loss, leaves, self.subject.trace.takes_outside_gradients)
                 self.gradients = {
                     path: weight.grad
                     for path, weight in weights.items()
