@@ -1,5 +1,8 @@
 """A clock that only the layers advance stands in for the real one, so no test depends on speed."""
 
+import inspect
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +10,7 @@ from nets import Holder, mlp, team, team_sac, transitions
 from oracles import snapshot
 from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.utils.checkpoint import checkpoint
 
 from vmapinfo import Summary, diff, summarize
 from vmapinfo._api import timing
@@ -74,6 +78,93 @@ def test_the_overview_keeps_the_slow_layer():
     assert "40: Slow" in str(summary)
 
 
+def milliseconds(summary, figure="seconds"):
+    return {layer.path: round(1000 * getattr(layer, figure)) for layer in summary.layers()}
+
+
+def yielding(m, x):
+    yield m.a(x)
+    yield m.b(x)
+
+
+def by_signature(m, x):
+    return m.b(m.a(x)) if "x" in inspect.signature(m.a.forward).parameters else x
+
+
+@pytest.mark.usefixtures("spend")
+@pytest.mark.parametrize(
+    "forward", [yielding, by_signature, lambda m, x: m.b.forward(m.a.forward(x))]
+)
+def test_ways_to_call_layers(forward):
+    summary = summarize(Holder(forward, a=Slow(10), b=Slow(20)), X, time=True)
+    assert milliseconds(summary) == {"": 30, "a": 10, "b": 20}
+
+
+@pytest.mark.usefixtures("spend")
+def test_a_layers_hooks_are_its_own_time():
+    model = nn.Sequential(Slow(10), Slow(20))
+    model[0].register_forward_pre_hook(lambda *_: advance(1))
+    model[0].register_forward_hook(lambda *_: advance(2))
+    assert milliseconds(summarize(model, X, time=True)) == {"": 33, "0": 13, "1": 20}
+
+
+@pytest.mark.usefixtures("spend")
+def test_work_in_another_thread_is_noted():
+    def forward(m, x):
+        with ThreadPoolExecutor(1) as pool:
+            return m.b(pool.submit(m.a, x).result())
+
+    summary = summarize(Holder(forward, a=Slow(10), b=Slow(20)), X, time=True)
+    assert milliseconds(summary) == {"": 30, "a": 0, "b": 20}
+    assert [(note.code, "of a," in note.message) for note in summary.notes] == [("untimed", True)]
+
+
+@pytest.mark.usefixtures("spend")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_spends_the_forward_again(reentrant):
+    def forward(m, x):
+        return checkpoint(m.block, m.fc(x), use_reentrant=reentrant)
+
+    block = nn.Sequential(Slow(10, 1), Slow(20, 2), nn.Tanh())
+    model = Holder(forward, fc=nn.Linear(4, 4), block=block)
+    found = milliseconds(summarize(model, X, backward=True, time=True), "backward_seconds")
+    assert found == {"": 33, "fc": 0, "block": 33, "block.0": 11, "block.1": 22, "block.2": 0}
+
+
+@pytest.mark.usefixtures("spend")
+def test_a_state_is_that_after_one_step():
+    def forward(m, x):
+        m.seen.append(1)
+        advance(len(m.seen))
+        if m.table is None:
+            m.table = m.build(x)
+        return x + m.table
+
+    model = Holder(forward, seen=[], table=None, build=Slow(50))
+    assert milliseconds(summarize(model, X, time=True)) == {"": 2, "build": 0}
+
+
+@pytest.mark.usefixtures("spend")
+def test_the_first_step_is_timed_where_a_second_fails():
+    def forward(m, x):
+        m.hidden = m.slow(m.fc(x + m.hidden))  # its graph is gone after one backward pass
+        return m.hidden
+
+    model = Holder(forward, fc=nn.Linear(4, 4), slow=Slow(10, 5), hidden=torch.zeros(4))
+    root = summarize(model, X, backward=True, time=True).root
+    assert (root.seconds, root.backward_seconds) == (0.01, 0.005)
+
+
+@pytest.mark.usefixtures("spend")
+def test_the_backward_of_a_branch():
+    model = Holder(
+        lambda m, x: torch.cond(x.sum() > 0, m.a, m.b, (x,)),
+        a=nn.Sequential(nn.Linear(4, 4), Slow(10, 5)),
+        b=nn.Linear(4, 4),
+    )
+    assert summarize(model, X, backward=True, time=True)["a"].backward_seconds == 0.005
+
+
 def test_the_timed_runs_have_no_tracer(monkeypatch):
     monkeypatch.setattr(timing, "modes", [], raising=False)
     model = Holder(lambda m, x: timing.modes.append(_get_current_dispatch_mode() is None) or x + 1)
@@ -85,7 +176,7 @@ def test_the_timed_runs_have_no_tracer(monkeypatch):
 def test_a_write_in_a_later_run_does_not_reach_the_model():
     def forward(m, x):
         m.runs += 1
-        if m.runs > 2:
+        if m.runs > 1:
             m.net[0].weight.data.zero_()
         return F.dropout(m.net(x.mul_(2)))
 
@@ -108,6 +199,7 @@ def test_a_loss_and_its_targets():
         (mlp(4, 2), {"input_size": (2, 4), "device": "A100"}, "only plans"),
         (mlp(4, 2), {}, "needs a batch"),
         (mlp(4, 2).to("meta"), {"input_size": (2, 4)}, "meta weights"),
+        (mlp(4, 2), {"input_size": (10**12, 4)}, "Use a smaller batch"),
     ],
 )
 def test_what_cannot_be_timed(model, options, cause):

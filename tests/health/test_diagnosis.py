@@ -276,9 +276,25 @@ def test_a_diagnosis_takes_time_as_a_summary_does():
 def test_bad_input():
     with pytest.raises(ValueError, match="needs a batch"):
         diagnose(mlp(6, 2))
-    with pytest.raises(ValueError, match="meta device"):
+    with pytest.raises(ValueError, match="meta weights"):
         diagnose(mlp(6, 2).to("meta"), input_size=(4, 6))
     with pytest.raises(TraceError):
         diagnose(mlp(6, 2), torch.randn(4, 5))
     with pytest.raises(TypeError, match="depth"):
         diagnose(mlp(6, 2), torch.randn(4, 6), depth=2)
+
+
+def test_a_compiled_model_and_a_generator_are_followed():
+    def forward(m, x):
+        yield m.fc(x)
+
+    fc, x = nn.Linear(4, 3), torch.randn(16, 4)
+    right = pytest.approx(fc(x).square().mean().sqrt().item())
+    compiled = torch.compile(Holder(lambda m, x: m.fc(x), fc=fc), backend="eager")
+    assert diagnose(compiled, x)["_orig_mod.fc"].output_stats.rms == (right,)
+    assert diagnose(Holder(forward, fc=fc), x)["fc"].output_stats.rms == (right,)
+
+
+def test_a_batch_that_cannot_fit_is_refused():
+    with pytest.raises(ValueError, match="Use a smaller batch"):
+        diagnose(nn.Linear(4, 3), input_size=(10**12, 4))

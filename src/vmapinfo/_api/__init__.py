@@ -262,8 +262,8 @@ def analyze(request: Request) -> Analysis:
         from vmapinfo._api.timing import measure_times
 
         model = request.model if run.grown is None else run.grown
-        given = request.inputs.for_real(model, run.specs)
-        times = measure_times(model, given, shown, run, request.training)
+        times = measure_times(model, request.inputs, shown, run, request.training)
+        notes += times.notes()
         found = found._replace(times=times.forward, backward_times=times.backward)
     if request.stats:
         from vmapinfo._values.stats import measure

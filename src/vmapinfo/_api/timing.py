@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import bisect
+import gc
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
+from contextlib import ExitStack, nullcontext
 from itertools import chain, pairwise, repeat
+from operator import itemgetter
 from statistics import median
 from time import perf_counter_ns
 from typing import Any, NamedTuple
@@ -15,22 +17,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vmapinfo._base.errors import InvalidInputError
-from vmapinfo._compat.dispatch import next_node_number, nodes_behind, number_of
-from vmapinfo._compat.tensors import is_dense, retype
+from vmapinfo._base.errors import VmapinfoError
+from vmapinfo._base.words import listed
+from vmapinfo._compat.dispatch import next_node_number, nodes_behind, number_of, running_node_number
+from vmapinfo._compat.tensors import is_dense, physical, retype
 from vmapinfo._isolate.classes import classes_restored
+from vmapinfo._isolate.control_flow import plain_control_flow
 from vmapinfo._isolate.copier import Copier
 from vmapinfo._isolate.generators import generators_restored
 from vmapinfo._isolate.guarding import guarded
 from vmapinfo._isolate.isolation import Isolation, WholeCopy
 from vmapinfo._resolve.tree import Resolved
+from vmapinfo._summary.layer import Note
 from vmapinfo._trace import Trace
-from vmapinfo._trace.inputs import Arguments
+from vmapinfo._trace.inputs import Arguments, Inputs
 from vmapinfo._trace.training import Training, run_backward
+from vmapinfo._trace.values import finished, survey
 from vmapinfo._values.blocks import trained_tensor
 
 _MOST_RUNS, _USUAL_RUNS = 31, 5
-_QUICK, _PATIENCE = 10**8, 3 * 10**9  # nanoseconds, after which fewer runs are enough
+_QUICK, _PATIENCE = 2 * 10**8, 5 * 10**9  # nanoseconds, after which fewer runs are enough
 
 
 class Times(NamedTuple):
@@ -38,30 +44,57 @@ class Times(NamedTuple):
 
     forward: Counter[str]
     backward: Counter[str] | None
+    elsewhere: set[str]  # the layers that ran in another thread, while their caller waited
+
+    def notes(self) -> Iterator[Note]:
+        if self.elsewhere:
+            layers = listed(sorted(self.elsewhere), 3)
+            message = f"work in other threads, as of {layers}, is timed as that of its caller."
+            yield Note("untimed", "", message)
 
 
 def measure_times(
-    model: nn.Module, given: Arguments, tree: Resolved, run: Trace, training: Training | None
+    model: nn.Module, inputs: Inputs, tree: Resolved, run: Trace, training: Training | None
 ) -> Times:
-    """The median of several runs after a warm-up. Must be called inside the sandbox."""
-    if any(slot.tensor.is_meta for slot in tree.slots):
-        raise InvalidInputError("time=True runs the model for real, so load its meta weights first")
-    copy = WholeCopy()
-    try:
-        with generators_restored(), torch.set_grad_enabled(run.with_grad):
+    """The median of several runs. Must be called inside the sandbox.
+
+    Each is the second step of a new copy: its caches are filled, and its state has not drifted.
+    Where a second step fails, as on a state that needs detaching, the first is timed.
+    """
+    run.require_a_real_run("time=True")
+    given, needs_guard = inputs.for_real(model, run.specs), _shares_dropout_state(tree)
+    weights: dict[int, torch.UntypedStorage] = {}  # copied once, for all runs
+
+    def last_of(*guards: bool) -> Times:
+        """A step on one new copy for each flag, which says whether a guard watches it."""
+        gc.collect(0)  # frees the last copy, since the sandbox pauses the collector
+        with ExitStack() as stack:
+            stack.callback((copy := WholeCopy(weights)).release)
             watch = _Stopwatch(copy, model, tree, run, training)
-            with guarded(copy):  # which refuses what no copy can contain, such as a CUDA graph
-                watch.step(given)
-            needs_guard = _shares_dropout_state(tree)
-            with guarded(copy) if needs_guard else classes_restored(copy.copier.modules):
-                steps, start = list[Times](), perf_counter_ns()
-                while not _is_enough(len(steps), perf_counter_ns() - start):
-                    steps.append(watch.step(given))
-    finally:
-        copy.release()
-    forward = _medians([step.forward for step in steps])
-    backward = [step.backward for step in steps if step.backward is not None]
-    return Times(forward, _medians(backward) if backward else None)
+            stack.enter_context(generators_restored())
+            stack.enter_context(classes_restored(copy.copier.modules))
+            for is_guarded in guards:
+                with guarded(copy) if is_guarded or needs_guard else nullcontext():
+                    times = watch.step(given)
+        return times
+
+    start, warm_up = perf_counter_ns(), [False]
+    try:
+        with torch.set_grad_enabled(run.with_grad), plain_control_flow():
+            try:
+                runs = [last_of(True, False)]  # a guard refuses what no copy can contain
+            except Exception:
+                last_of(True)
+                runs, warm_up = [last_of(False)], []
+            while not _is_enough(len(runs), perf_counter_ns() - start):
+                runs.append(last_of(*warm_up, False))
+    except Exception as error:
+        raise VmapinfoError(
+            f"a real run for time=True failed. {type(error).__name__}: {error}"
+        ) from error
+    forward = _medians([times.forward for times in runs])
+    backward = [times.backward for times in runs if times.backward is not None]
+    return Times(forward, _medians(backward) if backward else None, runs[0].elsewhere)
 
 
 def _is_enough(runs: int, elapsed: int) -> bool:
@@ -86,7 +119,7 @@ def _fresh(tensor: Tensor) -> Tensor:
 
 
 class _Stopwatch:
-    """Notes the moments at which the work passes from one layer to another."""
+    """Notes the moments at which the work passes from one layer of a copy to another."""
 
     def __init__(
         self,
@@ -102,30 +135,44 @@ class _Stopwatch:
         self._weights = [weight for weight in trained if weight.is_leaf]
         self._device = next((s.tensor.device for s in tree.slots if not s.tensor.is_cpu), None)
         self._now: Callable[[], Any] = perf_counter_ns if self._device is None else self._event
-        self._thread: int | None = None  # while the forward runs
-        self._running: list[str] = []
+        self._thread = threading.get_ident()
+        self._running: list[str | None] = []  # empty in the backward pass. None is no layer's time.
         # Each moment, with the layer whose work it ends and the next autograd node's number.
-        self._moments: list[tuple[Any, str, int]] = []
+        self._moments: list[tuple[Any, str | None, int]] = []
+        self._hooked_below = 0  # the nodes whose backward ends in a moment, by their numbers
+        self._hooks = ExitStack()
+        self._elsewhere: set[str] = set()
         self._places = run.places_in_order(tree)
         self._next_place: dict[int, Iterator[str]] = {}
         for key, (first, *_) in self._places.items():
-            copy.wrap_forward(first.module, partial(self._layer, key))
+            copy.wrap(first.module, self._timer(key), with_hooks=True)
 
     def _event(self) -> Any:
         event = torch.Event(self._device, enable_timing=True)
         event.record(torch.accelerator.current_stream(self._device))
         return event
 
-    def _layer(self, key: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._thread != threading.get_ident():  # as where a checkpoint runs it again
-            return forward(*args, **kwargs)
+    def _note(self, path: str | None) -> None:
+        self._moments.append((self._now(), path, next_node_number()))
+
+    def _timer(self, key: int) -> Callable[..., Any]:
+        """A function, since a forward that copies a layer would copy the owner of a method."""
         running, note, now = self._running, self._moments.append, self._now
-        note((now(), running[-1], next_node_number()))
-        running.append(next(self._next_place[key]))
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            note((now(), running.pop(), next_node_number()))
+
+        def timed(layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if self._thread != threading.get_ident():
+                self._elsewhere.add(next(self._next_place[key]))
+                return layer(*args, **kwargs)
+            if not running:
+                return self._recomputed(timed, layer, *args, **kwargs)
+            note((now(), running[-1], next_node_number()))
+            running.append(next(self._next_place[key]))
+            try:
+                return layer(*args, **kwargs)
+            finally:
+                note((now(), running.pop(), next_node_number()))
+
+        return timed
 
     def step(self, given: Arguments) -> Times:
         args, kwargs = Copier(_fresh).copy(given)
@@ -135,28 +182,52 @@ class _Stopwatch:
             key: chain([node.path for node in places], repeat(places[0].path))
             for key, places in self._places.items()
         }
-        self._running, self._moments = [""], [(self._now(), "", next_node_number())]
-        self._thread = threading.get_ident()
+        self._moments.clear()
+        self._running[:] = [""]
+        self._note(None)
+        output = finished(self._model(*args, **kwargs))[0]
+        self._note("")
+        forward = self._add_up(self._moments)
+        return Times(forward, self._backward(output), self._elsewhere)
+
+    def _backward(self, output: Any) -> Counter[str] | None:
+        if self._objective is None:
+            return None
+        self._running[:], self._hooked_below = [None], 0
+        with self._hooks:  # some nodes may be the user's, behind a tensor from outside
+            self._hook([loss := self._objective(output)])
+            start = len(self._moments) - 1
+            self._running.clear()
+            run_backward(loss, self._weights, self._run.takes_outside_gradients)
+            self._note("")
+        return self._add_up(self._moments[start:])
+
+    def _recomputed(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint runs a layer again in the backward pass, and may then go through that."""
+        self._running.append(self._owner_of(running_node_number()))
         try:
-            output = self._model(*args, **kwargs)
+            result = call(*args, **kwargs)
         finally:
-            self._thread = None
-        self._moments.append((self._now(), "", next_node_number()))
-        forward = self._add_up([(moment, path) for moment, path, _ in self._moments])
-        return Times(forward, self._backward(self._objective(output)) if self._objective else None)
+            self._running.pop()
+        self._hook([tensor for _, tensor in survey(result)[1]])
+        return result
 
-    def _backward(self, loss: Tensor) -> Counter[str]:
-        numbers, ends = [number for *_, number in self._moments], list[tuple[Any, str | None]]()
-        for node in nodes_behind(loss):
+    def _hook(self, results: list[Tensor]) -> None:
+        for node in nodes_behind(*map(physical, results), since=self._hooked_below):
             if not hasattr(node, "variable"):  # a gradient's accumulator, which belongs to no call
-                at = bisect.bisect_right(numbers, number_of(node))
-                path = self._moments[at][1] if at < len(numbers) else None  # or the objective's
-                node.register_hook(lambda *_, path=path: ends.append((self._now(), path)))
-        ends.append((self._now(), None))
-        run_backward(loss, self._weights, self._run.takes_outside_gradients)
-        return self._add_up(ends)
+                path = self._owner_of(number_of(node))
+                hook = node.register_hook(lambda *_, path=path: self._note(path))
+                self._hooks.callback(hook.remove)
+        self._hooked_below = next_node_number()
+        self._note(None)
 
-    def _add_up(self, ends: list[tuple[Any, Any]]) -> Counter[str]:
+    def _owner_of(self, node_number: int | None) -> str | None:
+        """The layer that made an autograd node."""
+        at = bisect.bisect_right(self._moments, node_number or 0, key=itemgetter(2))
+        return self._moments[at][1] if at < len(self._moments) else None
+
+    def _add_up(self, moments: list[tuple[Any, str | None, int]]) -> Counter[str]:
+        ends = [(moment, path) for moment, path, _ in moments]
         if self._device is not None:
             torch.accelerator.synchronize(self._device)
             ends = [(round(1e6 * ends[0][0].elapsed_time(event)), path) for event, path in ends]

@@ -164,16 +164,15 @@ def number_of(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def nodes_behind(output: Tensor) -> list[Any]:
-    """The nodes of the autograd graph that ends in this tensor."""
-    nodes: list[Any] = [] if output.grad_fn is None else [output.grad_fn]
-    seen = set(nodes)
-    for node in nodes:
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
-    return nodes
+def nodes_behind(*outputs: Tensor, since: int = 0) -> list[Any]:
+    """The nodes of the autograd graph that ends in these tensors, from the number ``since`` on."""
+    nodes: dict[Any, None] = {}
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    for node in pending:
+        if node is not None and node not in nodes and node._sequence_nr() >= since:
+            nodes[node] = None
+            pending += [earlier for earlier, _ in node.next_functions]
+    return list(nodes)
 
 
 def saved_tensors(nodes: list[Any]) -> Iterator[tuple[int, Tensor]]:

@@ -17,7 +17,7 @@ from vmapinfo._isolate.guarding import guarded
 from vmapinfo._isolate.isolation import Isolation
 from vmapinfo._isolate.sandbox import sandbox
 from vmapinfo._resolve.tree import Node, Slot
-from vmapinfo._trace.values import survey
+from vmapinfo._trace.values import finished, survey
 
 # Takes a layer's forward and its arguments, calls it, and returns its result.
 ForwardWrapper = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -66,7 +66,7 @@ class IsolatedRun:
         return self._isolation.copier.copy(value)
 
     def wrap_forward(self, node: Node, wrapper: ForwardWrapper) -> None:
-        self._isolation.wrap_forward(
+        self._isolation.wrap(
             node.module, lambda forward, /, *args, **kwargs: wrapper(forward, args, kwargs)
         )
 
@@ -86,7 +86,7 @@ class IsolatedRun:
         quiet = deterministic() if "tensordict.nn" in sys.modules else nullcontext()
         try:
             with sandbox(), quiet, torch.set_grad_enabled(with_grad), guarded(self._isolation):
-                self.result = self._model(*args, **kwargs)
+                self.result = finished(self._model(*args, **kwargs))[0]
                 self.drawn = torch.get_rng_state()
                 if then:
                     then(self.result)

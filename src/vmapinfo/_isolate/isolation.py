@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo._base.pickles import public
-from vmapinfo._compat.modules import COMPILED_CALL, wrapped_child
+from vmapinfo._compat.modules import CALL, COMPILED_CALL, forward_hook_tables, wrapped_child
 from vmapinfo._compat.operators import Operator
 from vmapinfo._compat.switches import outside_the_run
 from vmapinfo._compat.tensors import (
@@ -43,7 +43,7 @@ class Isolation:
         self.moved: dict[int, torch.UntypedStorage] = {}  # storage → the copy that replaces it
         self._small_copies: dict[int, torch.UntypedStorage] = {}
         self._deferred: list[DeferredName] = []
-        self._wrapped: list[nn.Module] = []
+        self._wrapped: list[tuple[nn.Module, str]] = []
 
     def copy_model(
         self, model: nn.Module, needed: Iterable[nn.Module | Tensor] | None = None
@@ -65,23 +65,28 @@ class Isolation:
         base = view_base(part) if isinstance(part, Tensor) else None
         return any(self.copier.copy_of(value) is not None for value in (part, base))
 
-    def wrap_forward(self, original: nn.Module | None, wrapper: Callable[..., Any]) -> None:
+    def wrap(
+        self, original: nn.Module | None, wrapper: Callable[..., Any], with_hooks: bool = False
+    ) -> None:
         """Has the layer's copy call ``wrapper`` with its forward, and then with the arguments.
 
-        Hooks would miss the code that calls a forward directly. A scripted layer cannot be wrapped.
+        Hooks would miss the code that calls a forward directly. Only ``with_hooks`` is it the whole
+        call that is wrapped, for a layer that has some, or whose forward is a script.
         """
-        module = self.copier.copy_of(original)
-        if module is not None and not isinstance(module, torch.jit.ScriptModule):
-            vars(module)["forward"] = update_wrapper(
-                partial(wrapper, module.forward), module.forward
-            )
-            self._wrapped.append(module)
+        if (module := self.copier.copy_of(original)) is None:
+            return
+        is_script = isinstance(module, torch.jit.ScriptModule)
+        name = CALL if with_hooks and (is_script or any(forward_hook_tables(module))) else "forward"
+        if name == CALL or not is_script:
+            method = getattr(module, name)
+            vars(module)[name] = update_wrapper(partial(wrapper, method), method)
+            self._wrapped.append((module, name))
 
     def release(self) -> None:
         """Breaks the cycles through the copier and the wrappers, so the copy is freed at once."""
         del self.copier
-        for module in self._wrapped:
-            vars(module).pop("forward", None)
+        for module, name in self._wrapped:
+            vars(module).pop(name, None)
         for name in self._deferred:  # from here on the copy is only read
             name.fill(with_copy=False)
 
@@ -151,6 +156,11 @@ class Isolation:
 
 class WholeCopy(Isolation):
     """It borrows no memory, so that even code that no guard sees cannot write to the user's."""
+
+    def __init__(self, moved: dict[int, torch.UntypedStorage] | None = None) -> None:
+        """Copies that are given the same ``moved`` share their large tensors' memory."""
+        super().__init__()
+        self.moved = {} if moved is None else moved
 
     def copy_tensor(self, tensor: Tensor) -> Tensor:
         duplicate = super().copy_tensor(tensor)

@@ -6,8 +6,11 @@ from collections import defaultdict
 from enum import Enum, auto
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
+from vmapinfo._base.errors import InvalidInputError
+from vmapinfo._base.words import bytes_text
 from vmapinfo._resolve import resolve
 from vmapinfo._resolve.tree import Node, Resolved, SettledGuesses
 from vmapinfo._summary.layer import Note, Shape
@@ -16,6 +19,7 @@ from vmapinfo._trace.errors import Failure
 from vmapinfo._trace.placeholder import Spec
 from vmapinfo._trace.position import Call
 from vmapinfo._trace.records import Record
+from vmapinfo._trace.skip.replay import device_memory
 from vmapinfo._trace.usage import Usage
 
 
@@ -65,6 +69,24 @@ class Trace(NamedTuple):
             if node := nodes.get(call.node.path):
                 places[id(node.module)].append(node)
         return places
+
+    def require_a_real_run(self, purpose: str) -> None:
+        """Refuses a run without skipping that has no values, or that could not fit."""
+        weights = [slot.tensor for slot in self.resolved.slots]
+        if any(weight.is_meta for weight in weights):
+            raise InvalidInputError(
+                f"{purpose} runs the model for real, so load its meta weights first"
+            )
+        device = next(
+            (weight.device for weight in weights if not weight.is_cpu), torch.device("cpu")
+        )
+        memory = self.memory
+        needed = memory.peak - memory.weights - memory.optimizer if memory else 0
+        if needed > device_memory(device):
+            raise InvalidInputError(
+                f"{purpose} runs the model for real, which would take over {bytes_text(needed)} on "
+                f"{device}. Use a smaller batch"
+            )
 
     def final_tree(self) -> Resolved:
         """The tree with any weights that the run has made."""

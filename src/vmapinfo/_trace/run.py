@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import gc
 import traceback
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
-from types import CoroutineType
 from typing import Any, NamedTuple
 
 import torch
@@ -40,9 +37,8 @@ from vmapinfo._trace.skip.skipper import Skipper
 from vmapinfo._trace.storages import Origin, Storages
 from vmapinfo._trace.taps import attach, detach
 from vmapinfo._trace.training import Step, StepCost, Training
-from vmapinfo._trace.values import survey
+from vmapinfo._trace.values import finished, survey
 
-_MAX_YIELDS = 1000
 _KEPT = (
     "the forward or a hook kept a result outside of the model, which could not be computed and "
     "holds NaN or zeros. Clear it from there."
@@ -256,13 +252,8 @@ def _batch_size(arguments: Any, tensors: list[Tensor], modules: list[nn.Module])
 
 def _forward(copy: RunCopy, tracer: Tracer, arguments: Any) -> Any:
     args, kwargs = arguments
-    output = copy.model(*args, **kwargs)
-    if isinstance(output, Iterator):  # a generator works only as it is asked to
-        output = list(islice(output, _MAX_YIELDS + 1))
-        if len(output) > _MAX_YIELDS:
-            tracer.unseen.is_certain_in("")
-    elif isinstance(output, CoroutineType):  # none of which has run
-        output.close()
+    output, is_whole = finished(copy.model(*args, **kwargs))
+    if not is_whole:
         tracer.unseen.is_certain_in("")
     named = survey(output, tensordict_keys(copy.subject)[1])[1]
     tracer.flow.outputs(named)

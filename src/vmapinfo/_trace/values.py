@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
+from types import CoroutineType
 from typing import Any
 
 import torch
@@ -20,8 +22,20 @@ from vmapinfo._trace.placeholder import Placeholder
 Named = list[tuple[str, Tensor]]
 
 _MAX_NESTING = 16
+_MAX_YIELDS = 1000
 _PLAIN = (Tensor, Placeholder)
 Distribution = torch.distributions.Distribution
+
+
+def finished(output: Any) -> tuple[Any, bool]:
+    """What a model's call has returned, and whether all of its work is done by now."""
+    if isinstance(output, Iterator):  # a generator works only as it is asked to
+        output = list(islice(output, _MAX_YIELDS + 1))
+        return output, len(output) <= _MAX_YIELDS
+    if isinstance(output, CoroutineType):  # none of which has run
+        output.close()
+        return output, False
+    return output, True
 
 
 def survey(value: Any, keys: Sequence[Any] = ()) -> tuple[tuple[Shape, ...], Named]:

@@ -110,12 +110,9 @@ def examine(
         analysis = analyze(request)
     except NothingToTrain:
         analysis = analyze(request := request._replace(training=None, optimizers=[]))
-    if any(slot.tensor.is_meta for slot in analysis.tree.slots):
-        raise InvalidInputError(
-            "weights on the meta device cannot be run for real. Load them first"
-        )
     run = analysis.run
     assert run is not None
+    run.require_a_real_run("this call")
     module = request.model if run.grown is None else run.grown
     args, kwargs = given.for_real(module, run.specs)
     return request, analysis, Subject(Call(module, args, kwargs, run.with_grad), analysis.tree, run)

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -103,7 +102,8 @@ class Follower(TorchFunctionMode):
         places = self._places.get(id(first.module))
         node = places.popleft() if places else first
         with unseen():
-            in_keys, out_keys = tensordict_keys(self.run.module(node) or torch.nn.Identity())
+            module = self.run.module(node)
+            in_keys, out_keys = ([], []) if module is None else tensordict_keys(module)
             inputs = _usable(survey((args, kwargs) if kwargs else args, in_keys)[1])
             self.enter(node, inputs)
         self.running.append(node)
