@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import subprocess
+import sys
 from dataclasses import replace
 from importlib import import_module
 
@@ -563,3 +565,21 @@ def test_a_result_at_the_address_of_a_freed_storage_is_counted():
     model = nn.Sequential(Wasteful(8), *(nn.BatchNorm1d(8).eval() for _ in range(20)))
     timeline = summarize(model, torch.randn(16, 4)).memory.timeline
     assert {moment.path for moment in timeline} == set(map(str, range(21)))
+
+
+DEEP_GRAPH = """
+import threading, torch, vmapinfo
+
+def summarize():
+    x = torch.ones(4000, 1, 2)
+    print(vmapinfo.summarize(torch.nn.RNN(2, 2), x, backward=True).macs)
+
+threading.stack_size(2**19)
+threading.Thread(target=summarize).start()
+"""
+
+
+def test_a_deep_graph_does_not_overflow_the_stack():
+    # Alone, since a failure ends the process. On a small stack a short sequence is enough.
+    done = subprocess.run([sys.executable, "-c", DEEP_GRAPH], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.strip()) == (0, str(4000 * 2 * 4))

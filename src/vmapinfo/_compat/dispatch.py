@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import (
 _C: Any = torch._C
 
 _OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd")
+_DEEP_GRAPH = 1000  # nodes
 
 CAN_SKIP = hasattr(Tensor, "_make_wrapper_subclass") and hasattr(_C, "_DisableTorchDispatch")
 no_torch_function = _C._disabled_torch_function_impl
@@ -172,6 +173,11 @@ def nodes_behind(*outputs: Tensor, since: int = 0) -> list[Any]:
         if node is not None and node not in nodes and node._sequence_nr() >= since:
             nodes[node] = None
             pending += [earlier for earlier, _ in node.next_functions]
+    if len(nodes) > _DEEP_GRAPH:
+        # torch frees the nodes that Python has seen by recursion, which overflows the C stack.
+        # With a tuple as each one's last owner, Python frees them a few at a time.
+        for node in nodes:
+            node.metadata[__name__] = node.next_functions
     return list(nodes)
 
 
