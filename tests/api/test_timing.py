@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils.checkpoint import checkpoint
 
 from vmapinfo import Summary, diff, summarize
-from vmapinfo._api import timing
+from vmapinfo._api import stopwatch, timing
 from vmapinfo._cli import main
 
 X = torch.ones(2, 4)
@@ -23,7 +23,8 @@ X = torch.ones(2, 4)
 def spend(monkeypatch):
     """The clock lives on a module, which no copy takes along."""
     monkeypatch.setattr(timing, "clock", 0, raising=False)
-    monkeypatch.setattr(timing, "perf_counter_ns", lambda: timing.clock)
+    for module in (timing, stopwatch):
+        monkeypatch.setattr(module, "perf_counter_ns", lambda: timing.clock)
 
 
 def advance(milliseconds):
@@ -116,7 +117,7 @@ def test_work_in_another_thread_is_noted():
 
     summary = summarize(Holder(forward, a=Slow(10), b=Slow(20)), X, time=True)
     assert milliseconds(summary) == {"": 30, "a": 0, "b": 20}
-    assert [(note.code, "of a," in note.message) for note in summary.notes] == [("untimed", True)]
+    assert [(note.code, note.message[:5]) for note in summary.notes] == [("untimed", "a ran")]
 
 
 @pytest.mark.usefixtures("spend")

@@ -14,6 +14,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _python_dispatch
 
 from vmapinfo import summarize
+from vmapinfo._api import timing
 from vmapinfo._isolate import sandbox
 
 POINTS = 120
@@ -81,12 +82,14 @@ def noisy(m, x):
 @pytest.mark.parametrize("only", [None, _CLEAN_UP], ids=["anywhere", "in clean-up"])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"backward": True, "optimizer": torch.optim.SGD}, {"device": "H100"}],
-    ids=["forward", "step", "plan"],
+    [{}, {"backward": True, "optimizer": torch.optim.SGD}, {"device": "H100"}, {"time": True}],
+    ids=["forward", "step", "plan", "time"],
 )
-def test_ctrl_c_leaves_the_process_as_it_was(options, only):
+def test_ctrl_c_leaves_the_process_as_it_was(options, only, monkeypatch):
     import torch._dynamo
 
+    monkeypatch.setattr(timing, "_MOST_RUNS", 1)
+    monkeypatch.setattr(timing, "_USUAL_RUNS", 1)
     model, x = Holder(noisy, fc=nn.Linear(128, 128)), torch.ones(256, 128)
 
     def call():

@@ -2,55 +2,30 @@
 
 from __future__ import annotations
 
-import bisect
 import gc
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
-from itertools import chain, pairwise, repeat
-from operator import itemgetter
+from contextlib import nullcontext
+from itertools import chain
 from statistics import median
 from time import perf_counter_ns
-from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from vmapinfo._api.stopwatch import Stopwatch, Times
 from vmapinfo._base.errors import VmapinfoError
-from vmapinfo._base.words import listed
-from vmapinfo._compat.dispatch import next_node_number, nodes_behind, number_of, running_node_number
-from vmapinfo._compat.tensors import is_dense, physical, retype
 from vmapinfo._isolate.classes import classes_restored
 from vmapinfo._isolate.control_flow import plain_control_flow
-from vmapinfo._isolate.copier import Copier
-from vmapinfo._isolate.generators import generators_restored
 from vmapinfo._isolate.guarding import guarded
-from vmapinfo._isolate.isolation import Isolation, WholeCopy
+from vmapinfo._isolate.isolation import WholeCopy
+from vmapinfo._isolate.sandbox import sandbox
 from vmapinfo._resolve.tree import Resolved
-from vmapinfo._summary.layer import Note
 from vmapinfo._trace import Trace
-from vmapinfo._trace.inputs import Arguments, Inputs
-from vmapinfo._trace.training import Training, run_backward
-from vmapinfo._trace.values import finished, survey
-from vmapinfo._values.blocks import trained_tensor
+from vmapinfo._trace.inputs import Inputs
+from vmapinfo._trace.training import Training
 
 _MOST_RUNS, _USUAL_RUNS = 31, 5
 _QUICK, _PATIENCE = 2 * 10**8, 5 * 10**9  # nanoseconds, after which fewer runs are enough
-
-
-class Times(NamedTuple):
-    """The nanoseconds of each layer's own work, by its path."""
-
-    forward: Counter[str]
-    backward: Counter[str] | None
-    elsewhere: set[str]  # the layers that ran in another thread, while their caller waited
-
-    def notes(self) -> Iterator[Note]:
-        if self.elsewhere:
-            layers = listed(sorted(self.elsewhere), 3)
-            message = f"work in other threads, as of {layers}, is timed as that of its caller."
-            yield Note("untimed", "", message)
 
 
 def measure_times(
@@ -68,26 +43,31 @@ def measure_times(
     def last_of(*guards: bool) -> Times:
         """A step on one new copy for each flag, which says whether a guard watches it."""
         gc.collect(0)  # frees the last copy, since the sandbox pauses the collector
-        with ExitStack() as stack:
-            stack.callback((copy := WholeCopy(weights)).release)
-            watch = _Stopwatch(copy, model, tree, run, training)
-            stack.enter_context(generators_restored())
-            stack.enter_context(classes_restored(copy.copier.modules))
-            for is_guarded in guards:
-                with guarded(copy) if is_guarded or needs_guard else nullcontext():
-                    times = watch.step(given)
+        copy = WholeCopy(weights)
+        try:
+            watch = Stopwatch(copy, model, tree, run, training)
+            with (
+                sandbox(),  # of its own, so that every run draws the same numbers
+                torch.set_grad_enabled(run.with_grad),
+                plain_control_flow(),
+                classes_restored(copy.copier.modules),
+            ):
+                for is_guarded in guards:
+                    with guarded(copy) if is_guarded or needs_guard else nullcontext():
+                        times = watch.step(given)
+        finally:
+            copy.release()
         return times
 
     start, warm_up = perf_counter_ns(), [False]
     try:
-        with torch.set_grad_enabled(run.with_grad), plain_control_flow():
-            try:
-                runs = [last_of(True, False)]  # a guard refuses what no copy can contain
-            except Exception:
-                last_of(True)
-                runs, warm_up = [last_of(False)], []
-            while not _is_enough(len(runs), perf_counter_ns() - start):
-                runs.append(last_of(*warm_up, False))
+        try:
+            runs = [last_of(True, False)]  # a guard refuses what no copy can contain
+        except Exception:
+            last_of(True)
+            runs, warm_up = [last_of(False)], []
+        while not _is_enough(len(runs), perf_counter_ns() - start):
+            runs.append(last_of(*warm_up, False))
     except Exception as error:
         raise VmapinfoError(
             f"a real run for time=True failed. {type(error).__name__}: {error}"
@@ -111,128 +91,3 @@ def _shares_dropout_state(tree: Resolved) -> bool:
     recurrent = (node for node in tree.nodes if isinstance(node.module, nn.RNNBase))
     dropping = (node for node in recurrent if vars(node.module)["dropout"])
     return any(slot.tensor.is_cuda for node in dropping for slot in node.slots)
-
-
-def _fresh(tensor: Tensor) -> Tensor:
-    duplicate = tensor.detach().clone()
-    return retype(duplicate, tensor) if is_dense(tensor) else duplicate
-
-
-class _Stopwatch:
-    """Notes the moments at which the work passes from one layer of a copy to another."""
-
-    def __init__(
-        self,
-        copy: Isolation,
-        model: nn.Module,
-        tree: Resolved,
-        run: Trace,
-        training: Training | None,
-    ) -> None:
-        self._model, self._run = copy.copy_model(model, tree.modules_and_weights()), run
-        self._objective = training and copy.copier.copy(training.objective)
-        trained = (copy.copier.copy(trained_tensor(s)) for s in tree.slots if s.trainable)
-        self._weights = [weight for weight in trained if weight.is_leaf]
-        self._device = next((s.tensor.device for s in tree.slots if not s.tensor.is_cpu), None)
-        self._now: Callable[[], Any] = perf_counter_ns if self._device is None else self._event
-        self._thread = threading.get_ident()
-        self._running: list[str | None] = []  # empty in the backward pass. None is no layer's time.
-        # Each moment, with the layer whose work it ends and the next autograd node's number.
-        self._moments: list[tuple[Any, str | None, int]] = []
-        self._hooked_below = 0  # the nodes whose backward ends in a moment, by their numbers
-        self._hooks = ExitStack()
-        self._elsewhere: set[str] = set()
-        self._places = run.places_in_order(tree)
-        self._next_place: dict[int, Iterator[str]] = {}
-        for key, (first, *_) in self._places.items():
-            copy.wrap(first.module, self._timer(key), with_hooks=True)
-
-    def _event(self) -> Any:
-        event = torch.Event(self._device, enable_timing=True)
-        event.record(torch.accelerator.current_stream(self._device))
-        return event
-
-    def _note(self, path: str | None) -> None:
-        self._moments.append((self._now(), path, next_node_number()))
-
-    def _timer(self, key: int) -> Callable[..., Any]:
-        """A function, since a forward that copies a layer would copy the owner of a method."""
-        running, note, now = self._running, self._moments.append, self._now
-
-        def timed(layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if self._thread != threading.get_ident():
-                self._elsewhere.add(next(self._next_place[key]))
-                return layer(*args, **kwargs)
-            if not running:
-                return self._recomputed(timed, layer, *args, **kwargs)
-            note((now(), running[-1], next_node_number()))
-            running.append(next(self._next_place[key]))
-            try:
-                return layer(*args, **kwargs)
-            finally:
-                note((now(), running.pop(), next_node_number()))
-
-        return timed
-
-    def step(self, given: Arguments) -> Times:
-        args, kwargs = Copier(_fresh).copy(given)
-        for weight in self._weights:
-            weight.grad = None
-        self._next_place = {
-            key: chain([node.path for node in places], repeat(places[0].path))
-            for key, places in self._places.items()
-        }
-        self._moments.clear()
-        self._running[:] = [""]
-        self._note(None)
-        output = finished(self._model(*args, **kwargs))[0]
-        self._note("")
-        forward = self._add_up(self._moments)
-        return Times(forward, self._backward(output), self._elsewhere)
-
-    def _backward(self, output: Any) -> Counter[str] | None:
-        if self._objective is None:
-            return None
-        self._running[:], self._hooked_below = [None], 0
-        with self._hooks:  # some nodes may be the user's, behind a tensor from outside
-            self._hook([loss := self._objective(output)])
-            start = len(self._moments) - 1
-            self._running.clear()
-            run_backward(loss, self._weights, self._run.takes_outside_gradients)
-            self._note("")
-        return self._add_up(self._moments[start:])
-
-    def _recomputed(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A checkpoint runs a layer again in the backward pass, and may then go through that."""
-        self._running.append(self._owner_of(running_node_number()))
-        try:
-            result = call(*args, **kwargs)
-        finally:
-            self._running.pop()
-        self._hook([tensor for _, tensor in survey(result)[1]])
-        return result
-
-    def _hook(self, results: list[Tensor]) -> None:
-        for node in nodes_behind(*map(physical, results), since=self._hooked_below):
-            if not hasattr(node, "variable"):  # a gradient's accumulator, which belongs to no call
-                path = self._owner_of(number_of(node))
-                hook = node.register_hook(lambda *_, path=path: self._note(path))
-                self._hooks.callback(hook.remove)
-        self._hooked_below = next_node_number()
-        self._note(None)
-
-    def _owner_of(self, node_number: int | None) -> str | None:
-        """The layer that made an autograd node."""
-        at = bisect.bisect_right(self._moments, node_number or 0, key=itemgetter(2))
-        return self._moments[at][1] if at < len(self._moments) else None
-
-    def _add_up(self, moments: list[tuple[Any, str | None, int]]) -> Counter[str]:
-        ends = [(moment, path) for moment, path, _ in moments]
-        if self._device is not None:
-            torch.accelerator.synchronize(self._device)
-            ends = [(round(1e6 * ends[0][0].elapsed_time(event)), path) for event, path in ends]
-        times = Counter[str]()
-        for (start, _), (end, path) in pairwise(ends):
-            if path is not None:
-                times[path] += end - start
-        return times

@@ -67,12 +67,10 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
         kind = type(value)
-        if kind in ATOMS:
-            continue
         if kind is list or kind is tuple:
             if value and type(value[0]) is not int:
                 found += tensors_in(value)
-        elif isinstance(value, Tensor):
+        elif kind not in ATOMS and isinstance(value, Tensor):
             found.append(value)
     return found
 

@@ -26,7 +26,6 @@ _DEEP_GRAPH = 1000  # nodes
 
 CAN_SKIP = hasattr(Tensor, "_make_wrapper_subclass") and hasattr(_C, "_DisableTorchDispatch")
 no_torch_function = _C._disabled_torch_function_impl
-without_subclass_functions = _C.DisableTorchFunctionSubclass
 running_node = _C._current_autograd_node
 next_node_number = _C._autograd._get_sequence_nr
 current_mode = _get_current_dispatch_mode

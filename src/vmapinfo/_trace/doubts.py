@@ -90,17 +90,15 @@ class Steering:
         if effect == "ignores" or (takes_fixed and effect != "draws"):
             fixed.update(dict.fromkeys(created))
             return
-        for storage in written:
-            if storage in fixed:
-                del fixed[storage]
+        for storage in written if fixed else ():
+            fixed.pop(storage, None)
         if effect == "reads out":
             if operator.name != "index":
                 self.read(given)
             elif selects_by_mask("index", args):
                 self.read(given[1:])
         if cause := Cause.RANDOM if effect == "draws" else self._cause_in(given):
-            for storage in created + written:
-                self._causes[storage] = cause
+            self.mark(created + written, cause)
 
     def _is_foregone(self, operator: Operator, args: Sequence[Any], given: list[Storage]) -> bool:
         """Whether every draw compares the same, as in LayerDrop's ``torch.rand([]) < 0.0``."""

@@ -15,10 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo._compat.containers import map_tensors, tensors_in
-from vmapinfo._compat.dispatch import (
-    running_node,
-    without_subclass_functions,
-)
+from vmapinfo._compat.dispatch import running_node
 from vmapinfo._compat.operators import Operator
 from vmapinfo._compat.tensors import inner_tensors, is_dense
 from vmapinfo._isolate.guard import Guard
@@ -108,9 +105,6 @@ class Tracer(Guard):
             try:
                 if operator.is_view:
                     return self._view(operator, args, kwargs, tensors)
-                if tensors and type(tensors[0]) is Placeholder:
-                    with without_subclass_functions():
-                        return self._operator(operator, args, kwargs, tensors)
                 return self._operator(operator, args, kwargs, tensors)
             except Exception as error:
                 if error is not self._kernel_error and not isinstance(error, CannotSkip):

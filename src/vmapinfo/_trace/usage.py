@@ -6,7 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import cycle
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ from vmapinfo._trace.storages import Storage
 
 _JOINS = frozenset({"stack", "cat", "minimum", "maximum"})
 _CHOICES = frozenset({"topk", "argmax", "max", "multinomial", "sort"})
+_TELLING = _JOINS | _CHOICES | {"nonzero"}
 
 
 class Choice(NamedTuple):
@@ -131,22 +132,21 @@ class UsageWatcher:
         self._time += 1
         if path not in self._usage.first_time:
             self._usage.first_time[path] = self._time
-        if operator.is_view or self._usage.error:
+        if operator.is_view or operator.rearranges or ignores_values(operator) or self._usage.error:
             return
         try:
-            if (role := _role_of(operator)) == "nothing":
-                return
             for storage in storages if self._unread else ():
                 if storage in self._unread:
                     self._first_use(storage, self._unread.pop(storage))
-            if role == "computes" and not (self._is_following or self._sharing):
-                self._pass_on(operator, storages, out)
-            else:
+            if self._is_following or self._sharing or operator.name in _TELLING:
                 self._look_closely(path, operator, args, kwargs, tensors, out)
+            else:
+                self._pass_on(operator, storages, out)
         except Exception as error:  # the counts do not depend on this
             self._usage = Usage(error=f"{type(error).__name__} at {operator.label}: {error}")
 
     def _pass_on(self, operator: Operator, storages: list[Storage], out: Any) -> None:
+        """The short way for most operators: the result depends on all that went into it."""
         steps, parents = self._steps, []
         for storage in storages:
             if storage in steps:
@@ -158,16 +158,6 @@ class UsageWatcher:
             steps[storages[0]] = step
         else:
             self._store(operator, out, step, None)
-
-    def _store(self, operator: Operator, out: Any, step: int, layout: Layout | None) -> None:
-        for result in (out,) if isinstance(out, Tensor) else tensors_in([out]):
-            storage = self._storages.of(result)
-            if not operator.writes:
-                self._steps.setdefault(storage, step)
-            elif storage.allocation:  # and no running statistics. The rest of it stays as it was.
-                before = self._steps.get(storage, step)
-                whole = self._follower.layout_of(result) if layout else None
-                self._steps[storage] = self._lineage.add((before, step), whole)
 
     def _look_closely(
         self,
@@ -196,6 +186,16 @@ class UsageWatcher:
         if name in _JOINS and (joined or layout is None or name.endswith("mum")):
             self._join(name, joined, tensors, given)
         self._store(operator, out, step, layout)
+
+    def _store(self, operator: Operator, out: Any, step: int, layout: Layout | None) -> None:
+        for result in (out,) if isinstance(out, Tensor) else tensors_in([out]):
+            storage = self._storages.of(result)
+            if not operator.writes:
+                self._steps.setdefault(storage, step)
+            elif storage.allocation:  # and no running statistics. The rest of it stays as it was.
+                before = self._steps.get(storage, step)
+                whole = self._follower.layout_of(result) if layout else None
+                self._steps[storage] = self._lineage.add((before, step), whole)
 
     def _step_of(self, tensor: Tensor) -> int | None:
         storage = self._storages.of(tensor)
@@ -294,13 +294,6 @@ class UsageWatcher:
         if not self._usage.error:
             self._usage.axes = self._follower.finish()
         return self._usage
-
-
-@cache
-def _role_of(operator: Operator) -> str:
-    if operator.rearranges or ignores_values(operator):
-        return "nothing"
-    return "special" if operator.name in {*_JOINS, *_CHOICES, "nonzero"} else "computes"
 
 
 def _fits(tensor: Tensor, result: Tensor) -> bool:

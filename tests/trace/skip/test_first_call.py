@@ -65,6 +65,21 @@ def test_no_heavy_import_for_few_rows_or_many():
     assert done.stdout.strip() == "[]"
 
 
+FIRST_SUMMARY = """
+import sys, torch, vmapinfo
+print(vmapinfo.summarize(torch.nn.Linear(4, 2), input_size=(3, 4)).macs, *sys.modules)
+"""
+
+
+def test_a_plain_summary_leaves_the_other_features_unloaded():
+    macs, *loaded = subprocess.check_output(
+        [sys.executable, "-c", FIRST_SUMMARY], text=True
+    ).split()
+    features = ("_trace.gpu.plan", "_trace.gpu.kernels", "_members.health", "_values", "_health")
+    assert (macs, "vmapinfo._trace.mode" in loaded) == ("24", True)
+    assert not {f"vmapinfo.{name}" for name in features}.intersection(loaded)
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_the_same_as_a_real_run(channels_last):
     for layer, sample in cases():
