@@ -107,6 +107,8 @@ def test_a_layers_hooks_are_its_own_time():
     model[0].register_forward_pre_hook(lambda *_: advance(1))
     model[0].register_forward_hook(lambda *_: advance(2))
     assert milliseconds(summarize(model, X, time=True)) == {"": 33, "0": 13, "1": 20}
+    direct = Holder(lambda m, x: m.a.forward(x), a=model[0])
+    assert milliseconds(summarize(direct, X, time=True)) == {"": 10, "a": 10}
 
 
 @pytest.mark.usefixtures("spend")
@@ -115,9 +117,11 @@ def test_work_in_another_thread_is_noted():
         with ThreadPoolExecutor(1) as pool:
             return m.b(pool.submit(m.a, x).result())
 
-    summary = summarize(Holder(forward, a=Slow(10), b=Slow(20)), X, time=True)
+    model, x = Holder(forward, a=Slow(10, 7), b=Slow(20, 1)), torch.ones(2, requires_grad=True)
+    summary = summarize(model, x, backward=True, time=True)
     assert milliseconds(summary) == {"": 30, "a": 0, "b": 20}
-    assert [(note.code, note.message[:5]) for note in summary.notes] == [("untimed", "a ran")]
+    assert summary.root.backward_seconds == 0.008
+    assert [(note.code, note.message[:5]) for note in summary.notes] == [("timing", "a ran")]
 
 
 @pytest.mark.usefixtures("spend")
@@ -142,7 +146,49 @@ def test_a_state_is_that_after_one_step():
         return x + m.table
 
     model = Holder(forward, seen=[], table=None, build=Slow(50))
-    assert milliseconds(summarize(model, X, time=True)) == {"": 2, "build": 0}
+    summary = summarize(model, X, time=True)
+    assert milliseconds(summary) == {"": 2, "build": 0}
+    assert [(n.code, n.message.split()[0]) for n in summary.notes] == [("timing", "build")]
+
+
+@pytest.mark.usefixtures("spend")
+@pytest.mark.parametrize("size", [100, 10_000])
+def test_a_buffer_does_not_drift(size):
+    model = Holder(lambda m, x: advance(int(m.count.add_(1)[0])) or x + 1)
+    model.register_buffer("count", torch.zeros(size))
+    assert milliseconds(summarize(model, X, time=True)) == {"": 2}
+
+
+@pytest.mark.usefixtures("spend")
+def test_a_layer_that_runs_from_the_second_step_on():
+    def forward(m, x):
+        m.steps += 1
+        return m.later(x) if m.steps > 1 else x + 1
+
+    summary = summarize(Holder(forward, steps=0, later=Slow(30)), X, time=True)
+    assert milliseconds(summary) == {"": 30, "later": 30}
+    assert [(n.code, n.message.split()[0]) for n in summary.notes] == [("timing", "later")]
+
+
+@pytest.mark.usefixtures("spend")
+def test_the_layers_that_are_timed_are_those_that_were_drawn():
+    def forward(m, x):
+        return [layer(x) for layer in m.layers if torch.rand([]) < 0.5]
+
+    model = Holder(forward, layers=nn.ModuleList(Slow(1) for _ in range(20)))
+    layers = summarize(model, X, time=True)["layers"].children
+    assert {(layer.calls, layer.seconds) for layer in layers} == {(0, 0), (1, 0.001)}
+
+
+@pytest.mark.usefixtures("spend")
+def test_a_shared_layer_is_recomputed_in_its_place():
+    def forward(m, x):
+        return checkpoint(m.q, checkpoint(m.p, m.fc(x), use_reentrant=True), use_reentrant=True)
+
+    shared = Slow(10, 1)
+    model = Holder(forward, fc=nn.Linear(4, 4), p=nn.Sequential(shared), q=nn.Sequential(shared))
+    found = milliseconds(summarize(model, X, backward=True, time=True), "backward_seconds")
+    assert (found["p"], found["q"]) == (11, 11)
 
 
 @pytest.mark.usefixtures("spend")
@@ -152,8 +198,9 @@ def test_the_first_step_is_timed_where_a_second_fails():
         return m.hidden
 
     model = Holder(forward, fc=nn.Linear(4, 4), slow=Slow(10, 5), hidden=torch.zeros(4))
-    root = summarize(model, X, backward=True, time=True).root
-    assert (root.seconds, root.backward_seconds) == (0.01, 0.005)
+    summary = summarize(model, X, backward=True, time=True)
+    assert (summary.root.seconds, summary.root.backward_seconds) == (0.01, 0.005)
+    assert "so the first is timed" in summary.notes[0].message
 
 
 @pytest.mark.usefixtures("spend")

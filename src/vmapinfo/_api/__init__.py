@@ -262,8 +262,8 @@ def analyze(request: Request) -> Analysis:
         from vmapinfo._api.timing import measure_times
 
         model = request.model if run.grown is None else run.grown
-        times = measure_times(model, request.inputs, shown, run, request.training)
-        notes += times.notes()
+        times, doubts = measure_times(model, request.inputs, shown, run, request.training)
+        notes += doubts
         found = found._replace(times=times.forward, backward_times=times.backward)
     if request.stats:
         from vmapinfo._values.stats import measure

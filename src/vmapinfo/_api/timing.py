@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import chain
 from statistics import median
@@ -14,12 +15,15 @@ from torch import nn
 
 from vmapinfo._api.stopwatch import Stopwatch, Times
 from vmapinfo._base.errors import VmapinfoError
+from vmapinfo._base.words import listed
 from vmapinfo._isolate.classes import classes_restored
 from vmapinfo._isolate.control_flow import plain_control_flow
-from vmapinfo._isolate.guarding import guarded
+from vmapinfo._isolate.generators import generators_restored
 from vmapinfo._isolate.isolation import WholeCopy
+from vmapinfo._isolate.protection import protected
 from vmapinfo._isolate.sandbox import sandbox
 from vmapinfo._resolve.tree import Resolved
+from vmapinfo._summary.layer import Note
 from vmapinfo._trace import Trace
 from vmapinfo._trace.inputs import Inputs
 from vmapinfo._trace.training import Training
@@ -30,7 +34,7 @@ _QUICK, _PATIENCE = 2 * 10**8, 5 * 10**9  # nanoseconds, after which fewer runs 
 
 def measure_times(
     model: nn.Module, inputs: Inputs, tree: Resolved, run: Trace, training: Training | None
-) -> Times:
+) -> tuple[Times, list[Note]]:
     """The median of several runs. Must be called inside the sandbox.
 
     Each is the second step of a new copy: its caches are filled, and its state has not drifted.
@@ -38,43 +42,56 @@ def measure_times(
     """
     run.require_a_real_run("time=True")
     given, needs_guard = inputs.for_real(model, run.specs), _shares_dropout_state(tree)
-    weights: dict[int, torch.UntypedStorage] = {}  # copied once, for all runs
 
-    def last_of(*guards: bool) -> Times:
-        """A step on one new copy for each flag, which says whether a guard watches it."""
+    def timed_run(steps: int, guards_the_first: bool = False) -> Times:
         gc.collect(0)  # frees the last copy, since the sandbox pauses the collector
-        copy = WholeCopy(weights)
+        copy = WholeCopy()
         try:
-            watch = Stopwatch(copy, model, tree, run, training)
+            # Bulky data is copied when it is first used, which must not be in the timed step.
+            duplicate = copy.copy_model(model, tree.modules_and_weights() if steps > 1 else None)
+            watch = Stopwatch(copy, duplicate, tree, run, training)
             with (
-                sandbox(),  # of its own, so that every run draws the same numbers
+                sandbox(restore_generators=False),  # of its own, since a step may fail
                 torch.set_grad_enabled(run.with_grad),
                 plain_control_flow(),
                 classes_restored(copy.copier.modules),
             ):
-                for is_guarded in guards:
-                    with guarded(copy) if is_guarded or needs_guard else nullcontext():
+                for step in range(steps):
+                    is_guarded = needs_guard or (guards_the_first and step == 0)
+                    with generators_restored(), protected(copy) if is_guarded else nullcontext():
                         times = watch.step(given)
         finally:
             copy.release()
         return times
 
-    start, warm_up = perf_counter_ns(), [False]
+    start, steps, runs, doubts = perf_counter_ns(), 2, [], []
     try:
-        try:
-            runs = [last_of(True, False)]  # a guard refuses what no copy can contain
-        except Exception:
-            last_of(True)
-            runs, warm_up = [last_of(False)], []
+        try:  # a guard refuses what no copy can contain, such as a CUDA graph
+            runs.append(timed_run(steps, guards_the_first=True))
+        except Exception as error:
+            timed_run(steps := 1, guards_the_first=True)
+            doubts.append(f"a second step raises {type(error).__name__}, so the first is timed.")
         while not _is_enough(len(runs), perf_counter_ns() - start):
-            runs.append(last_of(*warm_up, False))
+            runs.append(timed_run(steps))
     except Exception as error:
         raise VmapinfoError(
             f"a real run for time=True failed. {type(error).__name__}: {error}"
         ) from error
-    forward = _medians([times.forward for times in runs])
     backward = [times.backward for times in runs if times.backward is not None]
-    return Times(forward, _medians(backward) if backward else None, runs[0].elsewhere)
+    times = runs[0]._replace(
+        forward=_medians([times.forward for times in runs]),
+        backward=_medians(backward) if backward else None,
+    )
+    return times, [Note("timing", "", doubt) for doubt in (*doubts, *_doubts_about(times))]
+
+
+def _doubts_about(times: Times) -> Iterator[str]:
+    if times.elsewhere:
+        layers = listed(times.elsewhere, 3)
+        yield f"{layers} ran in another thread, so that time counts for the layers around."
+    if times.unlike_the_trace:
+        layers = listed(times.unlike_the_trace, 3)
+        yield f"{layers} ran in the step that is counted or in the one that is timed, not in both."
 
 
 def _is_enough(runs: int, elapsed: int) -> bool:

@@ -36,8 +36,8 @@ from vmapinfo._integrations import require_whole
 from vmapinfo._integrations.torchrl import exporting as torchrl
 from vmapinfo._isolate.adapters import Unrunnable
 from vmapinfo._isolate.copier import Copier
-from vmapinfo._isolate.guarding import guarded
 from vmapinfo._isolate.isolation import Isolation
+from vmapinfo._isolate.protection import protected
 from vmapinfo._isolate.sandbox import sandbox
 from vmapinfo._members.unstack import Unstacker
 from vmapinfo._resolve.describe import key_text, tensordict_keys
@@ -284,7 +284,7 @@ class _Exporter:
 
     def _attempt(self, batch: int | None) -> tuple[bytes, list[str]]:
         request, flat = self.request, self.unstacked
-        with as_export_error("the forward failed", self.reference), guarded(self.isolation):
+        with as_export_error("the forward failed", self.reference), protected(self.isolation):
             episodes = record_episodes(self.reference, batch)
         step, backend = episodes[0][0], request.backend
         named = require_outputs(request.outputs, step)

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from vmapinfo._compat.tensors import is_dense, is_lazy, on_storage, retype, storage_id
 from vmapinfo._isolate.classes import classes_restored
-from vmapinfo._isolate.guarding import guarded
 from vmapinfo._isolate.isolation import Isolation, WholeCopy
 from vmapinfo._isolate.on_cpu import StayOnCpu, is_accelerator
 from vmapinfo._isolate.plain import wrap_like
+from vmapinfo._isolate.protection import protected
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def private_copy(model: nn.Module, others: T) -> Iterator[tuple[Isolation, nn.Mo
             modes.enter_context(torch.device("cpu"))
             modes.enter_context(StayOnCpu())
         if model.training:
-            with guarded(isolation):
+            with protected(isolation):
                 model.eval()
         for module in isolation.copier.modules:
             module.training = False

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from vmapinfo._compat.tensordicts import deterministic
 from vmapinfo._compat.tensors import physical, storage_id
-from vmapinfo._isolate.guarding import guarded
 from vmapinfo._isolate.isolation import Isolation
+from vmapinfo._isolate.protection import protected
 from vmapinfo._isolate.sandbox import sandbox
 from vmapinfo._resolve.tree import Node, Slot
-from vmapinfo._trace.values import finished, survey
+from vmapinfo._trace.values import run_to_the_end, survey
 
 # Takes a layer's forward and its arguments, calls it, and returns its result.
 ForwardWrapper = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -85,8 +85,8 @@ class IsolatedRun:
         # Exploration noise is not part of a member's behaviour.
         quiet = deterministic() if "tensordict.nn" in sys.modules else nullcontext()
         try:
-            with sandbox(), quiet, torch.set_grad_enabled(with_grad), guarded(self._isolation):
-                self.result = finished(self._model(*args, **kwargs))[0]
+            with sandbox(), quiet, torch.set_grad_enabled(with_grad), protected(self._isolation):
+                self.result = run_to_the_end(self._model(*args, **kwargs))[0]
                 self.drawn = torch.get_rng_state()
                 if then:
                     then(self.result)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from vmapinfo._base.pickles import public
-from vmapinfo._compat.modules import CALL, COMPILED_CALL, forward_hook_tables, wrapped_child
+from vmapinfo._compat.modules import COMPILED_CALL, wrapped_child
 from vmapinfo._compat.operators import Operator
 from vmapinfo._compat.switches import outside_the_run
 from vmapinfo._compat.tensors import (
@@ -66,21 +66,18 @@ class Isolation:
         return any(self.copier.copy_of(value) is not None for value in (part, base))
 
     def wrap(
-        self, original: nn.Module | None, wrapper: Callable[..., Any], with_hooks: bool = False
+        self, original: nn.Module | None, wrapper: Callable[..., Any], name: str = "forward"
     ) -> None:
-        """Has the layer's copy call ``wrapper`` with its forward, and then with the arguments.
+        """Has the layer's copy call ``wrapper`` with this method, and then with its arguments.
 
-        Hooks would miss the code that calls a forward directly. Only ``with_hooks`` is it the whole
-        call that is wrapped, for a layer that has some, or whose forward is a script.
+        Hooks would miss the code that calls a forward directly. A script's cannot be wrapped.
         """
-        if (module := self.copier.copy_of(original)) is None:
+        module = self.copier.copy_of(original)
+        if module is None or (name == "forward" and isinstance(module, torch.jit.ScriptModule)):
             return
-        is_script = isinstance(module, torch.jit.ScriptModule)
-        name = CALL if with_hooks and (is_script or any(forward_hook_tables(module))) else "forward"
-        if name == CALL or not is_script:
-            method = getattr(module, name)
-            vars(module)[name] = update_wrapper(partial(wrapper, method), method)
-            self._wrapped.append((module, name))
+        method = getattr(module, name)
+        vars(module)[name] = update_wrapper(partial(wrapper, method), method)
+        self._wrapped.append((module, name))
 
     def release(self) -> None:
         """Breaks the cycles through the copier and the wrappers, so the copy is freed at once."""
@@ -156,11 +153,6 @@ class Isolation:
 
 class WholeCopy(Isolation):
     """It borrows no memory, so that even code that no guard sees cannot write to the user's."""
-
-    def __init__(self, moved: dict[int, torch.UntypedStorage] | None = None) -> None:
-        """Copies that are given the same ``moved`` share their large tensors' memory."""
-        super().__init__()
-        self.moved = {} if moved is None else moved
 
     def copy_tensor(self, tensor: Tensor) -> Tensor:
         duplicate = super().copy_tensor(tensor)

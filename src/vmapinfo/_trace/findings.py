@@ -89,6 +89,7 @@ class Findings:
             failure=failure,
             specs=specs,
             batch_size=batch_size,
+            device=self._copy.device,
             memory=memory,
             is_training=self._is_training and not failure,
             optimizer=self._cost.optimizer,

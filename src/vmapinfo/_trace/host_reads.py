@@ -10,7 +10,7 @@ from torch import Tensor
 from vmapinfo._compat.containers import tensors_in
 from vmapinfo._compat.dispatch import active_modes, below_all_modes
 from vmapinfo._compat.tensors import is_dense, physical
-from vmapinfo._isolate.guarding import HostWrites
+from vmapinfo._isolate.protection import HostWrites
 from vmapinfo._trace.gpu.autocast import CudaAutocasts
 from vmapinfo._trace.mode import Tracer
 from vmapinfo._trace.placeholder import Placeholder

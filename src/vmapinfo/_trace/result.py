@@ -45,6 +45,7 @@ class Trace(NamedTuple):
     failure: Failure | None
     specs: list[Spec]  # of the inputs that were made up
     batch_size: Shape | None
+    device: torch.device  # of the weights, or else of the inputs
     memory: Memory | None  # None if the run failed
     is_training: bool  # whether the records have the figures of a backward pass
     optimizer: OptimizerState | None  # after its step
@@ -72,20 +73,16 @@ class Trace(NamedTuple):
 
     def require_a_real_run(self, purpose: str) -> None:
         """Refuses a run without skipping that has no values, or that could not fit."""
-        weights = [slot.tensor for slot in self.resolved.slots]
-        if any(weight.is_meta for weight in weights):
+        if any(slot.tensor.is_meta for slot in self.resolved.slots):
             raise InvalidInputError(
                 f"{purpose} runs the model for real, so load its meta weights first"
             )
-        device = next(
-            (weight.device for weight in weights if not weight.is_cpu), torch.device("cpu")
-        )
         memory = self.memory
         needed = memory.peak - memory.weights - memory.optimizer if memory else 0
-        if needed > device_memory(device):
+        if needed > device_memory(self.device):
             raise InvalidInputError(
                 f"{purpose} runs the model for real, which would take over {bytes_text(needed)} on "
-                f"{device}. Use a smaller batch"
+                f"{self.device}. Use a smaller batch"
             )
 
     def final_tree(self) -> Resolved:

@@ -37,7 +37,7 @@ from vmapinfo._trace.skip.skipper import Skipper
 from vmapinfo._trace.storages import Origin, Storages
 from vmapinfo._trace.taps import attach, detach
 from vmapinfo._trace.training import Step, StepCost, Training
-from vmapinfo._trace.values import finished, survey
+from vmapinfo._trace.values import run_to_the_end, survey
 
 _KEPT = (
     "the forward or a hook kept a result outside of the model, which could not be computed and "
@@ -252,7 +252,7 @@ def _batch_size(arguments: Any, tensors: list[Tensor], modules: list[nn.Module])
 
 def _forward(copy: RunCopy, tracer: Tracer, arguments: Any) -> Any:
     args, kwargs = arguments
-    output, is_whole = finished(copy.model(*args, **kwargs))
+    output, is_whole = run_to_the_end(copy.model(*args, **kwargs))
     if not is_whole:
         tracer.unseen.is_certain_in("")
     named = survey(output, tensordict_keys(copy.subject)[1])[1]

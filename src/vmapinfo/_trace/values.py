@@ -27,7 +27,7 @@ _PLAIN = (Tensor, Placeholder)
 Distribution = torch.distributions.Distribution
 
 
-def finished(output: Any) -> tuple[Any, bool]:
+def run_to_the_end(output: Any) -> tuple[Any, bool]:
     """What a model's call has returned, and whether all of its work is done by now."""
     if isinstance(output, Iterator):  # a generator works only as it is asked to
         output = list(islice(output, _MAX_YIELDS + 1))

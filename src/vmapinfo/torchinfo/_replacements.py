@@ -21,8 +21,8 @@ from vmapinfo._compat.tensors import is_lazy
 from vmapinfo._isolate.adapters import CannotRunError, Unrunnable, UnstackedParams
 from vmapinfo._isolate.copier import Copier
 from vmapinfo._isolate.generators import generators_restored
-from vmapinfo._isolate.guarding import guarded
 from vmapinfo._isolate.isolation import Isolation
+from vmapinfo._isolate.protection import protected
 from vmapinfo._isolate.sandbox import require_plain_call, sandbox
 from vmapinfo._members.unstack import Unstacker
 from vmapinfo._resolve import resolve
@@ -87,7 +87,7 @@ def _forward_pass(stock: Any, model: nn.Module, x: Any, /, *options: Any, **kwar
         resolved = _resolve_unless_plain(copy, (x, kwargs))
         if resolved is None:
             _restore_hooks(isolation.copier.modules, hooks)
-            with guarded(isolation):
+            with protected(isolation):
                 return stock.forward_pass(copy, x, *options, **kwargs)
         if x is None:
             unstacked = Unstacker(plain_stores=True).build(resolved.root)
@@ -123,7 +123,7 @@ def _run(
             args, kwargs = Copier(isolation.copy_tensor).copy((inputs.args, inputs.kwargs))
             loop = functools.partial(unstacked, *args, **kwargs)
             try:
-                with guarded(isolation):
+                with protected(isolation):
                     return _layers(stock, unstacked, shown, loop, batch_dim), None
             except Exception as error:  # the user's code may raise anything
                 if _is_our_bug(error):

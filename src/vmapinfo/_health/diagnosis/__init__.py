@@ -112,7 +112,7 @@ def examine(
         analysis = analyze(request := request._replace(training=None, optimizers=[]))
     run = analysis.run
     assert run is not None
-    run.require_a_real_run("this call")
+    run.require_a_real_run("a diagnosis")
     module = request.model if run.grown is None else run.grown
     args, kwargs = given.for_real(module, run.specs)
     return request, analysis, Subject(Call(module, args, kwargs, run.with_grad), analysis.tree, run)

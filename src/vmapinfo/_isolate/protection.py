@@ -19,7 +19,7 @@ from vmapinfo._isolate.sandbox import intercepting
 
 
 @contextmanager
-def guarded(isolation: Isolation) -> Iterator[None]:
+def protected(isolation: Isolation) -> Iterator[None]:
     """For each run of a copy that has no tracer. Must be called inside the sandbox."""
     with (
         classes_restored(isolation.copier.modules),
