@@ -181,6 +181,13 @@ def test_the_layers_that_are_timed_are_those_that_were_drawn():
 
 
 @pytest.mark.usefixtures("spend")
+def test_a_block_that_is_used_twice_has_its_time_in_both_places():
+    block = nn.Sequential(nn.Linear(4, 4), Slow(10))
+    found = milliseconds(summarize(nn.Sequential(block, block), X, time=True))
+    assert found == {"": 20, "0": 10, "0.0": 0, "0.1": 10, "1": 10}
+
+
+@pytest.mark.usefixtures("spend")
 def test_a_shared_layer_is_recomputed_in_its_place():
     def forward(m, x):
         return checkpoint(m.q, checkpoint(m.p, m.fc(x), use_reentrant=True), use_reentrant=True)

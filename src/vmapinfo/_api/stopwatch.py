@@ -62,6 +62,7 @@ class Stopwatch:
         self._hooked_below = 0  # the nodes whose backward ends in a moment, by their numbers
         self._hooks = ExitStack()
         self._elsewhere: dict[str, None] = {}
+        self._second_places = {node.path for node in tree.nodes if node.first}
         self._traced = run.places_in_order(tree)  # by each module's id, as the next two
         self._turns: dict[int, Iterator[str]] = {}
         self._places: dict[int, list[Node]] = defaultdict(list)
@@ -104,6 +105,8 @@ class Stopwatch:
                 return layer(*args, **kwargs)
             if not running:
                 return self._recomputed(timed, layer, *args, **kwargs)
+            if running[-1] in self._second_places:  # which keep no children
+                return layer(*args, **kwargs)
             note((now(), running[-1], next_node_number()))
             running.append(next(turns[key], None) or self._place_of(key))
             try:
