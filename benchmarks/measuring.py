@@ -57,7 +57,8 @@ def alone(function, *args):
 
 
 def ms(seconds):
-    return f"{seconds * 1e3:,.1f} ms" if seconds < 0.1 else f"{seconds * 1e3:,.0f} ms"
+    digits = 3 if seconds < 1e-4 else 1 if seconds < 0.1 else 0
+    return f"{seconds * 1e3:,.{digits}f} ms"
 
 
 def table(headers, rows):

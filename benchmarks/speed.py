@@ -4,15 +4,17 @@ import subprocess
 import sys
 import time
 from functools import partial
+from statistics import median
 
 import models
 import tools
 import torch
-from measuring import alone, best, ms
+from measuring import alone, best, ms, timed
 from torch import nn
 
 HEADERS = ["Work", "Against", "Ratio", "Times"]
 FRESH_PROCESSES = 3  # for each model and tool
+TURNS = 15
 
 
 def _small(size, *layers):
@@ -81,6 +83,24 @@ def warm(build):
     return best(partial(tools.ours, work), partial(tools.torchinfo, work))
 
 
+def narrow_gru():
+    net = nn.GRU(8, 16)
+    return models.Work(net, net, 0, None, (1000, 4, 8))
+
+
+def measured_time(build):
+    """The medians of ``time=True``'s totals and of plain runs, which take turns."""
+    from vmapinfo import summarize
+
+    work, ours, plain = build(), [], []
+    x = torch.rand(work.size)
+    for _ in range(TURNS):
+        ours.append(summarize(work.model, x, time=True).root.seconds)
+        with torch.no_grad():
+            plain += [timed(partial(work.model, x)) for _ in range(TURNS)]
+    return median(ours), median(plain)
+
+
 def diagnosis():
     from vmapinfo import diagnose
 
@@ -93,14 +113,18 @@ def rows():
     resnet = cold.pop("ResNet-50")
     worst = max(cold, key=lambda name: cold[name][0] / cold[name][1])
     start, plain_twin = "From the start of a process to the text", partial(models.tiny_team, True)
+    resnet50 = FIRST_CALLS["ResNet-50"]
     found = (
         (f"{start}, the worst of {len(cold)} small models ({worst})", "torchinfo", cold[worst]),
         ("The same for ResNet-50", "torchinfo", resnet),
         ("`compare_members`, 200 modules on one input", "20 modules", alone(listed_members)),
         ("A traced summary of 400 batched layers", "40 layers", alone(batched_layers)),
-        ("ResNet-50, batch 1, warm", "torchinfo", alone(warm, FIRST_CALLS["ResNet-50"])),
+        ("ResNet-50, batch 1, warm", "torchinfo", alone(warm, resnet50)),
         ("Three tiny MLPs in a list, warm", "torchinfo", alone(warm, plain_twin)),
         ("GRU, 200 steps, warm", "torchinfo", alone(warm, models.gru)),
+        ("A GRU of width 16, 1,000 steps, warm", "torchinfo", alone(warm, narrow_gru)),
+        ("`time=True`'s total, ResNet-50", "a plain run", alone(measured_time, resnet50)),
+        ("The same for three tiny MLPs", "a plain run", alone(measured_time, plain_twin)),
         ("`diagnose`, ResNet-18, batch 8", "a forward and backward pass", alone(diagnosis)),
     )
     return [
