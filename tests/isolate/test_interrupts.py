@@ -16,7 +16,7 @@ from torch.utils import _python_dispatch
 
 from vmapinfo import summarize
 from vmapinfo._api import timing
-from vmapinfo._isolate import sandbox
+from vmapinfo._isolate import control_flow, sandbox
 
 POINTS = 120
 _PATCHED = (
@@ -44,6 +44,8 @@ def process():
         "scripts": torch._C._get_graph_executor_optimize(),
         "compile": torch._dynamo.eval_frame._stance.stance,
         "patches": [dict(vars(owner)) for owner in _PATCHED],
+        "classes": (type(torch), type(torch.cuda), type(torch.accelerator)),
+        "control flow": control_flow.is_always_plain.get(),
         "one_hot": torch.nn.functional.one_hot,
         "gc": gc.isenabled(),
         "python": (sys.getrecursionlimit(), sys.unraisablehook, list(warnings.filters)),
@@ -118,15 +120,19 @@ def test_ctrl_c_leaves_the_process_as_it_was(options, only, monkeypatch):
     assert call().macs == 256 * 128 * 128
 
 
-def test_ctrl_c_at_each_line_that_counts_autocasts():
+@pytest.mark.parametrize(
+    ("only", "device"),
+    [(("autocast_depth", "enter_autocast", "exit_autocast"), None), (("answering_as",), "H100")],
+)
+def test_ctrl_c_at_each_line_that_changes_the_process(only, device):
     def forward(m, x):
         with torch.autocast("cpu"):
             return m.fc(x)
 
-    call = partial(summarize, Holder(forward, fc=nn.Linear(4, 4)), torch.ones(2, 4))
-    only = ("autocast_depth", "enter_autocast", "exit_autocast")
+    call = partial(summarize, Holder(forward, fc=nn.Linear(4, 4)), torch.ones(2, 4), device=device)
+    call()
     (total, _), before = interrupted(call, 0, only), process()
-    assert total > 20
+    assert total > 10
     for at in range(1, total + 1):
         count, interrupt = interrupted(call, at, only)
         assert (interrupt is not None) == (count == at), at

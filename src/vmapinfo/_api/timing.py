@@ -17,7 +17,7 @@ from vmapinfo._api.stopwatch import Stopwatch, Times
 from vmapinfo._base.errors import VmapinfoError
 from vmapinfo._base.words import listed
 from vmapinfo._isolate.classes import classes_restored
-from vmapinfo._isolate.control_flow import plain_control_flow
+from vmapinfo._isolate.control_flow import is_always_plain
 from vmapinfo._isolate.generators import generators_restored
 from vmapinfo._isolate.isolation import WholeCopy
 from vmapinfo._isolate.protection import protected
@@ -53,9 +53,9 @@ def measure_times(
             with (
                 sandbox(restore_generators=False),  # of its own, since a step may fail
                 torch.set_grad_enabled(run.with_grad),
-                plain_control_flow(),
                 classes_restored(copy.copier.modules),
             ):
+                is_always_plain.set(True)
                 for step in range(steps):
                     is_guarded = needs_guard or (guards_the_first and step == 0)
                     with generators_restored(), protected(copy) if is_guarded else nullcontext():

@@ -6,8 +6,7 @@ and without torch.compile the weights that a branch encloses are not among them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from types import FunctionType
@@ -54,22 +53,13 @@ def _scan(step: Any, init: Sequence[Any], xs: Sequence[Any], additional_inputs: 
 _PLAIN: dict[str, Callable[..., Any]] = {"cond": _cond, "while_loop": _while_loop, "scan": _scan}
 
 
-_IS_PLAIN = ContextVar("is_plain", default=False)
-
-
-@contextmanager
-def plain_control_flow() -> Iterator[None]:
-    """For a run without a guard, inside the sandbox."""
-    token = _IS_PLAIN.set(True)
-    try:
-        yield
-    finally:
-        _IS_PLAIN.reset(token)
+# For a run without a guard. Once set, it holds until the sandbox ends.
+is_always_plain = ContextVar("is_always_plain", default=False)
 
 
 def _dispatch(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not (isinstance(current_mode(), Guard) or _IS_PLAIN.get()):  # another thread, or an export
-        return type(op).dispatch(op, key, *args, **kwargs)
+    if not (isinstance(current_mode(), Guard) or is_always_plain.get()):
+        return type(op).dispatch(op, key, *args, **kwargs)  # another thread, or an export
     kwargs.pop("mutated_arg_indices", None)
     result = _PLAIN[op.name()](*args, **kwargs)
     for tensor in tree_leaves(result):

@@ -41,7 +41,7 @@ from vmapinfo._compat.switches import (
     settings_now,
     stop_optimizing_scripts,
 )
-from vmapinfo._isolate.control_flow import plain_dispatchers
+from vmapinfo._isolate.control_flow import is_always_plain, plain_dispatchers
 from vmapinfo._isolate.generators import generators_restored
 from vmapinfo._isolate.guard import Guard
 
@@ -103,6 +103,9 @@ class sandbox(Restoring):
         stop_optimizing_scripts()
         undo((compiled_code := eager()).stop)
         compiled_code.start()
+        undo(partial(is_always_plain.set, is_always_plain.get()))
+        for module in (torch, torch.cuda, torch.accelerator):  # whose class a plan changes
+            undo(partial(setattr, module, "__class__", type(module)))
         graph = torch.cuda.CUDAGraph
         patches = [
             *[(op, "dispatch", plain) for op, plain in plain_dispatchers()],
