@@ -122,17 +122,21 @@ def test_ctrl_c_leaves_the_process_as_it_was(options, only, monkeypatch):
 
 @pytest.mark.parametrize(
     ("only", "device"),
-    [(("autocast_depth", "enter_autocast", "exit_autocast"), None), (("answering_as",), "H100")],
+    [
+        (("autocast_depth", "enter_autocast", "exit_autocast"), None),
+        (("answering_as",), "H100"),
+        (("vmap_increment_nesting",), None),
+    ],
 )
 def test_ctrl_c_at_each_line_that_changes_the_process(only, device):
     def forward(m, x):
         with torch.autocast("cpu"):
-            return m.fc(x)
+            return torch.vmap(m.fc)(x)
 
     call = partial(summarize, Holder(forward, fc=nn.Linear(4, 4)), torch.ones(2, 4), device=device)
     call()
     (total, _), before = interrupted(call, 0, only), process()
-    assert total > 10
+    assert total > 5
     for at in range(1, total + 1):
         count, interrupt = interrupted(call, at, only)
         assert (interrupt is not None) == (count == at), at

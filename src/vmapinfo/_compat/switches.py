@@ -51,6 +51,15 @@ def _leave_autocasts(depth: int) -> None:
         torch.autocast_decrement_nesting()
 
 
+def _leave_transforms(depth: int) -> None:
+    functorch = _C._functorch
+    while (now := functorch.get_dynamic_layer_stack_depth()) > depth:
+        if functorch.peek_interpreter_stack().key() == functorch.TransformType.Vmap:
+            functorch._vmap_decrement_nesting()  # the general way fails on a vmap in torch 2.7
+        else:
+            functorch.pop_dynamic_layer_stack_and_undo_to_depth(now - 1)
+
+
 def _set_dispatch_modes(modes: list[Any]) -> None:
     # The list keeps them alive. torch 2.7 crashes if it pops a mode that nothing else holds.
     for _ in _python_dispatch._get_current_dispatch_mode_stack():
@@ -87,10 +96,7 @@ _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (_default_device, _set_default_device),  # before the function modes, of which it is one
     (_get_current_function_mode_stack, _set_function_modes),
     (_C._get_torch_function_state, _C._set_torch_function_state),
-    (
-        _C._functorch.get_dynamic_layer_stack_depth,
-        _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth,
-    ),
+    (_C._functorch.get_dynamic_layer_stack_depth, _leave_transforms),
     (_C._get_graph_executor_optimize, _C._set_graph_executor_optimize),
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_num_threads, torch.set_num_threads),
@@ -216,7 +222,7 @@ def closing_vmap_levels() -> Iterator[None]:
     try:
         yield
     finally:
-        _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        _leave_transforms(depth)
 
 
 @contextmanager
